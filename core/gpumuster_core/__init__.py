@@ -1,0 +1,1 @@
+"""What clients, the service and the workers have in common: models, errors and both ends of each protocol."""

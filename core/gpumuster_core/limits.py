@@ -1,0 +1,21 @@
+"""Every size and time limit, in one place. docs/reference.md lists them for users."""
+
+FRAME_BYTES = 16 << 30
+FRAME_BUFFERS = 1 << 20
+RESULT_BYTES = 16 << 30
+ROWS_PER_REQUEST = 1 << 27
+ROW_BYTES = (1 << 31) - 1  # NumPy's largest item, and a row is moved as one item.
+JSON_BYTES = 256 << 20
+JSON_VALUES = 1 << 24
+DIMENSIONS = 32
+CODE_BYTES = 256 << 20
+STRANGERS = 256  # Connections to one socket that have not yet authenticated.
+QUEUE_LENGTH = 1000
+RUNS_KEPT = 1000
+LOG_LINES = 10_000
+LOG_LINE_BYTES = 8192
+
+CONNECT_SECONDS = 3.0
+HANDSHAKE_SECONDS = 30.0
+SILENCE_SECONDS = 30.0  # A node server that sends nothing for this long counts as lost.
+SLOW_SECONDS = 1800.0  # For waits on other ranks and on disks. torch's own default for collectives.

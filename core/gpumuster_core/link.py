@@ -1,0 +1,218 @@
+"""One process's connections to the node servers and ranks of one group."""
+
+import os
+import socket
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from gpumuster_core import codec, limits
+from gpumuster_core.errors import Error, NotFoundError, UnavailableError
+from gpumuster_core.wire import handshake
+from gpumuster_core.wire.frames import Connection, Frame, Stream, tune
+from gpumuster_core.wire.operations import request
+from gpumuster_core.wire.server import Endpoint
+
+NODE_VARIABLE = "GPUMUSTER_NODE_SOCKET"
+"""Tells a rank and its children which node they are on, since simulated nodes share a machine."""
+
+
+@dataclass(frozen=True)
+class NodeAccess:
+    id: int
+    host: str
+    endpoint: Endpoint
+
+
+@dataclass(frozen=True)
+class Access:
+    """All that it takes to reach a group's data. `rank_nodes` gives each rank's position in `nodes`."""
+
+    group: str
+    name: str
+    secret: str = field(repr=False)
+    nodes: tuple[NodeAccess, ...]
+    rank_nodes: tuple[int, ...]
+    relay: str | None = None
+
+
+Peer = str
+"""`nodes/0` or `ranks/3`: a node by its position in `Access.nodes`, or a rank."""
+
+_links: weakref.WeakValueDictionary[Access, "Link"] = weakref.WeakValueDictionary()
+
+
+class Link:
+    """Connects directly where it can and through the service's relay otherwise. Safe across threads and forks."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.nodes = [f"nodes/{position}" for position in range(len(access.nodes))]
+        self.relayed = False
+        self._idle: defaultdict[Peer, list[Connection]] = defaultdict(list)
+        weakref.finalize(self, _close_all, self._idle)
+
+    @staticmethod
+    def to(access: Access) -> "Link":
+        """The link that all handles to this group share."""
+        return _links.get(access) or _links.setdefault(access, Link(access))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link.to, (self.access,)
+
+    @cached_property
+    def home(self) -> Peer | None:
+        """The node whose memory this process may map, if any."""
+        told = os.environ.get(NODE_VARIABLE)
+        for peer, node in zip(self.nodes, self.access.nodes, strict=True):
+            if sys.platform == "linux" and told in (None, node.endpoint.local):
+                with suppress(OSError), _dial_local(node.endpoint):
+                    return peer
+        return None
+
+    def take(self, peer: Peer) -> Connection:
+        """A connection for one exchange. Give it back if all went well, and close it otherwise."""
+        try:
+            return self._idle[peer].pop()
+        except IndexError:
+            return self.connect(peer)
+
+    def give_back(self, peer: Peer, connection: Connection) -> None:
+        self._idle[peer].append(connection)
+
+    def connect(self, peer: Peer) -> Connection:
+        """A new, authenticated connection."""
+        failure: Exception | None = None
+        if not self.relayed or peer == self.home:
+            try:
+                return self._introduce(self._dial(peer))
+            except OSError as error:
+                failure = error
+        if self.access.relay:
+            from gpumuster_core.wire.relay import RelayStream
+
+            with suppress(OSError):
+                stream = RelayStream(f"{self.access.relay}/{peer}", handshake.relay_pass(self.access.secret))
+                connection = self._introduce(stream)
+                self.relayed = True
+                return connection
+        raise UnavailableError(f"Cannot reach {self.describe(peer)}: {failure or 'the relay does not answer'}.")
+
+    @contextmanager
+    def talking_to(self, peer: Peer, timeout: float | None = limits.SILENCE_SECONDS) -> Iterator[Connection]:
+        connection = self.take(peer)
+        try:
+            connection.stream.settimeout(timeout)
+            with self.blaming(peer):
+                yield connection
+            connection.stream.settimeout(limits.SILENCE_SECONDS)
+        except BaseException:
+            connection.close()
+            raise
+        self.give_back(peer, connection)
+
+    def ask(self, peer: Peer, op: str, /, timeout: float = limits.SILENCE_SECONDS, **args: object) -> Any:
+        """Have one peer carry out an operation."""
+        return self.exchange({peer: request(op, **args)}, timeout)[0]
+
+    def exchange(self, requests: dict[Peer, Frame], timeout: float = limits.SILENCE_SECONDS) -> list[Any]:
+        """Send to all, then read from all, so that the peers work side by side."""
+        with ExitStack() as stack:
+            connections = {peer: stack.enter_context(self.talking_to(peer, timeout)) for peer in requests}
+            return self.exchange_on(connections, list(requests.values()))
+
+    def exchange_on(self, connections: dict[Peer, Connection], requests: Sequence[Frame]) -> list[Any]:
+        for (peer, connection), frame in zip(connections.items(), requests, strict=True):
+            with self.blaming(peer):
+                connection.send(frame)
+        replies = []
+        for peer, connection in connections.items():
+            with self.blaming(peer):
+                replies.append(connection.receive())
+        return [reply.json() for reply in replies]
+
+    @contextmanager
+    def blaming(self, peer: Peer) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self.explain(peer, error) from None
+
+    def explain(self, peer: Peer, error: OSError) -> Error:
+        """Turn a broken connection into an error that names the peer, or says that the group is gone."""
+        if isinstance(error, Error):
+            return error
+        _close_all({peer: self._idle.pop(peer, [])})
+        if not isinstance(error, TimeoutError):
+            try:
+                self.give_back(peer, self.connect(peer))
+            except NotFoundError as released:
+                return released
+            except UnavailableError:
+                pass
+        return UnavailableError(f"Lost the connection to {self.describe(peer)}: {error}.")
+
+    def describe(self, peer: Peer) -> str:
+        kind, _, number = peer.partition("/")
+        node = self.access.nodes[int(number) if kind == "nodes" else self.access.rank_nodes[int(number)]]
+        place = f"node {node.id} ({node.host})"
+        return f"{place if kind == 'nodes' else f'rank {number} on {place}'} of group {self.access.name!r}"
+
+    def endpoint(self, peer: Peer) -> Endpoint:
+        kind, _, number = peer.partition("/")
+        if kind == "nodes":
+            return self.access.nodes[int(number)].endpoint
+        # A rank that has been replaced listens elsewhere, so its node is asked each time.
+        node = self.nodes[self.access.rank_nodes[int(number)]]
+        return codec.decode(Endpoint, self.ask(node, "find_rank", rank=int(number)))
+
+    def _dial(self, peer: Peer) -> socket.socket:
+        endpoint = self.endpoint(peer)
+        if peer == self.home:
+            return _dial_local(endpoint)
+        sock = socket.create_connection((endpoint.address, endpoint.port), limits.CONNECT_SECONDS)
+        tune(sock)
+        return sock
+
+    def _introduce(self, stream: Stream) -> Connection:
+        connection = Connection(stream)
+        try:
+            stream.settimeout(limits.SILENCE_SECONDS)
+            handshake.introduce(connection, self.access.group, self.access.secret)
+        except BaseException:
+            stream.close()
+            raise
+        return connection
+
+
+def _dial_local(endpoint: Endpoint) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.connect("\0" + endpoint.local)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def _close_all(idle: dict[Peer, list[Connection]]) -> None:
+    for connections in idle.values():
+        while connections:
+            connections.pop().close()
+
+
+def _forget_after_fork() -> None:
+    """Parent and child must not read each other's replies. Closing a relay would end it for the parent too."""
+    for link in list(_links.values()):
+        for connections in link._idle.values():
+            connections[:] = [connection for connection in connections if isinstance(connection.stream, socket.socket)]
+        _close_all(link._idle)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,0 +1,71 @@
+"""How much memory a node has, and how much of it tensors may take."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from gpumuster_core import text
+from gpumuster_core.errors import CapacityError
+
+# Ray starts killing workers when 95% of a node's memory is in use.
+_FILL_UP_TO = 0.9
+
+
+def memory(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
+    """The total and the available bytes, under the tightest of the machine's and the cgroups' limits."""
+    machine = psutil.virtual_memory()
+    found = [(machine.total, machine.available), *_cgroup_limits(proc, root)]
+    return min(total for total, _ in found), min(available for _, available in found)
+
+
+def _cgroup_limits(proc: Path, root: Path) -> Iterator[tuple[int, int]]:
+    for line in proc.read_text().splitlines() if proc.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            top, limit, usage, cache = root, "memory.max", "memory.current", "{}_file"
+        elif "memory" in controllers.split(","):
+            top, limit, usage = root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            cache = "total_{}_file"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (top / part for part in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # No such level in this container, or the limit is "max".
+                total = int((folder / limit).read_text())
+                stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                reclaimable = sum(int(stat.get(cache.format(age), 0)) for age in ("active", "inactive"))
+                yield total, total - int((folder / usage).read_text()) + reclaimable
+
+
+class Budget:
+    """Refuses a tensor that would bring the node close to running out of memory."""
+
+    def __init__(self, host: str, limit: int | None = None) -> None:
+        self._host = host
+        self._limit = limit
+        self._spent = 0
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def spending(self, nbytes: int, what: str) -> Iterator[None]:
+        """Allocate inside this block. One allocation goes on at a time, so that the next sees what it took."""
+        with self._lock:
+            total, available = memory()
+            room = available - int(total * (1 - _FILL_UP_TO))
+            if self._limit is not None:
+                room = min(room, self._limit - self._spent)
+            if nbytes > room:
+                raise CapacityError(
+                    f"{what} needs {text.size(nbytes)} on {self._host}, which has room for {text.size(max(room, 0))} "
+                    f"(its memory is {text.size(total)}, and tensors hold {text.size(self._spent)}). "
+                    "Drop a tensor, or spread the group over more nodes."
+                )
+            yield
+            self._spent += nbytes
+
+    def refund(self, nbytes: int) -> None:
+        with self._lock:
+            self._spent -= nbytes

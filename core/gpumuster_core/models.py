@@ -1,0 +1,167 @@
+"""What the service tells its clients: the topology, groups and runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpumuster_core import text
+from gpumuster_core.errors import Problem
+
+HOW_TO_SIMULATE = (
+    'To try gpumuster without GPUs, simulate some: "gpumuster serve --simulate 2x4", '
+    "or gm.local(nodes=2, gpus_per_node=4)."
+)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU. `id` counts through the cluster, and `index` within the node."""
+
+    id: int
+    node: int
+    index: int
+    uuid: str
+    model: str
+    memory: int
+    simulated: bool = False
+    numa_node: int | None = None
+    nvlink_peers: tuple[int, ...] = ()
+    free: float = 1.0
+    groups: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Node:
+    """One machine. `foreign_gpus` says how many of its GPUs other Ray jobs hold."""
+
+    id: int
+    host: str
+    address: str
+    cpus: int
+    memory: int
+    gpus: tuple[Gpu, ...] = ()
+    simulated: bool = False
+    alive: bool = True
+    foreign_gpus: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Topology:
+    """Every node and GPU of a cluster. It prints as a table."""
+
+    nodes: tuple[Node, ...]
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """All GPUs by id, so that `gpus[5].id` is 5."""
+        return tuple(sorted((gpu for node in self.nodes for gpu in node.gpus), key=lambda gpu: gpu.id))
+
+    def __repr__(self) -> str:
+        rows: list[list[object]] = [["Node", "Host", "Address", "CPUs", "RAM", "GPU", "Model", "Memory", "State"]]
+        for node in self.nodes:
+            about: list[object] = [node.id, node.host, node.address, node.cpus, text.size(node.memory)]
+            for gpu in node.gpus:
+                rows.append([*about, gpu.id, gpu.model, text.size(gpu.memory), _state(node, gpu)])
+                about = [""] * len(about)
+            if not node.gpus:
+                rows.append([*about, "-", "", "", "" if node.alive else "lost"])
+        simulated = sum(gpu.simulated for gpu in self.gpus)
+        summary = f"{text.count(len(self.gpus), 'GPU')} on {text.count(len(self.nodes), 'node')}"
+        notes = [summary + (f", {simulated} of them simulated." if simulated else ".")]
+        notes += [
+            f"Other Ray jobs hold {text.count(node.foreign_gpus, 'GPU')} on node {node.id}."
+            for node in self.nodes
+            if node.foreign_gpus
+        ]
+        return "\n".join([text.table(rows), *notes, *([] if self.gpus else [HOW_TO_SIMULATE])])
+
+
+def _state(node: Node, gpu: Gpu) -> str:
+    if not node.alive:
+        return "lost"
+    if gpu.groups:
+        return f"group {text.some(gpu.groups)}" + (f" ({gpu.free:.0%} free)" if gpu.free else "")
+    return "free" if gpu.free else "another Ray job"
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Where one rank of a group runs. `gpus` holds GPU ids."""
+
+    rank: int
+    local_rank: int
+    local_world_size: int
+    node: int
+    host: str
+    gpus: tuple[int, ...]
+    pid: int | None = None
+
+
+GroupState = Literal["waiting", "starting", "ready", "failed", "releasing"]
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    """A group as the service sees it. `place` and `waiting_for` are set while it is in the queue."""
+
+    id: str
+    name: str
+    state: GroupState
+    world_size: int
+    ranks: tuple[Rank, ...]
+    gpus: tuple[int, ...]
+    simulated: bool
+    backend: str | None
+    ttl: float | None
+    place: int | None = None
+    waiting_for: str | None = None
+    error: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The answer of a dry run: the ranks as they would be placed now, or the reason why not."""
+
+    fits: bool
+    ranks: tuple[Rank, ...] = ()
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class LogLine:
+    """One line that a rank printed. Lines are numbered from 1 within their group."""
+
+    number: int
+    rank: int
+    stream: Literal["stdout", "stderr"]
+    text: str
+    run: str | None = None
+
+    def __str__(self) -> str:
+        return f"[rank {self.rank}] {self.text}"
+
+
+RunState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """A function or command on every rank of a group. Commands have `exit_codes`, by rank."""
+
+    id: str
+    name: str
+    state: RunState
+    error: Problem | None = None
+    exit_codes: tuple[int | None, ...] | None = None
+    lines: tuple[LogLine, ...] = ()
+
+    @property
+    def done(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+@dataclass(frozen=True)
+class ClusterInfo:
+    """What a machine needs to know to join. `ray_address` is None on a Ray cluster that gpumuster did not start."""
+
+    ray_address: str | None
+    versions: dict[str, str]

@@ -1,0 +1,129 @@
+"""The directory of a group's tensors and objects. The first node decides who gets a name, and each holds a copy."""
+
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from gpumuster_core import codec, text
+from gpumuster_core.arrays import Spec
+from gpumuster_core.errors import NameTakenError, NotFoundError, UnavailableError
+from gpumuster_core.link import Link
+from gpumuster_core.wire.operations import operation, request
+from gpumuster_core.wire.server import Session
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """A sharded tensor. The generation tells it from earlier and later holders of its name."""
+
+    name: str
+    generation: int
+    spec: Spec
+    shard_rows: tuple[int, ...]
+    kind: Literal["tensor"] = "tensor"
+
+
+@dataclass(frozen=True)
+class ObjectEntry:
+    """A shared object on `rank`, or with None a spawn, which has an instance on every rank."""
+
+    name: str
+    generation: int
+    type: str
+    rank: int | None
+    kind: Literal["object"] = "object"
+
+
+Entry = TensorEntry | ObjectEntry
+E = TypeVar("E", TensorEntry, ObjectEntry)
+
+
+def new_generation() -> int:
+    return secrets.randbits(52) + 1  # Small enough to pass through any JSON parser, and never 0.
+
+
+class Directory:
+    """One node's copy."""
+
+    def __init__(self, on_remove: Callable[[int], None]) -> None:
+        self._entries: dict[str, Entry] = {}
+        self._claims: dict[str, Session] = {}
+        self._changed = threading.Condition()
+        self._on_remove = on_remove
+
+    def lists(self, entry: Entry) -> bool:
+        return self._entries.get(entry.name) == entry
+
+    @operation
+    def claim(self, session: Session, name: str) -> Entry | None:
+        """Return what has the name, or else reserve it until this client publishes it or goes."""
+        with self._changed:
+            while name in self._claims:
+                if not self._changed.wait(0.5) and session.client_has_gone():
+                    raise ConnectionResetError
+            if name not in self._entries:
+                self._claims[name] = session
+                session.cleanup.callback(self._end_claim, session, name)
+            return self._entries.get(name)
+
+    @operation
+    def publish(self, session: Session, entry: Entry) -> None:
+        with self._changed:
+            # A creator that died half-way through publishing leaves an entry on nodes other than the first.
+            if stale := self._entries.get(entry.name):
+                self._on_remove(stale.generation)
+            self._entries[entry.name] = entry
+            self._end_claim(session, entry.name)
+
+    @operation
+    def remove(self, session: Session, entry: Entry) -> bool:
+        with self._changed:
+            if listed := self.lists(entry):
+                del self._entries[entry.name]
+                self._on_remove(entry.generation)
+            return listed
+
+    @operation
+    def entries(self, session: Session, name: str | None = None) -> list[Entry]:
+        with self._changed:
+            return [entry for entry in self._entries.values() if name in (None, entry.name)]
+
+    def _end_claim(self, session: Session, name: str) -> None:
+        with self._changed:
+            if self._claims.get(name) is session:
+                del self._claims[name]
+                self._changed.notify_all()
+
+
+def listing(link: Link, kind: type[E], name: str | None = None) -> list[E]:
+    """The group's entries of one kind, from the first node that answers."""
+    for node in link.nodes[:-1]:
+        with suppress(UnavailableError):
+            found = link.ask(node, "entries", name=name)
+            break
+    else:
+        found = link.ask(link.nodes[-1], "entries", name=name)
+    return [entry for entry in codec.decode(list[Entry], found) if isinstance(entry, kind)]
+
+
+def look_up(link: Link, kind: type[E], name: str) -> E:
+    if found := listing(link, kind, text.check_name(name, kind.kind)):
+        return found[0]
+    others = text.some(repr(entry.name) for entry in listing(link, kind))
+    raise NotFoundError(f"Group {link.access.name!r} has no {kind.kind} named {name!r}. Its {kind.kind}s: {others}.")
+
+
+def remove(link: Link, entry: Entry) -> None:
+    """Free a name, and a tensor's memory with it."""
+    if not any(link.exchange(dict.fromkeys(link.nodes, request("remove", entry=entry)))):
+        raise NotFoundError(f"The {entry.kind} {entry.name!r} has already been dropped.")
+
+
+def taken(link: Link, name: str, kind: str) -> NameTakenError:
+    return NameTakenError(
+        f"Group {link.access.name!r} already has {'a' if kind == 'tensor' else 'an'} {kind} named {name!r}. "
+        "Choose another name, or drop that one first."
+    )

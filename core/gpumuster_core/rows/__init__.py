@@ -1,0 +1,1 @@
+"""Sharded tensors: where their rows lie, and how they are read and written."""

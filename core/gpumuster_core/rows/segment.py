@@ -1,0 +1,92 @@
+"""The shared memory that holds one node's shards of one tensor."""
+
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from gpumuster_core.arrays import Array
+
+_HEADER_BYTES = mmap.PAGESIZE
+_GENERATION, _WRITES = 0, 1  # The header's two uint64. A dropped segment has generation 0. Odd: a write is under way.
+
+# A fresh mapping gathers twelve times slower until its pages have been touched. Populating costs each reader about
+# 0.1 s and 2 MiB of page tables for every GiB, so beyond this size readers take the faults as they come.
+_POPULATE_UP_TO = 16 << 30
+
+
+def cell_dtype(row_bytes: int) -> np.dtype[np.void]:
+    """A whole row as one opaque item, which NumPy moves with one `memcpy` whatever it holds."""
+    return np.dtype((np.void, row_bytes))
+
+
+class Segment:
+    """A mapping of a segment: a header page, then the rows."""
+
+    def __init__(self, descriptor: int, generation: int, row_bytes: int, *, writable: bool) -> None:
+        size = os.fstat(descriptor).st_size
+        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if size <= _POPULATE_UP_TO else 0)
+        self._memory = mmap.mmap(descriptor, size, flags, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0))
+        self._header = memoryview(self._memory)[:16].cast("Q")
+        self._generation = generation
+        self.cells = np.frombuffer(self._memory, cell_dtype(row_bytes), offset=_HEADER_BYTES)
+
+    @property
+    def dropped(self) -> bool:
+        return self._header[_GENERATION] != self._generation
+
+    def try_take(self, rows: Array, out: Array) -> bool:
+        """Copy rows that are known to be in range. False if a write or a drop may have spoiled the copy."""
+        header = self._header
+        writes = header[_WRITES]
+        if writes & 1:
+            return False
+        self.cells.take(rows, None, out, "clip")  # The default mode would go through a buffer.
+        return header[_WRITES] == writes
+
+
+class OwnedSegment(Segment):
+    """The node server's mapping. Only it changes the header, so a client that dies blocks nobody."""
+
+    def __init__(self, generation: int, rows: int, row_bytes: int) -> None:
+        self.descriptor = os.memfd_create(f"gpumuster-{generation}")
+        try:
+            os.ftruncate(self.descriptor, _HEADER_BYTES + rows * row_bytes)
+            os.posix_fallocate(self.descriptor, 0, _HEADER_BYTES + rows * row_bytes)
+            super().__init__(self.descriptor, generation, row_bytes, writable=True)
+        except BaseException:
+            os.close(self.descriptor)
+            raise
+        self._header[_GENERATION] = generation
+        self.lock = threading.Lock()
+
+    def take(self, rows: Array, out: Array) -> bool:
+        """Like `try_take`, but waits for a write to end. False if the segment has been dropped."""
+        if self.try_take(rows, out):
+            return True
+        with self.lock:
+            return self.try_take(rows, out)
+
+    @contextmanager
+    def writing(self) -> Iterator[bool]:
+        """Warn readers off. Yields False if the segment has been dropped."""
+        with self.lock:
+            if self.dropped:
+                yield False
+                return
+            self._header[_WRITES] += 1
+            try:
+                yield True
+            finally:
+                self._header[_WRITES] += 1
+
+    def drop(self) -> None:
+        """Free the memory. Closing would free nothing while anyone maps it, so a hole is punched."""
+        with self.lock:
+            self._header[_WRITES] += 1  # It stays odd, so that readers need only look at this one number.
+            self._header[_GENERATION] = 0
+            self._memory.madvise(mmap.MADV_REMOVE, _HEADER_BYTES)
+            os.close(self.descriptor)

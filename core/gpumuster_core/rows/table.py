@@ -1,0 +1,178 @@
+"""The client's side of the row protocol: gathers and writes, on NumPy arrays."""
+
+import os
+import socket
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpumuster_core import limits, text
+from gpumuster_core.arrays import DTYPES, Array, raw
+from gpumuster_core.errors import InvalidError, LimitError, UnavailableError
+from gpumuster_core.link import Link, Peer
+from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.layout import Layout, Share
+from gpumuster_core.rows.segment import Segment, cell_dtype
+from gpumuster_core.rows.store import CHUNK_BYTES
+from gpumuster_core.wire.frames import Connection, Frame, Kind
+from gpumuster_core.wire.operations import request
+
+_FILL_BYTES = 8 << 20
+
+
+class Table:
+    """Reads this node's rows from shared memory, and asks each other node once."""
+
+    def __init__(self, link: Link, entry: TensorEntry) -> None:
+        self.link = link
+        self.entry = entry
+        self.layout = Layout(entry.shard_rows, link.access.rank_nodes)
+        self._dtype = DTYPES[entry.spec.dtype]
+        self._row_shape = entry.spec.shape[1:]
+        self._row_bytes = entry.spec.row_bytes
+        self._cell = cell_dtype(self._row_bytes)
+        self._most_rows = min(limits.ROWS_PER_REQUEST, limits.RESULT_BYTES // (self._row_bytes or 1))
+        self._chunk_rows = CHUNK_BYTES // (self._row_bytes or 1) or 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.link, self.entry)
+
+    def gather(self, rows: Array, out: Array | None = None) -> Array:
+        """The rows with these int64 numbers, in an array of shape `(*rows.shape, *row_shape)`."""
+        self.check_count(rows.size)
+        shares = self.layout.split(rows.ravel())
+        if out is None:
+            out = np.empty(rows.shape + self._row_shape, self._dtype)
+        if shares and self._row_bytes:
+            cells = np.ndarray(rows.size, self._cell, out)
+            try:
+                self._gather(shares, cells)
+            except UnavailableError as error:
+                if not isinstance(error.__cause__, ConnectionError):
+                    raise
+                self._gather(shares, cells)  # An idle connection had gone stale, or the tensor was dropped meanwhile.
+        return out
+
+    def _gather(self, shares: list[Share], cells: Array, *, mapped: bool = True) -> None:
+        link, home = self.link, self.link.home if mapped else None
+        asked: list[tuple[Peer, Connection, Array | None]] = []
+        own = []
+        peer = ""
+        try:
+            for share in shares:
+                peer = link.nodes[share[0]]
+                if peer == home:
+                    own.append(share)
+                else:
+                    connection = link.take(peer)
+                    asked.append((peer, connection, share[1]))
+                    connection.send(Frame(Kind.GATHER, share[2], (), self.entry.generation))
+            spoiled = [share for share in own if not self._take_mapped(share, cells)]
+            while asked:
+                peer, connection, positions = asked[-1]
+                self._receive(connection, positions, cells)
+                asked.pop()
+                link.give_back(peer, connection)
+        except BaseException as error:
+            for _, connection, _ in asked:
+                connection.close()  # Its reply is unread, and must not answer a later request.
+            if isinstance(error, OSError) and not isinstance(error, UnavailableError):
+                raise link.explain(peer, error) from error
+            raise
+        if spoiled:
+            self._gather(spoiled, cells, mapped=False)
+
+    def _take_mapped(self, share: Share, cells: Array) -> bool:
+        _, positions, rows = share
+        segment = self._segment
+        if positions is None:
+            return segment.try_take(rows, cells)
+        step = self._chunk_rows
+        chunk = np.empty(min(step, len(rows)), self._cell)
+        for start in range(0, len(rows), step):
+            wanted = rows[start : start + step]
+            if not segment.try_take(wanted, chunk[: len(wanted)]):
+                return False
+            cells.put(positions[start : start + step], chunk)
+        return True
+
+    def _receive(self, connection: Connection, positions: Array | None, cells: Array) -> None:
+        head = connection.receive_head()
+        if head[0] != Kind.ROWS:
+            connection.receive_rest(*head).json()
+            raise InvalidError("The node server did not reply with rows.")
+        if positions is None:
+            connection.fill(cells, cells.nbytes)
+            return
+        step = self._chunk_rows
+        chunk = np.empty(min(step, len(positions)), self._cell)
+        for start in range(0, len(positions), step):
+            targets = positions[start : start + step]
+            connection.fill(chunk[: len(targets)], len(targets) * self._row_bytes)
+            cells.put(targets, chunk)
+
+    def write(self, rows: Array, values: Array, *, add: bool = False) -> None:
+        """Set or add to rows. `values` has the tensor's dtype and one row for each number in `rows`."""
+        self.check_count(rows.size)
+        shares = self.layout.split(rows.ravel())
+        if not self._row_bytes:
+            return
+        cells = raw(values).view(self._cell)
+        by_node: dict[Peer, list[tuple[Array, Array]]] = {}
+        for node, positions, theirs in shares:
+            part = cells if positions is None else cells.take(positions)
+            by_node.setdefault(self.link.nodes[node], []).append((theirs, part))
+        frames = {}
+        for peer, parts in by_node.items():
+            theirs, part = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+            frames[peer] = Frame(Kind.ADD if add else Kind.WRITE, theirs, [part.view(np.uint8)], self.entry.generation)
+        self.link.exchange(frames)
+
+    def fill(self, read: Callable[[int, int], Array]) -> None:
+        """Write every row, a few MiB at a time, from a function that returns rows `start` to `stop`."""
+        step = _FILL_BYTES // max(self._row_bytes, 8) or 1
+        for span in self.layout.spans if self._row_bytes else []:
+            for start in range(span.start, span.stop, step):
+                stop = min(start + step, span.stop)
+                self.write(np.arange(start, stop, dtype=np.int64), read(start, stop))
+
+    def shard(self, rank: int) -> Array:
+        """A rank's shard as a writable view of the segment. Only for that rank."""
+        span = self.layout.shards[rank]
+        spec = self.entry.spec.with_rows(span.stop - span.start)
+        if not spec.nbytes:
+            return np.empty(spec.shape, self._dtype)
+        if self._writable_segment.dropped:
+            self._map(writable=True)  # The node server says why.
+        return spec.view(self._writable_segment.cells[span.offset : span.offset + spec.rows].view(np.uint8))
+
+    def check_count(self, rows: int) -> None:
+        if rows > self._most_rows:
+            raise LimitError(
+                f"{rows:,} rows of {self.entry.name!r} are {text.size(rows * self._row_bytes)}, and one request is "
+                f"limited to {text.size(limits.RESULT_BYTES)} and {limits.ROWS_PER_REQUEST:,} rows. Work in batches."
+            )
+
+    @cached_property
+    def _segment(self) -> Segment:
+        return self._map(writable=False)
+
+    @cached_property
+    def _writable_segment(self) -> Segment:
+        return self._map(writable=True)
+
+    def _map(self, *, writable: bool) -> Segment:
+        assert self.link.home
+        with self.link.talking_to(self.link.home) as connection:
+            assert isinstance(connection.stream, socket.socket)
+            connection.send(request("share_memory", generation=self.entry.generation))
+            connection.receive().json()
+            _, descriptors, _, _ = socket.recv_fds(connection.stream, 1, 1)
+            if not descriptors:
+                raise ConnectionResetError("no descriptor arrived; is this process out of them?")
+        try:
+            return Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
+        finally:
+            os.close(descriptors[0])

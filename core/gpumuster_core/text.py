@@ -1,0 +1,52 @@
+"""Wording shared by messages and tables."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gpumuster_core.errors import InvalidError
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.\-]{0,127}")
+
+
+def check_name(name: object, what: str) -> str:
+    """Refuse a name that could be mistaken for a path, markup or an option."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidError(
+            f"{name!r:.200} cannot name a {what}. Use 1 to 128 letters, digits, '_', '.' and '-', "
+            "and do not start with '.' or '-'."
+        )
+    return name
+
+
+def count(number: float, noun: str) -> str:
+    """`1 GPU`, `2 GPUs`."""
+    return f"{number:,.12g} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Iterable[object], most: int = 12) -> str:
+    """A list for a message, cut short if it is long."""
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest or "none"
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 1`, `ranks 0, 2`."""
+    ordered = sorted(numbers)
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {some(ordered)}"
+
+
+def size(nbytes: float) -> str:
+    """`1.5 GiB`."""
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}" if nbytes >= 999 else f"{nbytes:.3g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:,.1f} TiB"
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Rows of cells as aligned plain text."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,1 @@
+"""The authenticated socket protocol between clients, node servers and ranks."""

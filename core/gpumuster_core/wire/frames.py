@@ -1,0 +1,168 @@
+"""Frames: a fixed head, the sizes of the buffers, a body, and raw buffers."""
+
+import enum
+import io
+import json
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gpumuster_core import codec, limits, text
+from gpumuster_core.errors import Error, InvalidError, LimitError
+
+MEDIA_TYPE = "application/vnd.gpumuster.frame"
+
+HEAD = struct.Struct("<IIQQ")  # kind, number of buffers, key, size of the body
+_JOIN_BELOW = 32 << 10  # Copying this much costs less than a second system call and a second packet.
+
+Buffer = Any  # Anything contiguous that has the buffer protocol.
+
+
+class Kind(enum.IntEnum):
+    """What the body of a frame holds."""
+
+    JSON = 1
+    PICKLE = 2
+    ERROR = 3  # Problem details, as JSON.
+    GATHER = 4  # Row numbers as int64. The key is the tensor's generation.
+    ROWS = 5  # The reply to GATHER.
+    WRITE = 6  # Row numbers as int64, with the values in a buffer.
+    ADD = 7
+
+
+class Frame(NamedTuple):
+    kind: int
+    body: Buffer = b""
+    buffers: Sequence[Buffer] = ()
+    key: int = 0
+
+    @classmethod
+    def of_json(cls, value: object, buffers: Sequence[Buffer] = ()) -> "Frame":
+        return cls(Kind.JSON, codec.encode(value), buffers)
+
+    @classmethod
+    def of_error(cls, error: Error) -> "Frame":
+        return cls(Kind.ERROR, codec.encode(error.to_problem()))
+
+    def json(self) -> Any:
+        """The body as JSON. An error frame raises its error."""
+        if self.kind not in (Kind.JSON, Kind.ERROR):
+            raise InvalidError(f"Expected a frame that holds JSON, but got one of kind {self.kind}.")
+        try:
+            value = json.loads(bytes(self.body))
+        except (ValueError, RecursionError) as error:
+            raise InvalidError(f"The frame does not hold valid JSON: {error}") from None
+        if self.kind == Kind.ERROR:
+            raise Error.from_problem(value if isinstance(value, dict) else {})
+        return value
+
+    def pieces(self) -> list[Buffer]:
+        """What to send, in order. Small neighbours are joined."""
+        size = memoryview(self.body).nbytes
+        head = HEAD.pack(self.kind, len(self.buffers), self.key, size)
+        if not self.buffers:
+            return [b"".join((head, self.body))] if size < _JOIN_BELOW else [head, self.body]
+        sizes = [memoryview(buffer).nbytes for buffer in self.buffers]
+        _check_size(len(sizes), size + sum(sizes))
+        pieces, small = [], [head, struct.pack(f"<{len(sizes)}Q", *sizes)]
+        for piece, length in zip((self.body, *self.buffers), (size, *sizes), strict=True):
+            if length < _JOIN_BELOW:
+                small.append(piece)
+            else:
+                pieces += [b"".join(small), piece] if small else [piece]
+                small = []
+        return [*pieces, b"".join(small)] if small else pieces
+
+    def to_bytes(self) -> bytes:
+        return b"".join(self.pieces())
+
+    @staticmethod
+    def from_bytes(data: Buffer) -> "Frame":
+        try:
+            return Connection(_Recording(data)).receive()  # type: ignore[arg-type]
+        except ConnectionError:
+            raise InvalidError("The frame is cut short.") from None
+
+
+class Stream(Protocol):
+    """The part of a socket that a connection needs."""
+
+    def sendall(self, data: Buffer, /) -> None: ...
+    def recv_into(self, buffer: Buffer, /) -> int: ...
+    def settimeout(self, seconds: float | None, /) -> None: ...
+    def close(self) -> None: ...
+
+
+class Connection:
+    """Sends and receives frames. One thread uses it at a time."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self._head = bytearray(HEAD.size)
+
+    def send(self, frame: Frame) -> None:
+        for piece in frame.pieces():
+            self.stream.sendall(piece)
+
+    def receive(self) -> Frame:
+        return self.receive_rest(*self.receive_head())
+
+    def receive_head(self) -> tuple[int, int, int, int]:
+        self.fill(self._head, HEAD.size)
+        return HEAD.unpack(self._head)
+
+    def receive_rest(self, kind: int, buffers: int, key: int, size: int) -> Frame:
+        _check_size(buffers, size)
+        if not buffers:
+            return Frame(kind, self.read(size), (), key)
+        sizes = struct.unpack(f"<{buffers}Q", self.read(8 * buffers))
+        _check_size(buffers, size + sum(sizes))
+        return Frame(kind, self.read(size), [self.read(length) for length in sizes], key)
+
+    def read(self, size: int) -> Buffer:
+        """The next bytes, in writable and aligned memory of their own."""
+        # np.empty touches no page, so a false size costs nothing, and it asks for huge pages.
+        buffer = bytearray(size) if size < 4096 else np.empty(size, np.uint8)
+        self.fill(buffer, size)
+        return buffer
+
+    def fill(self, buffer: Buffer, size: int) -> None:
+        """Read `size` bytes into a buffer of exactly that size."""
+        done = self.stream.recv_into(buffer) if size else 0
+        if done == size:
+            return
+        view, got = np.frombuffer(buffer, np.uint8).data, done
+        while got and done < size:
+            got = self.stream.recv_into(view[done:])
+            done += got
+        if done < size:
+            raise ConnectionResetError("the connection was closed")
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+def tune(sock: socket.socket) -> None:
+    """Send at once, and notice within ten seconds when the other machine has gone."""
+    if sock.family not in (socket.AF_INET, socket.AF_INET6):
+        return
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 4), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 6)):
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _check_size(buffers: int, size: int) -> None:
+    if size > limits.FRAME_BYTES or buffers > limits.FRAME_BUFFERS:
+        raise LimitError(
+            f"A message of {text.size(size)} in {text.count(buffers, 'buffer')} is over the limit of "
+            f"{text.size(limits.FRAME_BYTES)} in {limits.FRAME_BUFFERS:,}. Send it in parts."
+        )
+
+
+class _Recording(io.BytesIO):
+    recv_into = io.BytesIO.readinto

@@ -1,0 +1,54 @@
+"""Both ends prove that they know a group's secret, before anything else is read."""
+
+import hmac
+import secrets
+import struct
+from collections.abc import Callable
+
+from gpumuster_core.errors import AuthError, NotFoundError
+from gpumuster_core.wire.frames import Connection
+
+_MAGIC = b"gpumstr1"
+_CHALLENGE = struct.Struct("8s16s")  # magic, the server's nonce
+_ANSWER = struct.Struct("32s16s32s")  # group id, the client's nonce, the client's proof
+_VERDICT = struct.Struct("c32s")  # outcome, the server's proof
+_WELCOME, _UNKNOWN, _REFUSED = b"+", b"?", b"-"
+
+
+def introduce(connection: Connection, group: str, secret: str) -> None:
+    """The client's side."""
+    magic, theirs = _CHALLENGE.unpack(connection.read(_CHALLENGE.size))
+    if magic != _MAGIC:
+        raise ConnectionRefusedError("what answers there is not this version of gpumuster")
+    ours = secrets.token_bytes(16)
+    connection.stream.sendall(_ANSWER.pack(group.encode(), ours, _proof(secret, b"client", theirs + ours)))
+    outcome, proof = _VERDICT.unpack(connection.read(_VERDICT.size))
+    if outcome == _UNKNOWN:
+        raise NotFoundError(f"The group {group} has been released, and its tensors and objects with it.")
+    if outcome != _WELCOME:
+        raise AuthError(f"The secret of group {group} was refused. Get a new handle from the group.")
+    if not hmac.compare_digest(proof, _proof(secret, b"server", theirs + ours)):
+        raise AuthError(f"The server could not prove that it belongs to group {group}.")
+
+
+def challenge(connection: Connection, secret_of: Callable[[str], str | None]) -> str | None:
+    """The server's side. Returns the id of the group that the client belongs to, or None."""
+    ours = secrets.token_bytes(16)
+    connection.stream.sendall(_CHALLENGE.pack(_MAGIC, ours))
+    padded, theirs, proof = _ANSWER.unpack(connection.read(_ANSWER.size))
+    group: str = padded.rstrip(b"\0").decode(errors="replace")
+    secret = secret_of(group)
+    if secret is None or not hmac.compare_digest(proof, _proof(secret, b"client", ours + theirs)):
+        connection.stream.sendall(_VERDICT.pack(_UNKNOWN if secret is None else _REFUSED, b""))
+        return None
+    connection.stream.sendall(_VERDICT.pack(_WELCOME, _proof(secret, b"server", ours + theirs)))
+    return group
+
+
+def relay_pass(secret: str) -> str:
+    """What opens the service's relay to one group, for handles, which never hold the token."""
+    return _proof(secret, b"relay", b"").hex()
+
+
+def _proof(secret: str, role: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(secret.encode(), role + nonces, "sha256")

@@ -1,0 +1,67 @@
+"""A connection carried through the service, for clients that cannot reach the nodes.
+
+It is a WebSocket and not one POST for each frame, so that the handshake, deadlines and the clean-up after a lost
+client work exactly as on a direct connection.
+"""
+
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import numpy as np
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.sync.client import connect
+
+from gpumuster_core import limits
+from gpumuster_core.errors import NotFoundError
+from gpumuster_core.network import is_loopback
+from gpumuster_core.wire.frames import Buffer
+
+MESSAGE_BYTES = 1 << 20
+
+
+class RelayStream:
+    """Looks like a socket to a `Connection`."""
+
+    def __init__(self, url: str, relay_pass: str) -> None:
+        self._timeout: float | None = None
+        self._unread = memoryview(b"")
+        try:
+            self._websocket = connect(
+                "ws" + url.removeprefix("http"),
+                additional_headers={"Authorization": f"Bearer {relay_pass}"},
+                proxy=None if is_loopback(urlsplit(url).hostname) else True,
+                open_timeout=limits.HANDSHAKE_SECONDS,
+                close_timeout=0.1,
+                compression=None,
+                ping_interval=None,
+                max_size=MESSAGE_BYTES,
+            ).__enter__()
+        except WebSocketException as error:
+            # The pass of a group that is gone opens nothing.
+            if isinstance(error, InvalidStatus) and error.response.status_code == 401:
+                raise NotFoundError("The group has been released, and its tensors and objects with it.") from None
+            raise ConnectionRefusedError(f"the relay failed: {error}") from None
+
+    def sendall(self, data: Buffer, /) -> None:
+        view = np.frombuffer(data, np.uint8).data
+        try:
+            for start in range(0, len(view), MESSAGE_BYTES):
+                self._websocket.send(view[start : start + MESSAGE_BYTES])
+        except ConnectionClosed:
+            raise ConnectionResetError("the relay was closed") from None
+
+    def recv_into(self, buffer: Buffer, /) -> int:
+        if not self._unread:
+            with suppress(ConnectionClosed):
+                self._unread = memoryview(self._websocket.recv(self._timeout, decode=False))
+        view = np.frombuffer(buffer, np.uint8).data
+        size = min(len(view), len(self._unread))
+        view[:size] = self._unread[:size]
+        self._unread = self._unread[size:]
+        return size
+
+    def settimeout(self, seconds: float | None, /) -> None:
+        self._timeout = seconds
+
+    def close(self) -> None:
+        self._websocket.close()

@@ -1,0 +1,165 @@
+"""A socket server with a thread for each connection, shared by node servers and ranks."""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from gpumuster_core import limits, network
+from gpumuster_core.errors import Error, InvalidError, LimitError
+from gpumuster_core.wire import handshake
+from gpumuster_core.wire.frames import Connection, Frame, tune
+
+log = logging.getLogger("gpumuster")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a server listens. `local` names an abstract Unix socket, which only the same machine can reach."""
+
+    address: str
+    port: int
+    local: str
+
+
+class Session(Connection):
+    """The server's end of a connection. What is put on `cleanup` runs when the client goes, however it goes."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__(sock)
+        self.socket = sock
+        self.cleanup = ExitStack()
+
+    def client_has_gone(self) -> bool:
+        try:
+            return not self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
+
+Handler = Callable[[Session, Frame], Frame | None]
+"""Returns the reply, or None if it has sent the reply itself."""
+
+
+@dataclass(frozen=True)
+class _Tenant:
+    secret: str
+    handlers: Mapping[int, Handler]
+    sockets: set[socket.socket] = field(default_factory=set)
+
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Server:
+    """Serves the groups that have been admitted, each to those who know its secret."""
+
+    def __init__(self, address: str) -> None:
+        self._tenants: dict[str, _Tenant] = {}
+        self._strangers: dict[socket.socket, None] = {}
+        self._lock = threading.Lock()
+        tcp = network.listen(address)
+        self.endpoint = Endpoint(address, tcp.getsockname()[1], f"gpumuster-{secrets.token_hex(12)}")
+        local = socket.socket(socket.AF_UNIX)
+        local.bind("\0" + self.endpoint.local)
+        local.listen(socket.SOMAXCONN)
+        self._listeners = (tcp, local)
+        for listener in self._listeners:
+            _sockets.add(listener)
+            threading.Thread(target=self._accept, args=(listener,), name="gpumuster-accept", daemon=True).start()
+
+    def admit(self, group: str, secret: str, handlers: Mapping[int, Handler]) -> None:
+        self._tenants[group] = _Tenant(secret, handlers)
+
+    def expel(self, group: str) -> None:
+        """Stop serving a group, and hang up on its clients."""
+        if tenant := self._tenants.pop(group, None):
+            for sock in list(tenant.sockets):
+                _hang_up(sock)
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            _hang_up(listener)
+            listener.close()
+        for group in list(self._tenants):
+            self.expel(group)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while listener.fileno() >= 0:
+            try:
+                sock, _ = listener.accept()
+            except OSError:
+                time.sleep(0.05)  # Out of descriptors, or closed.
+                continue
+            _sockets.add(sock)
+            with self._lock:
+                # The oldest stranger makes room, so silent connections cannot keep a real client out.
+                if len(self._strangers) >= limits.STRANGERS:
+                    _hang_up(oldest := next(iter(self._strangers)))
+                    del self._strangers[oldest]
+                self._strangers[sock] = None
+            threading.Thread(target=self._serve, args=(sock,), name="gpumuster-connection", daemon=True).start()
+
+    def _serve(self, sock: socket.socket) -> None:
+        session = Session(sock)
+        with sock, session.cleanup, suppress(OSError):
+            if tenant := self._identify(session):
+                try:
+                    while True:
+                        _answer(session, session.receive(), tenant.handlers)
+                except LimitError as error:
+                    session.send(Frame.of_error(error))
+
+    def _identify(self, session: Session) -> _Tenant | None:
+        sock = session.socket
+        try:
+            tune(sock)
+            sock.settimeout(limits.HANDSHAKE_SECONDS)
+            group = handshake.challenge(session, lambda group: getattr(self._tenants.get(group), "secret", None))
+        finally:
+            with self._lock:
+                self._strangers.pop(sock, None)
+        if group is None or (tenant := self._tenants.get(group)) is None:
+            return None
+        sock.settimeout(None)
+        tenant.sockets.add(sock)
+        session.cleanup.callback(partial(tenant.sockets.discard, sock))
+        return tenant if group in self._tenants else None
+
+
+def _answer(session: Session, request: Frame, handlers: Mapping[int, Handler]) -> None:
+    try:
+        if request.kind not in handlers:
+            raise InvalidError(f"This server takes no frames of kind {request.kind}.")
+        reply = handlers[request.kind](session, request)
+    except Error as error:
+        reply = Frame.of_error(error)
+    except ConnectionError:
+        raise
+    except Exception as error:
+        log.exception("A request failed")
+        reply = Frame.of_error(Error(f"{type(error).__name__} on {socket.gethostname()}: {error}"))
+    if reply is not None:
+        session.send(reply)
+
+
+def _hang_up(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+def _close_in_child() -> None:
+    """A forked child that kept these open would hide its parent's death from the clients."""
+    for sock in list(_sockets):
+        sock.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)
