@@ -1,0 +1,1 @@
+"""What runs on the nodes: ranks and node servers."""

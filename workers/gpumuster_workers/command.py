@@ -1,0 +1,45 @@
+"""Runs a command as a child of a rank, the way torchrun would."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+_SECONDS_TO_CLEAN_UP = 3
+
+
+class Command:
+    def __init__(self) -> None:
+        self.exit_code: int | None = None
+
+    def run(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+        """Wait for the command. If the wait is interrupted, the command is ended with all that it started."""
+        # `python` should be the one that has the cluster's packages, whether or not its environment was activated.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+        env = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **variables}
+        try:
+            child = subprocess.Popen(arguments, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        except OSError as error:
+            print(f"Cannot run {arguments[0]}: {error.strerror}", file=sys.stderr)
+            self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+            return
+        try:
+            self.exit_code = child.wait()
+        finally:
+            if self.exit_code is None:
+                for how in (signal.SIGTERM, signal.SIGKILL):
+                    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                        os.killpg(child.pid, how)
+                        self.exit_code = child.wait(_SECONDS_TO_CLEAN_UP)
+
+
+def describe_exit(code: int) -> str:
+    """`exited with code 3`, `was killed by SIGKILL`."""
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"

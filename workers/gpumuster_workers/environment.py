@@ -1,0 +1,46 @@
+"""The environment variables of a rank: torchrun's, and those that steer CUDA, gloo and NCCL."""
+
+from collections.abc import Mapping
+
+from gpumuster_workers.jobs import Assignment, Meeting
+
+
+def rank_variables(assignment: Assignment, interface: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What to set. Network and NCCL settings that the node already has are the user's, and are kept."""
+    access, place = assignment.access, assignment.place
+    node, world_size = access.rank_nodes[place.rank], len(access.rank_nodes)
+    defaults = {
+        **interface_variables(interface),
+        "NCCL_RAS_ENABLE": "0",  # It would open more ports.
+        # Abort the communicator after an error, and keep the process. torchrun's 1 and torch's 3 would kill the rank.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    }
+    fixed = {
+        "RANK": place.rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_world_size,
+        "GROUP_RANK": node,
+        "NODE_RANK": node,
+        "GROUP_WORLD_SIZE": len(access.nodes),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": place.rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "TORCHELASTIC_RUN_ID": access.group,  # Without it, Fabric misnumbers ranks on several nodes.
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # The store is already listening, so rank 0 must not start one.
+        "OMP_NUM_THREADS": assignment.threads,
+        "CUDA_VISIBLE_DEVICES": ",".join(assignment.visible),
+    }
+    kept = {name: inherited.get(name) or value for name, value in defaults.items()}
+    return kept | {name: str(value) for name, value in fixed.items()}
+
+
+def interface_variables(interface: str) -> dict[str, str]:
+    """Left to itself gloo advertises whatever the host name resolves to. Without the `=`, NCCL matches prefixes."""
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+
+
+def meeting_variables(meeting: Meeting) -> dict[str, str]:
+    return {"MASTER_ADDR": meeting.address, "MASTER_PORT": str(meeting.port)}

@@ -1,0 +1,73 @@
+"""What a rank knows about itself, and what it can do."""
+
+from typing import Any
+
+import torch
+
+from gpumuster_core import names
+from gpumuster_core.errors import StateError
+from gpumuster_core.link import Link
+from gpumuster_core.meetings import Attendee
+from gpumuster_core.models import Rank
+from gpumuster_core.rows import stitch
+from gpumuster_core.rows.table import Table
+from gpumuster_core.rows.tensor import ShardedTensor, own_ranks
+
+_current: "Here | None" = None
+
+
+class Here:
+    """One rank's view of its group, from `gm.here()`.
+
+    `gpus` holds the cluster's ids of its GPUs, and `devices` the same GPUs as torch knows them in this process.
+    `device` is the first of those. Simulated GPUs, and ranks without a GPU, have the CPU as their device.
+    """
+
+    def __init__(self, link: Link, place: Rank, devices: list[torch.device]) -> None:
+        self.rank = place.rank
+        self.world_size = len(link.access.rank_nodes)
+        self.local_rank = place.local_rank
+        self.local_world_size = place.local_world_size
+        self.node = place.node
+        self.host = place.host
+        self.gpus = list(place.gpus)
+        self.devices = devices
+        self.device = devices[0] if devices else torch.device("cpu")
+        self._link = link
+        self._attendee = Attendee(link, self.rank, "")
+
+    def stitch(self, name: str, rows: Any) -> ShardedTensor:
+        """Join every rank's rows, in rank order, into one tensor. All ranks must call it. The rows are copied."""
+        return ShardedTensor(stitch.stitch(self._attendee, name, rows))
+
+    def tensor(self, name: str) -> ShardedTensor:
+        """The group's tensor with this name."""
+        return ShardedTensor(Table(self._link, names.look_up(self._link, names.TensorEntry, name)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("gm.here() belongs to its process. Send the fields that you need, such as me.rank.")
+
+    def __repr__(self) -> str:
+        return (
+            f"<rank {self.rank} of {self.world_size}, local rank {self.local_rank} of {self.local_world_size} "
+            f"on node {self.node}, GPUs {self.gpus}, device {self.device}>"
+        )
+
+
+def here() -> Here:
+    """The rank that this code runs on."""
+    if _current is None:
+        raise StateError("gm.here() works only inside a rank. Call it in a function that you pass to group.run().")
+    return _current
+
+
+def settle(me: Here) -> None:
+    """Make this process that rank."""
+    global _current
+    _current = me
+    own_ranks[me._link.access.group] = me.rank
+
+
+def begin_series(me: Here, series: str) -> None:
+    """Count meetings afresh, so that those left over from a run that failed are never joined."""
+    me._attendee = Attendee(me._link, me.rank, series)

@@ -1,0 +1,83 @@
+"""What the service sends to ranks, and what comes back. Users' values stay bytes on the way."""
+
+from dataclasses import dataclass, field
+
+from gpumuster_core.arrays import Array
+from gpumuster_core.collectives import Plan
+from gpumuster_core.link import Access
+from gpumuster_core.models import Rank
+from gpumuster_core.names import TensorEntry
+from gpumuster_core.wire.frames import Buffer
+
+NCCL = "cpu:gloo,cuda:nccl"
+GLOO = "gloo"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Makes a waiting actor one rank of a group.
+
+    `visible` holds the UUIDs of the group's GPUs on this node, and `own` the positions of this rank's among them.
+    """
+
+    access: Access
+    place: Rank
+    visible: tuple[str, ...]
+    own: tuple[int, ...]
+    simulated: bool
+    backend: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks find each other: the torch store of rank 0."""
+
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Code:
+    """A packed function, or a command with the files that it needs.
+
+    `folder` is the working directory as the client knows it. Unless it is `required`, a node may lack it.
+    """
+
+    payload: Buffer | None
+    command: tuple[str, ...] | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    folder: str | None = None
+    required: bool = False
+    meeting: Meeting | None = None
+
+
+@dataclass(frozen=True)
+class CollectiveJob:
+    """One rank's part of a collective. With `into`, the output becomes its shard and is not sent back."""
+
+    plan: Plan
+    input: Array | TensorEntry | None
+    into: TensorEntry | None
+
+
+Job = Code | CollectiveJob
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What happened to a rank, as the rest of a sentence that begins with its name."""
+
+    what: str
+    traceback: str = ""
+    died: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a job ended on one rank. `intact` is False if the process group has to be formed again."""
+
+    value: Buffer | None = None
+    failure: Failure | None = None
+    exit_code: int | None = None
+    intact: bool = True

@@ -1,0 +1,64 @@
+"""The Ray actor on each node. It probes the GPUs, and its process is the node server."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+import ray
+
+from gpumuster_core.link import Access
+from gpumuster_core.memory import memory
+from gpumuster_core.wire.server import Endpoint
+from gpumuster_workers import probe
+from gpumuster_workers.node_server import NodeServer
+from gpumuster_workers.roster import News
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """`cores` are those that this process may really use, which on a simulated node is not what Ray was told."""
+
+    host: str
+    cores: int
+    memory: int
+    gpus: tuple[probe.FoundGpu, ...]
+    endpoint: Endpoint
+
+
+class NodeActor:
+    def __init__(self, address: str, gpu_count: int, simulated_host: str | None) -> None:
+        host = simulated_host or socket.gethostname()
+        self._server = NodeServer(address, host)
+        # Some versions of Ray blank the variable for an actor without GPUs, but all remember what it was.
+        preset = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
+        ray_ids = probe.preset_ids(",".join(preset or []), gpu_count)
+        gpus = None if simulated_host or not ray_ids else probe.real_gpus(ray_ids)
+        if gpus is None:
+            seed = f"{simulated_host}/{address}" if simulated_host else ray.get_runtime_context().get_node_id()
+            gpus = probe.simulated_gpus(ray_ids, seed)
+        self._report = NodeReport(host, len(os.sched_getaffinity(0)), memory()[0], tuple(gpus), self._server.endpoint)
+
+    def report(self) -> NodeReport:
+        return self._report
+
+    def open_group(self, access: Access, node: int) -> None:
+        self._server.open(access.group, access.secret, node, access.rank_nodes)
+
+    def news(self, group: str, flush: bool) -> News:
+        tenant = self._server.tenants.get(group)
+        return tenant.roster.news(flush=flush) if tenant else News()
+
+    def end_ranks(self, group: str, ranks: list[int] | None) -> None:
+        if tenant := self._server.tenants.get(group):
+            tenant.roster.end(ranks)
+
+    def close_group(self, group: str) -> None:
+        self.end_ranks(group, None)
+        self._server.close(group)
+
+    def close_groups_but(self, kept: list[str]) -> None:
+        for group in self._server.tenants.keys() - set(kept):
+            self.close_group(group)
+
+    def __repr__(self) -> str:
+        return f"node server on {self._report.host}"

@@ -1,0 +1,62 @@
+"""The node server: it holds the names and rows of every group on its node, in a process apart from the ranks."""
+
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from gpumuster_core.meetings import Meetings
+from gpumuster_core.memory import Budget
+from gpumuster_core.names import Directory
+from gpumuster_core.rows.store import Store
+from gpumuster_core.wire.frames import Kind
+from gpumuster_core.wire.operations import operation, operations_of
+from gpumuster_core.wire.server import Handler, Server, Session
+from gpumuster_workers.roster import Roster
+
+
+class Tenant:
+    """What a node holds for one group."""
+
+    def __init__(self, node: int, rank_nodes: tuple[int, ...], budget: Budget) -> None:
+        self.roster = Roster()
+        self.meetings = Meetings(len(rank_nodes))
+        self._directory = Directory(on_remove=lambda generation: self._store.free(generation))
+        self._store: Store = Store(node, rank_nodes, budget, self._directory.lists)
+        self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-"))
+
+    def handlers(self) -> dict[int, Handler]:
+        return {
+            Kind.JSON: operations_of(self, self.roster, self.meetings, self._directory, self._store),
+            Kind.GATHER: self._store.gather,
+            Kind.WRITE: self._store.write,
+            Kind.ADD: self._store.write,
+        }
+
+    @operation
+    def scratch_folder(self, session: Session) -> str:
+        """A folder that is removed with the group."""
+        return str(self._scratch)
+
+    def close(self) -> None:
+        self._store.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+class NodeServer:
+    def __init__(self, address: str, host: str | None = None, memory_budget: int | None = None) -> None:
+        self._server = Server(address)
+        self._budget = Budget(host or socket.gethostname(), memory_budget)
+        self.endpoint = self._server.endpoint
+        self.tenants: dict[str, Tenant] = {}
+
+    def open(self, group: str, secret: str, node: int, rank_nodes: tuple[int, ...]) -> Tenant:
+        """Start serving a group, as the node at position `node` among its nodes."""
+        tenant = self.tenants[group] = Tenant(node, rank_nodes, self._budget)
+        self._server.admit(group, secret, tenant.handlers())
+        return tenant
+
+    def close(self, group: str) -> None:
+        self._server.expel(group)
+        if tenant := self.tenants.pop(group, None):
+            tenant.close()

@@ -1,0 +1,149 @@
+"""Finds this machine's GPUs through NVML, without making a CUDA context."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class FoundGpu:
+    """`ray_id` is what `ray.get_gpu_ids()` calls it, and `nvlink_peers` holds UUIDs."""
+
+    ray_id: str
+    uuid: str
+    model: str
+    memory: int
+    simulated: bool = False
+    numa_node: int | None = None
+    nvlink_peers: tuple[str, ...] = ()
+
+
+def preset_ids(visible: str | None, count: int) -> list[str]:
+    """Ray's ids for `count` GPUs: the entries of a preset CUDA_VISIBLE_DEVICES, or else bare indices."""
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def simulated_gpus(ray_ids: Sequence[str], seed: str) -> list[FoundGpu]:
+    """GPUs that exist only in Ray's books. CUDA knows none of these UUIDs, so it shows such ranks no device."""
+    uuids = [
+        name if name.startswith(("GPU-", "MIG-")) else f"SIM-{uuid.uuid5(uuid.NAMESPACE_OID, f'{seed}/{name}')}"
+        for name in ray_ids
+    ]
+    return [FoundGpu(*names, "Simulated GPU", 16 << 30, True) for names in zip(ray_ids, uuids, strict=True)]
+
+
+def count_gpus() -> int:
+    """How many GPUs this process may use. Ray alone would count a MIG node's physical GPUs."""
+    if not _start_nvml():
+        return 0
+    try:
+        physical: int = pynvml.nvmlDeviceGetCount()
+    finally:
+        pynvml.nvmlShutdown()
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return physical
+    # Like CUDA, stop at the first entry that names no device.
+    valid = [
+        e.startswith(("GPU-", "MIG-")) or (e.isdigit() and int(e) < physical)
+        for e in map(str.strip, visible.split(","))
+    ]
+    return [*valid, False].index(False)
+
+
+def real_gpus(ray_ids: Sequence[str]) -> list[FoundGpu] | None:
+    """Describe the GPUs with these Ray ids, leaving out any that NVML refuses. None if there is no NVIDIA driver."""
+    if not _start_nvml():
+        return None
+    try:
+        order = _cuda_order() if any(name.strip().isdigit() for name in ray_ids) else []
+        handles = {name: handle for name in ray_ids if (handle := _try(_handle, name.strip(), order)) is not None}
+        described = (_try(_describe, name, handle, list(handles.values())) for name, handle in handles.items())
+        return [gpu for gpu in described if gpu]
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _start_nvml() -> bool:
+    return bool(_try(lambda: pynvml.nvmlInit() or True))
+
+
+def _try(query: Callable[..., Any], *args: object) -> Any:
+    with suppress(pynvml.NVMLError):
+        return query(*args)
+    return None
+
+
+def _handle(name: str, cuda_order: Sequence[str]) -> Any:
+    if name.isdigit():
+        if int(name) >= len(cuda_order):
+            return pynvml.nvmlDeviceGetHandleByIndex(int(name))
+        name = cuda_order[int(name)]
+    if name.startswith("GPU-"):  # CUDA accepts the start of a UUID, and NVML does not.
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            handle = _try(pynvml.nvmlDeviceGetHandleByIndex, index)
+            if handle is not None and (_try(pynvml.nvmlDeviceGetUUID, handle) or "").startswith(name):
+                return handle
+    return pynvml.nvmlDeviceGetHandleByUUID(name)
+
+
+def _describe(ray_id: str, handle: Any, everyone: Sequence[Any]) -> FoundGpu:
+    def linked(other: Any) -> bool:
+        # Unlike the list of links, this also sees peers behind an NVSwitch.
+        status = _try(pynvml.nvmlDeviceGetP2PStatus, handle, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return bool(status == pynvml.NVML_P2P_STATUS_OK)
+
+    peers = (_try(pynvml.nvmlDeviceGetUUID, other) for other in everyone if other is not handle and linked(other))
+    return FoundGpu(
+        ray_id=ray_id,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        model=pynvml.nvmlDeviceGetName(handle),
+        memory=getattr(_try(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", 0),
+        numa_node=_numa_node(handle),
+        nvlink_peers=tuple(filter(None, peers)),
+    )
+
+
+def _numa_node(handle: Any) -> int | None:
+    """The NUMA node that the GPU's PCI slot is attached to."""
+    with suppress(pynvml.NVMLError, OSError, ValueError):
+        bus = pynvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:]  # NVML pads the domain to eight digits.
+        node = int(Path("/sys/bus/pci/devices", bus, "numa_node").read_text())
+        return node if node >= 0 else None
+    mask = (_try(pynvml.nvmlDeviceGetMemoryAffinity, handle, 1, pynvml.NVML_AFFINITY_SCOPE_NODE) or [0])[0]
+    return int(mask.bit_length()) - 1 if mask.bit_count() == 1 else None
+
+
+def _cuda_order() -> list[str]:
+    """UUIDs by CUDA's index, which may differ from NVML's. Asking freezes a process's devices, so another asks."""
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    with suppress(subprocess.SubprocessError, ValueError):
+        command = [sys.executable, "-P", "-m", __name__]
+        return list(json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL, timeout=120)))
+    return []
+
+
+def _print_cuda_order() -> None:
+    cuda = ctypes.CDLL("libcuda.so.1")
+    count, device, found = ctypes.c_int(), ctypes.c_int(), []
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        sys.exit(1)
+    for index in range(count.value):
+        raw = ctypes.create_string_buffer(16)
+        if cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetUuid(raw, device):
+            sys.exit(1)
+        found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    _print_cuda_order()

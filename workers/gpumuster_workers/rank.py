@@ -1,0 +1,202 @@
+"""A rank: it runs jobs on its main thread, and answers its own socket from other threads meanwhile."""
+
+import faulthandler
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import chdir, closing, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from gpumuster_core import network, pickling, processes
+from gpumuster_core.collectives import ONE_RESULT
+from gpumuster_core.errors import NotFoundError, StateError
+from gpumuster_core.link import NODE_VARIABLE, Link
+from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.table import Table
+from gpumuster_core.shipping import Unpacker
+from gpumuster_core.tensors import to_array, to_tensor
+from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.operations import operation, operations_of, request
+from gpumuster_core.wire.server import Server, Session
+from gpumuster_workers import collectives, environment, here, process_group
+from gpumuster_workers.command import Command, describe_exit
+from gpumuster_workers.interruption import Interruption
+from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome
+from gpumuster_workers.roster import RANK_VARIABLE
+
+
+class RankProcess:
+    def __init__(self, assignment: Assignment) -> None:
+        access, place = assignment.access, assignment.place
+        node = access.nodes[access.rank_nodes[place.rank]].endpoint
+        self._address = node.address
+        self._backend = assignment.backend
+        self._link = Link.to(access)
+        self._interruption = Interruption()
+        self._meeting: Meeting | None = None
+        self._stores: dict[bool, dist.TCPStore] = {}
+        self._world: dist.ProcessGroup | None = None
+        self.last_outcome = Outcome()
+
+        server = Server(node.address)
+        os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
+        os.environ.update({NODE_VARIABLE: node.local, RANK_VARIABLE: server.endpoint.local})
+        processes.adopt_orphans()
+        with suppress(PermissionError):  # It leads a session already.
+            os.setpgid(0, 0)
+        assert self._link.home
+        self._link.ask(self._link.home, "register_rank", rank=place.rank, endpoint=server.endpoint)
+        self._send_output_to_node(place.rank)
+        self._unpacker = Unpacker(Path(self._link.ask(self._link.home, "scratch_folder"), str(os.getpid())))
+
+        torch.set_num_threads(assignment.threads)
+        self._me = here.Here(self._link, place, _claim_devices(assignment))
+        here.settle(self._me)
+        server.admit(access.group, access.secret, {Kind.JSON: operations_of(self)})
+
+    def open_meeting(self, *, for_command: bool) -> Meeting:
+        """A new store, so that nothing is left in it from an earlier process group. Only rank 0 is asked."""
+        self._stores[for_command], meeting = process_group.open_store(self._address)
+        return meeting
+
+    def form(self, meeting: Meeting, timeout: float) -> None:
+        self._world = None
+        process_group.dissolve()
+        self._meeting = meeting
+        os.environ.update(environment.meeting_variables(meeting))
+        me = self._me
+        turn = f"form-{meeting.port}"
+        self._interruption.guard(
+            turn, lambda: process_group.form(meeting, me.rank, me.world_size, self._backend, me.devices, timeout)
+        )
+        self._world = dist.group.WORLD
+
+    def execute(self, turn: str, job: Job) -> Outcome:
+        """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
+        here.begin_series(self._me, turn)
+        command = Command()
+        value = failure = None
+        try:
+            value = self._interruption.guard(
+                turn, lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job)
+            )
+        except BaseException as error:
+            failure = _failure(error)
+        if command.exit_code:
+            failure = Failure(f"ran a command that {describe_exit(command.exit_code)}")
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        self.last_outcome = Outcome(value, failure, command.exit_code, intact=dist.group.WORLD is self._world)
+        return self.last_outcome
+
+    @operation
+    def interrupt(self, session: Session, turn: str) -> None:
+        if self._interruption.call_off(turn):
+            process_group.sever(self._meeting, self._backend)
+
+    @operation
+    def stack(self, session: Session) -> str:
+        """Where the main thread is in the user's code."""
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        return "".join(traceback.StackSummary.extract(_users_frames(list(traceback.walk_stack(frame))[::-1])).format())
+
+    def _run(self, job: Code, command: Command) -> bytes | None:
+        call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))
+        with self._working_in(job):
+            if job.command:
+                assert job.meeting
+                command.run(job.command, environment.meeting_variables(job.meeting) | job.env)
+                return None
+            assert call
+            function, args, kwargs = call
+            with _variables(job.env):
+                result = function(*args, **kwargs)
+            if self._me.device.type == "cuda":
+                torch.cuda.synchronize(self._me.device)
+        return pickling.dump(result, "The function's result").to_bytes()
+
+    def _working_in(self, job: Code) -> chdir[Path]:
+        folder = self._unpacker.folder(job.folder) if job.folder else Path()
+        if not os.access(folder, os.X_OK) or not folder.is_dir():
+            if job.required:
+                raise NotFoundError(f"The working_dir {job.folder} is not a folder on {self._me.host}.")
+            folder = Path()
+        return chdir(folder)
+
+    def _collect(self, job: CollectiveJob) -> np.ndarray | None:
+        plan, rank = job.plan, self._me.rank
+        given = Table(self._link, job.input).shard(rank) if isinstance(job.input, TensorEntry) else job.input
+        tensor = None if given is None else to_tensor(np.require(given, requirements="W"))
+        device = self._me.device if self._backend == NCCL else torch.device("cpu")
+        output = collectives.perform(plan, rank, tensor, device)
+        if output is not None and job.into:
+            to_tensor(Table(self._link, job.into).shard(rank)).copy_(output)
+        elif output is not None and (rank == plan.root or plan.collective not in ONE_RESULT):
+            return to_array(output)
+        return None
+
+    def _send_output_to_node(self, rank: int) -> None:
+        assert self._link.home
+        with closing(self._link.connect(self._link.home)) as connection:
+            assert isinstance(connection.stream, socket.socket)
+            connection.send(request("open_output", rank=rank))
+            connection.receive().json()
+            _, pipes, _, _ = socket.recv_fds(connection.stream, 1, 2)
+        for target, pipe in enumerate(pipes, 1):
+            os.dup2(pipe, target)
+            os.close(pipe)
+        sys.stdout, sys.stderr = (
+            open(target, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+            for target in (1, 2)
+        )
+        faulthandler.enable(2, all_threads=False)
+
+
+def _claim_devices(assignment: Assignment) -> list[torch.device]:
+    if assignment.simulated or not assignment.own:
+        return [torch.device("cpu") for _ in assignment.own]
+    if not torch.cuda.is_available():
+        raise StateError(
+            f"{assignment.place.host} has GPUs, but its torch {torch.__version__} cannot use CUDA. "
+            "Install a CUDA build of torch that suits its driver."
+        )
+    torch.cuda.set_device(assignment.own[0])
+    return [torch.device("cuda", index) for index in assignment.own]
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _users_frames(frames: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
+    """Those below this module's last one, which are all that a user cares about."""
+    ours = [position for position, (frame, _) in enumerate(frames) if frame.f_code.co_filename == __file__]
+    return frames[ours[-1] + 1 :] if ours else []
+
+
+def _failure(error: BaseException) -> Failure:
+    entry = error.__traceback__
+    for _ in range(len(frames := list(traceback.walk_tb(entry))) - len(_users_frames(frames))):
+        entry = entry and entry.tb_next
+    summary = traceback.format_exception_only(error)
+    headline = next((line for line in summary if not line.startswith(" ")), summary[0]).strip()
+    return Failure(f"raised {headline:.2000}", "".join(traceback.format_exception(type(error), error, entry)).rstrip())

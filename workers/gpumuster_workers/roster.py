@@ -1,0 +1,126 @@
+"""A node server's list of its group's ranks: where they listen, what they print, and how they ended."""
+
+import fcntl
+import os
+import socket
+import struct
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import EllipsisType
+
+import psutil
+
+from gpumuster_core import processes
+from gpumuster_core.errors import UnavailableError
+from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.operations import operation
+from gpumuster_core.wire.server import Endpoint, Session
+from gpumuster_workers.output import Line, Pipe
+
+RANK_VARIABLE = "GPUMUSTER_RANK_SOCKET"
+"""Inherited by all that a rank starts, which is how its orphans are known after it has died."""
+
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("Q52xi")  # mask, ids, exit status
+
+
+@dataclass(frozen=True)
+class News:
+    """Lines since the last time, and the exit codes of the ranks that are dead, where the kernel tells them."""
+
+    lines: list[Line] = field(default_factory=list)
+    dead: dict[int, int | None] = field(default_factory=dict)
+
+
+class _Member:
+    def __init__(self, pid: int, endpoint: Endpoint) -> None:
+        self.process = psutil.Process(pid)
+        self.endpoint = endpoint
+        self.pipes: list[Pipe] = []
+        self.pidfd: int | None = None
+        with suppress(OSError, AttributeError):
+            self.pidfd = os.pidfd_open(pid)
+
+    def exit_code(self) -> int | None:
+        """Ray is the parent and does not pass this on. A zombie shows it, and from Linux 6.15 a pidfd keeps it."""
+        with suppress(OSError, IndexError):
+            status = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+            if status[0] == "Z":
+                return os.waitstatus_to_exitcode(int(status[49]))
+        if self.pidfd is not None:
+            with suppress(OSError):
+                reply = fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+                mask, code = _PIDFD_INFO.unpack(reply)
+                return os.waitstatus_to_exitcode(code) if mask & _PIDFD_INFO_EXIT else None
+        return None
+
+    def started(self, process: psutil.Process) -> bool:
+        """Whether a process is this rank's: forked in its process group, or started with its environment."""
+        with suppress(psutil.Error, OSError):
+            return process.create_time() >= self.process.create_time() and (
+                (os.getpgid(process.pid) == self.process.pid and not self._pid_was_reused())
+                or process.environ().get(RANK_VARIABLE) == self.endpoint.local
+            )
+        return False
+
+    def _pid_was_reused(self) -> bool:
+        return psutil.pid_exists(self.process.pid) and not self.process.is_running()
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._members: dict[int, _Member] = {}
+        self._last_words: list[Line] = []
+
+    @operation
+    def register_rank(self, session: Session, rank: int, endpoint: Endpoint) -> None:
+        # The kernel says who is calling, so no client can name somebody else's process to be ended.
+        pid, _, _ = struct.unpack("3i", session.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        self._members[rank] = _Member(pid, endpoint)
+
+    @operation
+    def open_output(self, session: Session, rank: int) -> EllipsisType:
+        """Hand the rank pipes for its standard output and error."""
+        pipes = self._members[rank].pipes = [Pipe(rank, "stdout"), Pipe(rank, "stderr")]
+        try:
+            session.send(Frame.of_json(None))
+            socket.send_fds(session.socket, [b"\0"], [pipe.writer for pipe in pipes])
+        finally:
+            for pipe in pipes:
+                os.close(pipe.writer)
+        return ...
+
+    @operation
+    def find_rank(self, session: Session, rank: int) -> Endpoint:
+        if member := self._members.get(rank):
+            return member.endpoint
+        raise UnavailableError(f"Rank {rank} is not running.")
+
+    def news(self, *, flush: bool) -> News:
+        members = dict(self._members)
+        dead = {rank: member.exit_code() for rank, member in members.items() if not processes.is_living(member.process)}
+        lines, self._last_words = self._last_words, []
+        lines += [line for member in members.values() for pipe in member.pipes for line in pipe.take(flush=flush)]
+        return News(lines, dead)
+
+    def end(self, ranks: list[int] | None = None) -> None:
+        """End ranks, by default all, and everything that they started. Returns when those are gone."""
+        members = [self._members.pop(rank) for rank in list(self._members) if ranks is None or rank in ranks]
+        found = {member.process for member in members}
+
+        def find() -> set[psutil.Process]:
+            everyone = []
+            for pid in psutil.pids():
+                with suppress(psutil.Error):
+                    everyone.append(psutil.Process(pid))
+            found.update(process for process in everyone if any(member.started(process) for member in members))
+            return found
+
+        for member in members:
+            found.update(processes.descendants(member.process))
+        processes.end_all(find)
+        for member in members:
+            self._last_words += [line for pipe in member.pipes for line in pipe.take(flush=True)]
+            if member.pidfd is not None:
+                os.close(member.pidfd)
