@@ -1,0 +1,1 @@
+"""The control plane: the REST API, the scheduler, and the only Ray driver."""

@@ -1,0 +1,1 @@
+"""The REST routes: thin views of the cluster and its groups."""

@@ -1,0 +1,1 @@
+"""Everything in the service that touches Ray."""

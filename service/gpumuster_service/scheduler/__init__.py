@@ -1,0 +1,1 @@
+"""Decides who gets which GPUs. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,145 @@
+"""What a request for a group asks for, checked and put into one form."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gpumuster_core import text
+from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
+from gpumuster_core.models import HOW_TO_SIMULATE, Gpu, Node
+
+WHOLE = 720_720
+"""One GPU, in units that every fraction from a half to a sixteenth divides exactly."""
+
+SMALLEST_FRACTION = 0.02  # An actor takes 0.01 of its slot's GPU in Ray's books, and the one that waits needs room.
+
+Strategy = Literal["pack", "spread"]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """`ranks` ranks, each taking `share` units of each of `width` GPUs. CPU-only ranks have width 0.
+
+    Where ranks share GPUs, `together` of them go to a GPU at a time.
+    """
+
+    ranks: int
+    width: int = 1
+    share: int = WHOLE
+    together: int = 1
+    ids: frozenset[int] | None = None
+    ranks_per_node: int | None = None
+    cpus_per_rank: int | None = None
+    model: str | None = None
+    min_memory: int = 0
+    strategy: Strategy = "pack"
+
+    def accepts(self, gpu: Gpu) -> bool:
+        return (
+            self.width > 0
+            and (self.ids is None or gpu.id in self.ids)
+            and gpu.memory >= self.min_memory
+            and (self.model is None or self.model.casefold() in gpu.model.casefold())
+        )
+
+    def __str__(self) -> str:
+        gpus = text.count(self.ranks * self.width // self.together, "GPU")
+        if self.ids:
+            gpus = text.numbered("GPU", self.ids)
+        elif not self.width:
+            gpus = text.count(self.ranks, "CPU-only rank")
+        elif self.share < WHOLE and self.together == 1:
+            gpus = text.count(self.ranks, "rank")
+        terms = [
+            self.width > 1 and f"{self.width} GPUs for each rank",
+            self.share < WHOLE and f"{self.share / WHOLE:.3g} of a GPU for each rank",
+            self.cpus_per_rank and f"{text.count(self.cpus_per_rank, 'CPU')} for each rank",
+            self.ranks_per_node and f"at most {text.count(self.ranks_per_node, 'rank')} on a node",
+            self.model and f"model {self.model!r}",
+            self.min_memory and f"at least {text.size(self.min_memory)} of memory",
+        ]
+        return gpus + (f" ({', '.join(map(str, given))})" if (given := list(filter(None, terms))) else "")
+
+
+def demand(
+    nodes: Sequence[Node],
+    *,
+    gpus: int | Sequence[int] | Literal["all"] | None = None,
+    gpus_per_rank: float | None = None,
+    ranks: int | None = None,
+    ranks_per_node: int | None = None,
+    cpus_per_rank: int | None = None,
+    model: str | None = None,
+    min_memory: int = 0,
+    strategy: Strategy = "pack",
+) -> Demand:
+    """Work out the ranks from whichever of `gpus`, `gpus_per_rank` and `ranks` were given."""
+    for name, value in (("ranks", ranks), ("ranks_per_node", ranks_per_node), ("cpus_per_rank", cpus_per_rank)):
+        if value is not None and value < 1:
+            raise InvalidError(f"{name} must be at least 1, but is {value}.")
+    filters = Demand(0, model=model, min_memory=min_memory)
+    count, ids = _choice(gpus, nodes, filters)
+    if count is None and ranks is None:
+        if ranks_per_node is None:
+            raise InvalidError(
+                'Say what the group needs: gpus=4, gpus=[1, 2, 6], gpus="all", or ranks=4 for CPUs only.'
+            )
+        usable = (any(map(filters.accepts, node.gpus)) if gpus_per_rank else node.cpus for node in nodes if node.alive)
+        ranks = ranks_per_node * max(1, sum(map(bool, usable)))
+    if count is None and not gpus_per_rank:
+        if model or min_memory:
+            raise InvalidError("model and min_memory choose among GPUs, but none were asked for. Add gpus=.")
+        assert ranks
+        return Demand(ranks, 0, ranks_per_node=ranks_per_node, cpus_per_rank=cpus_per_rank, strategy=strategy)
+
+    if gpus_per_rank is None:
+        assert count
+        if ranks and max(count, ranks) % min(count, ranks):
+            raise InvalidError(f"{text.count(count, 'GPU')} cannot be shared equally among {ranks} ranks.")
+        gpus_per_rank = count / (ranks or count)
+    if not (SMALLEST_FRACTION <= gpus_per_rank < 1 or (gpus_per_rank >= 1 and gpus_per_rank % 1 == 0)):
+        raise InvalidError(
+            f"gpus_per_rank is {gpus_per_rank:g}. Use a whole number, or a fraction from {SMALLEST_FRACTION} to 1."
+        )
+    width, share = max(1, int(gpus_per_rank)), min(WHOLE, int(gpus_per_rank * WHOLE + 1e-6))
+    together = WHOLE // share if count else 1
+    if count:
+        if count % width:
+            raise InvalidError(
+                f"{text.count(count, 'GPU')} cannot be divided into ranks of {width}. Ask for a multiple of {width}."
+            )
+        if ranks not in (None, implied := count // width * together):
+            raise InvalidError(
+                f"{text.count(count, 'GPU')} at {gpus_per_rank:g} for each rank make {text.count(implied, 'rank')}, "
+                f"not {ranks}. Leave out one of the three numbers."
+            )
+        ranks = implied
+    assert ranks
+    return Demand(ranks, width, share, together, ids, ranks_per_node, cpus_per_rank, model, min_memory, strategy)
+
+
+def _choice(
+    gpus: int | Sequence[int] | Literal["all"] | None, nodes: Sequence[Node], filters: Demand
+) -> tuple[int | None, frozenset[int] | None]:
+    """How many GPUs were asked for, and which if they were named."""
+    if gpus is None:
+        return None, None
+    if isinstance(gpus, int):
+        if gpus < 1:
+            raise InvalidError(f"gpus must be at least 1, but is {gpus}. For a group without GPUs, give ranks= alone.")
+        return gpus, None
+    known = {gpu.id for node in nodes for gpu in node.gpus}
+    if isinstance(gpus, str):
+        if matching := sum(filters.accepts(gpu) for node in nodes if node.alive for gpu in node.gpus):
+            return matching, None
+        remedy = "None that is alive passes the filters." if known else HOW_TO_SIMULATE
+        raise CapacityError(f"Asked for all GPUs, and the cluster has {len(known)}. {remedy}")
+    if not gpus:
+        raise InvalidError("The list of GPU ids is empty. Name at least one.")
+    if repeated := [gpu for gpu, times in Counter(gpus).items() if times > 1]:
+        raise InvalidError(f"The list has {text.numbered('GPU', repeated)} more than once. Name each GPU once.")
+    if unknown := set(gpus) - known:
+        remedy = f"Its GPUs are 0 to {max(known)}." if known else HOW_TO_SIMULATE
+        raise NotFoundError(f"The cluster has no {text.numbered('GPU', unknown)}. {remedy}")
+    return len(gpus), frozenset(gpus)

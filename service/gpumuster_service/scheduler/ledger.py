@@ -1,0 +1,244 @@
+"""The scheduler's books: who holds what, who waits, and whose lease has run out.
+
+Events go in through the methods, and `advance` says what is to be done about them.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+
+from gpumuster_core import limits, text
+from gpumuster_core.errors import CapacityError, LimitError
+from gpumuster_core.models import HOW_TO_SIMULATE, Node, Proposal, Rank, Topology
+from gpumuster_service.scheduler.demand import WHOLE, Demand
+from gpumuster_service.scheduler.placement import Vacancy, cpus_booked, place
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """What other Ray jobs hold on a node. Ray tells only how many GPUs, so `known` has those found out by trying."""
+
+    gpus: int = 0
+    cpus: float = 0
+    known: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Start:
+    group: str
+    ranks: tuple[Rank, ...]
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """The request has left the queue."""
+
+    group: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Expire:
+    """The group's lease has run out. It keeps its GPUs until `release` is called."""
+
+    group: str
+
+
+Instruction = Start | Refuse | Expire
+
+
+@dataclass
+class Booking:
+    """A request, which has `ranks` once it is served. Its lease ends `ttl` seconds after it was last renewed."""
+
+    name: str
+    demand: Demand
+    wait: float
+    ttl: float | None
+    asked: float
+    renewed: float
+    ranks: tuple[Rank, ...] | None = None
+
+
+@dataclass
+class Ledger:
+    """Requests are served in order. A later one may pass, but only with GPUs and CPUs that no earlier one could use."""
+
+    nodes: Sequence[Node] = ()
+    foreign: Mapping[int, Foreign] = field(default_factory=dict)
+    slots: Set[int] = frozenset()  # GPUs that we hold in Ray, in use or not.
+    bookings: dict[str, Booking] = field(default_factory=dict)
+    _tried: object = None
+
+    def request(self, group: str, name: str, demand: Demand, wait: float, ttl: float | None, now: float) -> None:
+        if reason := self._impossible(demand):
+            raise CapacityError(reason)
+        if len(self._queue()) >= limits.QUEUE_LENGTH:
+            raise LimitError(f"The queue is full with {limits.QUEUE_LENGTH:,} requests. Try again later.")
+        self.bookings[group] = Booking(name, demand, wait, ttl, now, now)
+
+    def renew(self, group: str, now: float) -> None:
+        if booking := self.bookings.get(group):
+            booking.renewed = now
+
+    def release(self, group: str) -> None:
+        self.bookings.pop(group, None)
+
+    def requeue(self, group: str) -> None:
+        """Take back a start whose GPUs turned out to be another job's. The request keeps its place."""
+        self.bookings[group].ranks = None
+        self._tried = None
+
+    def advance(self, now: float) -> list[Instruction]:
+        instructions: list[Instruction] = []
+        for group, booking in list(self.bookings.items()):
+            if booking.ttl is not None and now >= booking.renewed + booking.ttl:
+                booking.ttl = None
+                instructions.append(Expire(group))
+                if booking.ranks is None:
+                    self.release(group)
+        # This runs several times a second, and an unchanged cluster would give the same answers again.
+        changed = self._tried != self._circumstances()
+        ahead: list[Booking] = []
+        for group, booking in self._queue().items():
+            if changed and (ranks := self._place(booking.demand, ahead)):
+                booking.ranks = ranks
+                instructions.append(Start(group, ranks))
+            elif reason := (changed and self._impossible(booking.demand)) or self._overdue(booking, ahead, now):
+                self.release(group)
+                instructions.append(Refuse(group, reason))
+                changed = True
+            else:
+                ahead.append(booking)
+        self._tried = self._circumstances()
+        return instructions
+
+    def propose(self, demand: Demand) -> Proposal:
+        ahead = list(self._queue().values())
+        if ranks := self._place(demand, ahead):
+            return Proposal(True, ranks)
+        return Proposal(
+            False, reason=self._impossible(demand) or f"Asked for {demand}. {self._obstacles(demand, ahead)}"
+        )
+
+    def standing(self, group: str) -> tuple[int | None, str | None]:
+        """A request's place in the queue, counted from 1, and what it is waiting for."""
+        queue = self._queue()
+        if group not in queue:
+            return None, None
+        position = list(queue).index(group)
+        return position + 1, self._obstacles(queue[group].demand, list(queue.values())[:position])
+
+    def topology(self) -> Topology:
+        taken, holders = self._taken(), self._holders()
+        nodes = []
+        for node in self.nodes:
+            foreign = self.foreign.get(node.id, Foreign())
+            unslotted = [gpu.id for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in taken]
+            theirs = unslotted if foreign.gpus >= len(unslotted) else foreign.known
+            gpus = tuple(
+                replace(
+                    gpu,
+                    free=round(1 - taken[gpu.id] / WHOLE, 4) if node.alive and gpu.id not in theirs else 0.0,
+                    groups=tuple(holders.get(gpu.id, ())),
+                )
+                for gpu in node.gpus
+            )
+            nodes.append(replace(node, gpus=gpus, foreign_gpus=foreign.gpus))
+        return Topology(tuple(nodes))
+
+    def _circumstances(self) -> object:
+        return tuple(self.nodes), dict(self.foreign), frozenset(self.slots), tuple(self.bookings)
+
+    def _queue(self) -> dict[str, Booking]:
+        return {group: booking for group, booking in self.bookings.items() if booking.ranks is None}
+
+    def _held(self) -> Iterable[tuple[Booking, Rank]]:
+        return ((booking, rank) for booking in self.bookings.values() for rank in booking.ranks or ())
+
+    def _taken(self) -> Counter[int]:
+        taken: Counter[int] = Counter()
+        for booking, rank in self._held():
+            taken.update(dict.fromkeys(rank.gpus, booking.demand.share))
+        return taken
+
+    def _holders(self) -> dict[int, dict[str, None]]:
+        holders: dict[int, dict[str, None]] = defaultdict(dict)
+        for booking, rank in self._held():
+            for gpu in rank.gpus:
+                holders[gpu][booking.name] = None
+        return holders
+
+    def _place(self, demand: Demand, ahead: Sequence[Booking]) -> tuple[Rank, ...] | None:
+        taken = dict(self._taken())
+        cpus: dict[int, float] = defaultdict(float, {node: foreign.cpus for node, foreign in self.foreign.items()})
+        for booking, rank in self._held():
+            cpus[rank.node] += cpus_booked(booking.demand)
+        for node in self.nodes:
+            if foreign := self.foreign.get(node.id):
+                # Ray gives out the lowest free GPU, so those are the best guess, unless they were asked for by id.
+                # A wrong guess shows when the GPU is reserved, and the request is then placed again.
+                unknown = [gpu.id for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in foreign.known]
+                unknown.sort(key=lambda gpu: gpu in taken or gpu in (demand.ids or ()))
+                guessed = unknown[: max(0, foreign.gpus - len(foreign.known))]
+                taken.update(dict.fromkeys([*foreign.known, *guessed], WHOLE))
+            for earlier in {booking.demand for booking in ahead}:
+                usable = [gpu.id for gpu in node.gpus if earlier.accepts(gpu)]
+                taken.update(dict.fromkeys(usable, WHOLE))
+                if cpus_booked(earlier) and (usable or not earlier.width):
+                    cpus[node.id] = node.cpus
+        return place(demand, self.nodes, Vacancy(taken, cpus, self.slots))
+
+    def _overdue(self, booking: Booking, ahead: Sequence[Booking], now: float) -> str | None:
+        if now < booking.asked + booking.wait:
+            return None
+        waited = f" and waited {booking.wait:g} s" if booking.wait else ""
+        remedy = "Wait longer" if booking.wait else "Pass wait=SECONDS to queue"
+        obstacles = self._obstacles(booking.demand, ahead)
+        return f"Asked for {booking.demand}{waited}. {obstacles} {remedy}, ask for less, or release a group."
+
+    def _obstacles(self, demand: Demand, ahead: Sequence[Booking]) -> str:
+        """Who is in the way."""
+        usable = {gpu.id: node.id for node in self.nodes if node.alive for gpu in node.gpus if demand.accepts(gpu)}
+        nodes = set(usable.values()) if demand.width else {node.id for node in self.nodes}
+        facts = []
+        for booking in self.bookings.values():
+            ranks = [rank for rank in booking.ranks or () if rank.node in nodes]
+            if gpus := {gpu for rank in ranks for gpu in rank.gpus if gpu in usable}:
+                facts.append(f"group {booking.name!r} holds {text.numbered('GPU', gpus)}")
+            if cpus_booked(demand) and (cpus := cpus_booked(booking.demand) * len(ranks)):
+                facts.append(f"group {booking.name!r} holds {text.count(cpus, 'CPU')}")
+        for node, foreign in self.foreign.items():
+            if node in nodes and demand.width and (gpu_count := max(foreign.gpus, len(foreign.known))):
+                which = f" ({text.numbered('GPU', foreign.known)})" if foreign.known else ""
+                facts.append(f"other Ray jobs hold {text.count(gpu_count, 'GPU')} on node {node}{which}")
+            if node in nodes and cpus_booked(demand) and foreign.cpus:
+                facts.append(f"other Ray jobs hold {text.count(foreign.cpus, 'CPU')} on node {node}")
+        if ahead:
+            facts.append(f"ahead in the queue: {text.some(repr(booking.name) for booking in ahead)}")
+        return f"In the way: {'; '.join(facts[:20])}{'; and more' if facts[20:] else ''}."
+
+    def _impossible(self, demand: Demand) -> str | None:
+        """Why a demand would not fit even if the cluster were empty."""
+        if place(demand, self.nodes, Vacancy()):
+            return None
+        alive = [node for node in self.nodes if node.alive]
+        grow = 'add a node with "gpumuster join"'
+        cpus = text.some(f"{node.host}: {node.cpus}" for node in alive)
+        if not demand.width:
+            return f"Asked for {demand}, but the nodes have too few CPUs ({cpus}). Ask for less, or {grow}."
+        counts = [sum(map(demand.accepts, node.gpus)) for node in alive]
+        by_node = text.some(f"{node.host}: {count}" for node, count in zip(alive, counts, strict=True))
+        models = {f"{gpu.model} with {text.size(gpu.memory)}": None for node in alive for gpu in node.gpus}
+        if lost := [node.host for node in self.nodes if not node.alive and any(map(demand.accepts, node.gpus))]:
+            by_node += f"; lost: {text.some(lost)}"
+        elif not models:
+            return f"Asked for {demand}, but the cluster has 0 GPUs. {HOW_TO_SIMULATE}"
+        filtered = bool(demand.model or demand.min_memory)
+        has = f"the cluster has {sum(counts)}{' of those' if filtered or demand.ids else ''} ({by_node})"
+        if sum(counts) * (WHOLE // demand.share) < demand.ranks * demand.width:
+            fewer = f"Ask for {sum(counts)} or fewer" if sum(counts) and not demand.ids else "Ask for others"
+            return f"Asked for {demand}, but {has}.{f' Its GPUs: {text.some(models)}.' * filtered} {fewer}, or {grow}."
+        rules = "One rank's GPUs are never on two nodes. " * (demand.width > 1)
+        rules += f"The nodes' CPUs: {cpus}. " * bool(demand.cpus_per_rank)
+        return f"Asked for {demand}, and {has}, but they cannot be laid out that way. {rules}Ask for less, or {grow}."

@@ -1,0 +1,137 @@
+"""Chooses the nodes and GPUs for a demand: all of it, or nothing."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from gpumuster_core.models import Gpu, Node, Rank
+from gpumuster_service.scheduler.demand import WHOLE, Demand
+
+IDLE_RANK_CPUS = 0.125
+"""What a CPU-only rank books if it names no CPUs. It keeps a slip of the finger from starting a thousand processes."""
+
+
+@dataclass(frozen=True)
+class Vacancy:
+    """What is not to be had: units by GPU id, and CPUs by node id. `warm` GPUs have an actor waiting."""
+
+    taken: Mapping[int, int] = field(default_factory=dict)
+    taken_cpus: Mapping[int, float] = field(default_factory=dict)
+    warm: Set[int] = frozenset()
+
+
+def cpus_booked(demand: Demand) -> float:
+    return demand.cpus_per_rank or (0 if demand.width else IDLE_RANK_CPUS)
+
+
+def place(demand: Demand, nodes: Sequence[Node], vacancy: Vacancy) -> tuple[Rank, ...] | None:
+    """The ranks, node by node and in GPU order, or None if they do not all fit."""
+    alive = [node for node in nodes if node.alive]
+    open_gpus = {node.id: _open_gpus(demand, node, vacancy) for node in alive}
+    warmth = {node: sum(gpu.id in vacancy.warm for gpu in gpus) for node, gpus in open_gpus.items()}
+    # CPU-only ranks get a CPU each if there are enough, before any node is crowded.
+    for cpus in dict.fromkeys([demand.cpus_per_rank or float(not demand.width), cpus_booked(demand)]):
+        room = {node.id: _room(demand, node, open_gpus[node.id], vacancy, cpus) for node in alive}
+        wanted = demand.ranks // demand.together
+        if sum(room.values()) >= wanted:
+            counts = _spread(room, wanted) if demand.strategy == "spread" else _pack(room, warmth, wanted)
+            ranks: list[Rank] = []
+            for node in (node for node in alive if node.id in counts):
+                seats = _seats(demand, counts[node.id], open_gpus[node.id], vacancy)
+                for local_rank, gpus in enumerate(seats):
+                    ranks.append(Rank(len(ranks), local_rank, len(seats), node.id, node.host, gpus))
+            return tuple(ranks)
+    return None
+
+
+def _open_gpus(demand: Demand, node: Node, vacancy: Vacancy) -> list[Gpu]:
+    most = WHOLE - demand.share * demand.together
+    return [gpu for gpu in node.gpus if vacancy.taken.get(gpu.id, 0) <= most and demand.accepts(gpu)]
+
+
+def _lots(demand: Demand, gpu: Gpu, vacancy: Vacancy) -> int:
+    """How many times over the ranks that go together fit on a GPU."""
+    return (WHOLE - vacancy.taken.get(gpu.id, 0)) // (demand.share * demand.together)
+
+
+def _room(demand: Demand, node: Node, gpus: list[Gpu], vacancy: Vacancy, cpus: float) -> int:
+    """How many lots of `demand.together` ranks fit on a node."""
+    most = demand.ranks_per_node or 1 << 30
+    if cpus:
+        most = min(most, max(0, int((node.cpus - vacancy.taken_cpus.get(node.id, 0)) / cpus)))
+    if not demand.width:
+        return most
+    whole = demand.share == WHOLE
+    by_gpus = len(gpus) // demand.width if whole else sum(_lots(demand, gpu, vacancy) for gpu in gpus)
+    return min(by_gpus, most // demand.together)
+
+
+def _pack(room: Mapping[int, int], warmth: Mapping[int, int], wanted: int) -> dict[int, int]:
+    """The fewest nodes: the roomiest until one can hold the rest, and then the tightest that can."""
+    nodes = sorted((size, -warmth[node], node) for node, size in room.items() if size)
+    counts = {}
+    while wanted:
+        size, _, node = nodes.pop(bisect_left(nodes, (min(wanted, nodes[-1][0]),)))
+        counts[node] = min(size, wanted)
+        wanted -= counts[node]
+    return counts
+
+
+def _spread(room: Mapping[int, int], wanted: int) -> dict[int, int]:
+    """The most nodes, as evenly as they allow."""
+    counts: dict[int, int] = {}
+    nodes = sorted((node for node in room if room[node]), key=lambda node: -room[node])
+    while wanted:
+        for node in nodes[:wanted]:
+            counts[node] = counts.get(node, 0) + 1
+        wanted -= min(wanted, len(nodes))
+        nodes = [node for node in nodes if counts.get(node, 0) < room[node]]
+    return counts
+
+
+def _seats(demand: Demand, lots: int, gpus: list[Gpu], vacancy: Vacancy) -> list[tuple[int, ...]]:
+    """The GPU ids of each rank on one node."""
+    if not demand.width:
+        return [()] * lots
+    if demand.share < WHOLE:
+        # Packing fills GPUs that are shared already, and spreading takes a lot from each in turn.
+        spread = demand.strategy == "spread"
+        free = {gpu.id: _lots(demand, gpu, vacancy) for gpu in gpus}
+        offers = sorted(
+            (turn if spread else 0, -room if spread else room, gpu not in vacancy.warm, gpu)
+            for gpu, room in free.items()
+            for turn in range(room)
+        )
+        return sorted((offer[-1],) for offer in offers[:lots] for _ in range(demand.together))
+    chosen = _neighbours(sorted(gpus, key=lambda gpu: (gpu.id not in vacancy.warm, gpu.id)), lots * demand.width)
+    chosen.sort(key=lambda gpu: gpu.id)
+    seats = []
+    while chosen:
+        own = _grow(chosen[0], chosen, demand.width)
+        chosen = [gpu for gpu in chosen if gpu not in own]
+        seats.append(tuple(sorted(gpu.id for gpu in own)))
+    return seats
+
+
+def _neighbours(gpus: list[Gpu], size: int) -> list[Gpu]:
+    """The GPUs with the most NVLinks among them. Of equals, the earliest in the list."""
+    if size in (1, len(gpus)) or not any(gpu.nvlink_peers for gpu in gpus):
+        return gpus[:size]
+    return max((_grow(seed, gpus, size) for seed in gpus), key=lambda own: sum(_links(gpu, own) for gpu in own))
+
+
+def _grow(seed: Gpu, gpus: list[Gpu], size: int) -> list[Gpu]:
+    own, rest = [seed], [gpu for gpu in gpus if gpu is not seed]
+    while len(own) < size:
+        own.append(max(rest, key=lambda gpu: _links(gpu, own)))
+        rest.remove(own[-1])
+    return own
+
+
+def _links(gpu: Gpu, others: list[Gpu]) -> int:
+    return sum(other.id in gpu.nvlink_peers for other in others)
+
+
+def by_node(ranks: Sequence[Rank]) -> dict[int, list[Rank]]:
+    return {node: list(members) for node, members in groupby(ranks, lambda rank: rank.node)}
