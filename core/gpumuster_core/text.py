@@ -20,7 +20,8 @@ def check_name(name: object, what: str) -> str:
 
 def count(number: float, noun: str) -> str:
     """`1 GPU`, `2 GPUs`."""
-    return f"{number:,.12g} {noun}{'' if number == 1 else 's'}"
+    digits = f"{number:,}" if isinstance(number, int) else f"{number:,.12g}"
+    return f"{digits} {noun}{'' if number == 1 else 's'}"
 
 
 def some(items: Iterable[object], most: int = 12) -> str:

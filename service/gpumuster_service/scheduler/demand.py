@@ -97,6 +97,10 @@ def demand(
         assert count
         if ranks and max(count, ranks) % min(count, ranks):
             raise InvalidError(f"{text.count(count, 'GPU')} cannot be shared equally among {ranks} ranks.")
+        if ranks and ranks > count * (most := round(1 / SMALLEST_FRACTION)):
+            raise InvalidError(
+                f"Asked for {ranks} ranks on {text.count(count, 'GPU')}. At most {most} ranks can share a GPU."
+            )
         gpus_per_rank = count / (ranks or count)
     if not (SMALLEST_FRACTION <= gpus_per_rank < 1 or (gpus_per_rank >= 1 and gpus_per_rank % 1 == 0)):
         raise InvalidError(
@@ -131,6 +135,8 @@ def _choice(
         return gpus, None
     known = {gpu.id for node in nodes for gpu in node.gpus}
     if isinstance(gpus, str):
+        if gpus != "all":
+            raise InvalidError(f'gpus is {gpus!r:.80}. Use a count, a list of ids or "all".')
         if matching := sum(filters.accepts(gpu) for node in nodes if node.alive for gpu in node.gpus):
             return matching, None
         remedy = "None that is alive passes the filters." if known else HOW_TO_SIMULATE

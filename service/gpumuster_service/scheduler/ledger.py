@@ -86,8 +86,9 @@ class Ledger:
 
     def requeue(self, group: str) -> None:
         """Take back a start whose GPUs turned out to be another job's. The request keeps its place."""
-        self.bookings[group].ranks = None
-        self._tried = None
+        if booking := self.bookings.get(group):
+            booking.ranks = None
+            self._tried = None
 
     def advance(self, now: float) -> list[Instruction]:
         instructions: list[Instruction] = []
@@ -100,16 +101,19 @@ class Ledger:
         # This runs several times a second, and an unchanged cluster would give the same answers again.
         changed = self._tried != self._circumstances()
         ahead: list[Booking] = []
+        stuck: set[Demand] = set()  # An equal demand further back would fare no better.
         for group, booking in self._queue().items():
-            if changed and (ranks := self._place(booking.demand, ahead)):
+            worth_trying = changed and booking.demand not in stuck
+            if worth_trying and (ranks := self._place(booking.demand, ahead)):
                 booking.ranks = ranks
                 instructions.append(Start(group, ranks))
-            elif reason := (changed and self._impossible(booking.demand)) or self._overdue(booking, ahead, now):
+            elif reason := (worth_trying and self._impossible(booking.demand)) or self._overdue(booking, ahead, now):
                 self.release(group)
                 instructions.append(Refuse(group, reason))
                 changed = True
             else:
                 ahead.append(booking)
+                stuck.add(booking.demand)
         self._tried = self._circumstances()
         return instructions
 
@@ -174,15 +178,16 @@ class Ledger:
         cpus: dict[int, float] = defaultdict(float, {node: foreign.cpus for node, foreign in self.foreign.items()})
         for booking, rank in self._held():
             cpus[rank.node] += cpus_booked(booking.demand)
+        earlier_demands = {booking.demand for booking in ahead}
         for node in self.nodes:
             if foreign := self.foreign.get(node.id):
-                # Ray gives out the lowest free GPU, so those are the best guess, unless they were asked for by id.
+                # Ray gives out the lowest free GPU, so those are the best guess, after any that would not do anyway.
                 # A wrong guess shows when the GPU is reserved, and the request is then placed again.
-                unknown = [gpu.id for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in foreign.known]
-                unknown.sort(key=lambda gpu: gpu in taken or gpu in (demand.ids or ()))
-                guessed = unknown[: max(0, foreign.gpus - len(foreign.known))]
+                unknown = [gpu for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in foreign.known]
+                unknown.sort(key=lambda gpu: (gpu.id in taken, demand.accepts(gpu)))
+                guessed = [gpu.id for gpu in unknown[: max(0, foreign.gpus - len(foreign.known))]]
                 taken.update(dict.fromkeys([*foreign.known, *guessed], WHOLE))
-            for earlier in {booking.demand for booking in ahead}:
+            for earlier in earlier_demands:
                 usable = [gpu.id for gpu in node.gpus if earlier.accepts(gpu)]
                 taken.update(dict.fromkeys(usable, WHOLE))
                 if cpus_booked(earlier) and (usable or not earlier.width):
@@ -216,6 +221,8 @@ class Ledger:
                 facts.append(f"other Ray jobs hold {text.count(foreign.cpus, 'CPU')} on node {node}")
         if ahead:
             facts.append(f"ahead in the queue: {text.some(repr(booking.name) for booking in ahead)}")
+        if not facts:
+            return "Nothing is in the way."
         return f"In the way: {'; '.join(facts[:20])}{'; and more' if facts[20:] else ''}."
 
     def _impossible(self, demand: Demand) -> str | None:
@@ -226,6 +233,9 @@ class Ledger:
         grow = 'add a node with "gpumuster join"'
         cpus = text.some(f"{node.host}: {node.cpus}" for node in alive)
         if not demand.width:
+            if demand.ranks_per_node and demand.ranks > demand.ranks_per_node * len(alive):
+                has = f"the cluster has {text.count(len(alive), 'node')}"
+                return f"Asked for {demand}, but {has}. Allow more ranks on a node, or {grow}."
             return f"Asked for {demand}, but the nodes have too few CPUs ({cpus}). Ask for less, or {grow}."
         counts = [sum(map(demand.accepts, node.gpus)) for node in alive]
         by_node = text.some(f"{node.host}: {count}" for node, count in zip(alive, counts, strict=True))
@@ -237,7 +247,10 @@ class Ledger:
         filtered = bool(demand.model or demand.min_memory)
         has = f"the cluster has {sum(counts)}{' of those' if filtered or demand.ids else ''} ({by_node})"
         if sum(counts) * (WHOLE // demand.share) < demand.ranks * demand.width:
-            fewer = f"Ask for {sum(counts)} or fewer" if sum(counts) and not demand.ids else "Ask for others"
+            most = sum(count // demand.width * demand.width for count in counts)
+            by_ranks = demand.share < WHOLE and demand.together == 1
+            enough = text.count(most * (WHOLE // demand.share), "rank") if by_ranks else most
+            fewer = f"Ask for {enough} or fewer" if most and not demand.ids else "Ask for others"
             return f"Asked for {demand}, but {has}.{f' Its GPUs: {text.some(models)}.' * filtered} {fewer}, or {grow}."
         rules = "One rank's GPUs are never on two nodes. " * (demand.width > 1)
         rules += f"The nodes' CPUs: {cpus}. " * bool(demand.cpus_per_rank)

@@ -12,7 +12,7 @@ def admit(nodes: Sequence[Node], found: Node, gpus: Sequence[FoundGpu]) -> tuple
     """Add a node, or bring back the lost one that it was. Returns all nodes, and its id."""
     # Two Ray nodes on one machine may both offer a GPU. It is listed, and so used, only once.
     in_use = {gpu.uuid for node in nodes if node.alive for gpu in node.gpus}
-    gpus = [gpu for gpu in gpus if gpu.uuid not in in_use]
+    gpus = list({gpu.uuid: gpu for gpu in gpus if gpu.uuid not in in_use}.values())
     uuids = {gpu.uuid for gpu in gpus}
 
     def is_same(node: Node) -> bool:

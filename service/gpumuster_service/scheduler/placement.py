@@ -36,9 +36,11 @@ def place(demand: Demand, nodes: Sequence[Node], vacancy: Vacancy) -> tuple[Rank
         wanted = demand.ranks // demand.together
         if sum(room.values()) >= wanted:
             counts = _spread(room, wanted) if demand.strategy == "spread" else _pack(room, warmth, wanted)
+            used = (node for node in alive if node.id in counts)
+            seated = [(node, _seats(demand, counts[node.id], open_gpus[node.id], vacancy)) for node in used]
             ranks: list[Rank] = []
-            for node in (node for node in alive if node.id in counts):
-                seats = _seats(demand, counts[node.id], open_gpus[node.id], vacancy)
+            # A node that came back with other GPUs has a new id, and its GPUs have their old ones.
+            for node, seats in sorted(seated, key=lambda pair: pair[1][0]):
                 for local_rank, gpus in enumerate(seats):
                     ranks.append(Rank(len(ranks), local_rank, len(seats), node.id, node.host, gpus))
             return tuple(ranks)
