@@ -4,6 +4,7 @@ import os
 import select
 import threading
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -64,12 +65,17 @@ class Pipe:
         with suppress(BlockingIOError):
             data = os.read(self._reader, 1 << 18)  # More than a pipe holds, so this empties it.
             self._open = bool(data)
-            step = limits.LOG_LINE_BYTES
-            *ended, rest = (self._partial + data).split(b"\n")
-            while len(rest) > step:
-                ended.append(rest[:step])
-                rest = rest[step:]
-            pieces = [line[start : start + step] for line in ended for start in range(0, len(line) or 1, step)]
-            self._lines += pieces
-            self._count += len(pieces)
-            self._partial = rest
+            lines = (self._partial + data).split(b"\n")
+            *ended, self._partial = (piece for line in lines for piece in _cut(line))
+            self._lines += ended
+            self._count += len(ended)
+
+
+def _cut(line: bytes) -> Iterator[bytes]:
+    """A line in pieces that are not too long, cut between UTF-8 characters."""
+    most = limits.LOG_LINE_BYTES
+    while len(line) > most:
+        end = next((end for end in range(most, most - 4, -1) if line[end] & 0xC0 != 0x80), most)
+        yield line[:end]
+        line = line[end:]
+    yield line

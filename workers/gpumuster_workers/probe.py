@@ -14,6 +14,8 @@ from typing import Any
 
 import pynvml
 
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+
 
 @dataclass(frozen=True)
 class FoundGpu:
@@ -47,14 +49,14 @@ def count_gpus() -> int:
     if not _start_nvml():
         return 0
     try:
-        physical: int = pynvml.nvmlDeviceGetCount()
+        physical: int = _try(pynvml.nvmlDeviceGetCount) or 0
     finally:
         pynvml.nvmlShutdown()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return physical
     # Like CUDA, stop at the first entry that names no device.
     valid = [
-        e.startswith(("GPU-", "MIG-")) or (e.isdigit() and int(e) < physical)
+        e.startswith(("GPU-", "MIG-")) or (e.isdecimal() and int(e) < physical)
         for e in map(str.strip, visible.split(","))
     ]
     return [*valid, False].index(False)
@@ -65,7 +67,7 @@ def real_gpus(ray_ids: Sequence[str]) -> list[FoundGpu] | None:
     if not _start_nvml():
         return None
     try:
-        order = _cuda_order() if any(name.strip().isdigit() for name in ray_ids) else []
+        order = _cuda_order() if any(name.strip().isdecimal() for name in ray_ids) else []
         handles = {name: handle for name in ray_ids if (handle := _try(_handle, name.strip(), order)) is not None}
         described = (_try(_describe, name, handle, list(handles.values())) for name, handle in handles.items())
         return [gpu for gpu in described if gpu]
@@ -84,9 +86,11 @@ def _try(query: Callable[..., Any], *args: object) -> Any:
 
 
 def _handle(name: str, cuda_order: Sequence[str]) -> Any:
-    if name.isdigit():
-        if int(name) >= len(cuda_order):
+    if name.isdecimal():
+        if not cuda_order:
             return pynvml.nvmlDeviceGetHandleByIndex(int(name))
+        if int(name) >= len(cuda_order):
+            return None  # CUDA sees fewer GPUs than NVML, whose GPU of that index may be one that is listed already.
         name = cuda_order[int(name)]
     if name.startswith("GPU-"):  # CUDA accepts the start of a UUID, and NVML does not.
         for index in range(pynvml.nvmlDeviceGetCount()):
@@ -117,7 +121,7 @@ def _numa_node(handle: Any) -> int | None:
     """The NUMA node that the GPU's PCI slot is attached to."""
     with suppress(pynvml.NVMLError, OSError, ValueError):
         bus = pynvml.nvmlDeviceGetPciInfo(handle).busId.lower()[-12:]  # NVML pads the domain to eight digits.
-        node = int(Path("/sys/bus/pci/devices", bus, "numa_node").read_text())
+        node = int((_PCI_DEVICES / bus / "numa_node").read_text())
         return node if node >= 0 else None
     mask = (_try(pynvml.nvmlDeviceGetMemoryAffinity, handle, 1, pynvml.NVML_AFFINITY_SCOPE_NODE) or [0])[0]
     return int(mask.bit_length()) - 1 if mask.bit_count() == 1 else None
@@ -126,7 +130,7 @@ def _numa_node(handle: Any) -> int | None:
 def _cuda_order() -> list[str]:
     """UUIDs by CUDA's index, which may differ from NVML's. Asking freezes a process's devices, so another asks."""
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    with suppress(subprocess.SubprocessError, ValueError):
+    with suppress(subprocess.SubprocessError, OSError, ValueError):
         command = [sys.executable, "-P", "-m", __name__]
         return list(json.loads(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL, timeout=120)))
     return []
