@@ -45,7 +45,8 @@ class Frame(NamedTuple):
 
     @classmethod
     def of_error(cls, error: Error) -> "Frame":
-        return cls(Kind.ERROR, codec.encode(error.to_problem()))
+        # Unlike the codec, this can write the surrogates of a file name that is not UTF-8.
+        return cls(Kind.ERROR, json.dumps(error.to_problem(), default=str).encode())
 
     def json(self) -> Any:
         """The body as JSON. An error frame raises its error."""
@@ -63,8 +64,8 @@ class Frame(NamedTuple):
         """What to send, in order. Small neighbours are joined."""
         size = memoryview(self.body).nbytes
         head = HEAD.pack(self.kind, len(self.buffers), self.key, size)
-        if not self.buffers:
-            return [b"".join((head, self.body))] if size < _JOIN_BELOW else [head, self.body]
+        if size < _JOIN_BELOW and not self.buffers:
+            return [b"".join((head, self.body))]
         sizes = [memoryview(buffer).nbytes for buffer in self.buffers]
         _check_size(len(sizes), size + sum(sizes))
         pieces, small = [], [head, struct.pack(f"<{len(sizes)}Q", *sizes)]
@@ -81,10 +82,12 @@ class Frame(NamedTuple):
 
     @staticmethod
     def from_bytes(data: Buffer) -> "Frame":
-        try:
-            return Connection(_Recording(data)).receive()  # type: ignore[arg-type]
-        except ConnectionError:
-            raise InvalidError("The frame is cut short.") from None
+        """The one frame that these bytes hold."""
+        replay = _Replay(data)
+        frame = replay.receive_rest(*HEAD.unpack(replay.read(HEAD.size)))
+        if replay.left:
+            raise InvalidError(f"The frame is followed by {text.count(replay.left, 'byte')} too many.")
+        return frame
 
 
 class Stream(Protocol):
@@ -125,7 +128,10 @@ class Connection:
     def read(self, size: int) -> Buffer:
         """The next bytes, in writable and aligned memory of their own."""
         # np.empty touches no page, so a false size costs nothing, and it asks for huge pages.
-        buffer = bytearray(size) if size < 4096 else np.empty(size, np.uint8)
+        try:
+            buffer = bytearray(size) if size < 4096 else np.empty(size, np.uint8)
+        except MemoryError:
+            raise LimitError(f"There is no memory for a message of {text.size(size)}. Send it in parts.") from None
         self.fill(buffer, size)
         return buffer
 
@@ -166,3 +172,17 @@ def _check_size(buffers: int, size: int) -> None:
 
 class _Recording(io.BytesIO):
     recv_into = io.BytesIO.readinto
+
+
+class _Replay(Connection):
+    """Reads bytes that are all there, so it knows a false size before it allocates."""
+
+    def __init__(self, data: Buffer) -> None:
+        super().__init__(_Recording(data))  # type: ignore[arg-type]
+        self.left = memoryview(data).nbytes
+
+    def read(self, size: int) -> Buffer:
+        if size > self.left:
+            raise InvalidError("The frame is cut short.")
+        self.left -= size
+        return super().read(size)
