@@ -36,6 +36,8 @@ class Plan:
 
 def plan(collective: Collective, inputs: Sequence[Spec], world_size: int, op: Op = "sum", root: int = 0) -> Plan:
     """Plan a collective over one input for each rank. `broadcast` and `scatter` may be given the root's alone."""
+    if collective not in get_args(Collective):
+        raise InvalidError(f"There is no collective {collective!r}. Use one of {text.some(get_args(Collective))}.")
     if op not in get_args(Op):
         raise InvalidError(f"There is no op {op!r}. Use one of {text.some(get_args(Op))}.")
     if not 0 <= root < world_size:

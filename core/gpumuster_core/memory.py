@@ -35,9 +35,14 @@ def _cgroup_limits(proc: Path, root: Path) -> Iterator[tuple[int, int]]:
         for folder in (top / part for part in (own, *own.parents)):
             with suppress(OSError, ValueError):  # No such level in this container, or the limit is "max".
                 total = int((folder / limit).read_text())
-                stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                stat = _statistics(folder / "memory.stat")
                 reclaimable = sum(int(stat.get(cache.format(age), 0)) for age in ("active", "inactive"))
-                yield total, total - int((folder / usage).read_text()) + reclaimable
+                yield total, max(0, total - int((folder / usage).read_text()) + reclaimable)
+
+
+def _statistics(file: Path) -> dict[str, str]:
+    """Empty in a sandbox that has limits but keeps no statistics."""
+    return dict(entry.split() for entry in file.read_text().splitlines()) if file.exists() else {}
 
 
 class Budget:

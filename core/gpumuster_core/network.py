@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 
+from gpumuster_core import text
 from gpumuster_core.errors import InvalidError
 
 
@@ -39,5 +40,6 @@ def interface_of(address: str) -> str:
     owners = {entry.address.partition("%")[0]: name for name, all in psutil.net_if_addrs().items() for entry in all}
     name = owners.get(address) or (owners.get("127.0.0.1") if is_loopback(address) else None)
     if name is None:
-        raise InvalidError(f"No network interface of {socket.gethostname()} has the address {address}.")
+        own = text.some(f"{owned} ({owner})" for owned, owner in owners.items() if "." in owned)
+        raise InvalidError(f"No network interface of {socket.gethostname()} has the address {address}. It has {own}.")
     return name

@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from gpumuster_core import limits, pickling, text
-from gpumuster_core.errors import InvalidError, LimitError, NotFoundError, VersionError
+from gpumuster_core.errors import FileError, InvalidError, LimitError, NotFoundError, VersionError
 from gpumuster_core.wire.frames import Frame
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -29,6 +29,7 @@ Trees = dict[str, Files]
 _OURS = {"gpumuster", "gpumuster_core", "gpumuster_workers", "gpumuster_service"}
 _NOT_SHIPPED = {"__main__", "__mp_main__", *_OURS, *sys.stdlib_module_names}
 _INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
+_SITES = {"site-packages", "dist-packages"}
 
 
 def require_same_python(client: str | None) -> None:
@@ -87,7 +88,10 @@ def folder_files(folder: Path) -> Files:
                     f"The working_dir {folder} holds more than {text.size(limits.CODE_BYTES)}. "
                     "Keep data outside it, where the nodes can read it."
                 )
-            files[path.relative_to(folder).as_posix()] = path.read_bytes()
+            try:
+                files[path.relative_to(folder).as_posix()] = path.read_bytes()
+            except OSError as error:
+                raise FileError(f"Cannot read {path}: {error.strerror}. Move it out of the working_dir.") from None
     return files
 
 
@@ -110,23 +114,25 @@ class Unpacker:
         return self._folders.get(root, Path(root))
 
     def _install(self, root: str, files: Files) -> None:
-        known = self._known.setdefault(root, {})
+        known = self._known.get(root, {})
         if root in self._folders and files.items() <= known.items():
             return
-        edited = any(known.get(name, content) != content for name, content in files.items())
-        known.update(files)
+        edited = [name for name, content in files.items() if known.get(name, content) != content]
+        known = known | files
         folder = Path(root)
         if not (os.path.isdir(root) and all(_holds(folder / name, data) for name, data in known.items())):  # noqa: PTH112
             folder = self._scratch / hashlib.sha256(os.fsencode(root)).hexdigest()[:12]
             folder.mkdir(parents=True, exist_ok=True)
             for name, content in known.items():
                 _write(folder, name, content)
+        for name in edited:
+            _drop_bytecode(folder / name)
         before = self._folders.get(root)
         if before and (edited or before != folder):
             stale = {str(before / name) for name in known}
             for name in [name for name, module in list(sys.modules.items()) if _file_of(module) in stale]:
                 del sys.modules[name]
-        self._folders[root] = folder
+        self._known[root], self._folders[root] = known, folder
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in (str(before), str(folder)))]
         importlib.invalidate_caches()
 
@@ -145,7 +151,13 @@ def _write(folder: Path, name: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
         path.chmod(0o700 if content.startswith((b"#!", b"\x7fELF")) else 0o600)
-        Path(cache_from_source(str(path))).unlink(missing_ok=True)  # It would pass for fresh within the same second.
+        _drop_bytecode(path)
+
+
+def _drop_bytecode(source: Path) -> None:
+    """After an edit within the same second that keeps the size, it would pass for fresh."""
+    with suppress(OSError):
+        Path(cache_from_source(str(source))).unlink()
 
 
 def _merge(first: Trees, second: Trees) -> Trees:
@@ -185,7 +197,7 @@ def _locate(name: str, search: list[str], *, loaded: bool) -> Path | None:
         if not (spec := PathFinder.find_spec(part, search)):
             return None
         file, search = spec.origin, list(spec.submodule_search_locations or [])
-    if not file or not file.endswith(".py") or file.startswith(_INSTALLED) or "-packages" + os.sep in file:
+    if not file or not file.endswith(".py") or file.startswith(_INSTALLED) or _SITES & set(Path(file).parts):
         return None
     return Path(file).absolute()
 
