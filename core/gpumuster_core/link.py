@@ -44,7 +44,7 @@ class Access:
 Peer = str
 """`nodes/0` or `ranks/3`: a node by its position in `Access.nodes`, or a rank."""
 
-_links: weakref.WeakValueDictionary[Access, "Link"] = weakref.WeakValueDictionary()
+_links: weakref.WeakValueDictionary[str, "Link"] = weakref.WeakValueDictionary()
 
 
 class Link:
@@ -53,14 +53,14 @@ class Link:
     def __init__(self, access: Access) -> None:
         self.access = access
         self.nodes = [f"nodes/{position}" for position in range(len(access.nodes))]
-        self.relayed = False
+        self.relayed = self._relay_only = bool(access.relay) and os.environ.get("GPUMUSTER_RELAY") == "1"
         self._idle: defaultdict[Peer, list[Connection]] = defaultdict(list)
         weakref.finalize(self, _close_all, self._idle)
 
     @staticmethod
     def to(access: Access) -> "Link":
-        """The link that all handles to this group share."""
-        return _links.get(access) or _links.setdefault(access, Link(access))
+        """The link that all handles to this group share. A handle from a rank so gets the client's way to the relay."""
+        return _links.get(access.secret) or _links.setdefault(access.secret, Link(access))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link.to, (self.access,)
@@ -70,7 +70,7 @@ class Link:
         """The node whose memory this process may map, if any."""
         told = os.environ.get(NODE_VARIABLE)
         for peer, node in zip(self.nodes, self.access.nodes, strict=True):
-            if sys.platform == "linux" and told in (None, node.endpoint.local):
+            if sys.platform == "linux" and not self._relay_only and told in (None, node.endpoint.local):
                 with suppress(OSError), _dial_local(node.endpoint):
                     return peer
         return None

@@ -1,7 +1,7 @@
 """What the service tells its clients: the topology, groups and runs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gpumuster_core import text
 from gpumuster_core.errors import Problem
@@ -145,7 +145,10 @@ RunState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 @dataclass(frozen=True)
 class RunInfo:
-    """A function or command on every rank of a group. Commands have `exit_codes`, by rank."""
+    """A function or command on every rank of a group.
+
+    Commands have `exit_codes`, and functions that were sent as JSON have `results`, both by rank.
+    """
 
     id: str
     name: str
@@ -153,10 +156,33 @@ class RunInfo:
     error: Problem | None = None
     exit_codes: tuple[int | None, ...] | None = None
     lines: tuple[LogLine, ...] = ()
+    results: list[Any] | None = None
 
     @property
     def done(self) -> bool:
         return self.state not in ("queued", "running")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Rows `start` to `stop` of a tensor, which belong to one rank."""
+
+    rank: int
+    node: int
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    shards: tuple[Shard, ...]
 
 
 @dataclass(frozen=True)

@@ -89,10 +89,11 @@ class Parent:
         if not self.alive:
             sys.exit(1)
 
-    def tell(self, **message: object) -> None:
-        """Send `progress=`, `ready=` or `error=`."""
+    def tell(self, **message: object) -> bool:
+        """Send `progress=`, `ready=` or `error=`. False if the parent has stopped listening."""
         with suppress(BrokenPipeError):
-            os.write(self._pipe, codec.encode(message) + b"\n")
+            return bool(os.write(self._pipe, codec.encode(message) + b"\n"))
+        return False
 
 
 def adopt_orphans() -> None:

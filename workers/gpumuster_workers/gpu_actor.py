@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from gpumuster_workers.jobs import Assignment, Job, Meeting, Outcome
+from gpumuster_workers.jobs import Assignment, Job, Meeting, Outcome, Turn
 
 if TYPE_CHECKING:
     from gpumuster_workers.rank import RankProcess
@@ -41,8 +41,8 @@ class GpuActor:
     def form(self, meeting: Meeting, timeout: float) -> None:
         self._rank.form(meeting, timeout)
 
-    def execute(self, turn: str, job: Job) -> Outcome:
+    def execute(self, turn: Turn, job: Job) -> Outcome:
         return self._rank.execute(turn, job)
 
-    def last_outcome(self) -> Outcome:
-        return self._rank.last_outcome
+    def outcome_of(self, turn: str) -> Outcome:
+        return self._rank.outcome_of(turn)

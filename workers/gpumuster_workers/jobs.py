@@ -38,6 +38,15 @@ class Meeting:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Names a job. Only users' runs have a `name`."""
+
+    id: str
+    name: str = ""
+    is_command: bool = False
+
+
+@dataclass(frozen=True)
 class Code:
     """A packed function, or a command with the files that it needs.
 
@@ -50,6 +59,7 @@ class Code:
     folder: str | None = None
     required: bool = False
     meeting: Meeting | None = None
+    json_result: bool = False
 
 
 @dataclass(frozen=True)

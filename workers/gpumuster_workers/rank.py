@@ -18,6 +18,7 @@ import torch.distributed as dist
 from gpumuster_core import network, pickling, processes
 from gpumuster_core.collectives import ONE_RESULT
 from gpumuster_core.errors import NotFoundError, StateError
+from gpumuster_core.json_values import to_json
 from gpumuster_core.link import NODE_VARIABLE, Link
 from gpumuster_core.names import TensorEntry
 from gpumuster_core.rows.table import Table
@@ -29,7 +30,7 @@ from gpumuster_core.wire.server import Server, Session
 from gpumuster_workers import collectives, environment, here, process_group
 from gpumuster_workers.command import Command, describe_exit
 from gpumuster_workers.interruption import Interruption
-from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome
+from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome, Turn
 from gpumuster_workers.roster import RANK_VARIABLE
 
 
@@ -44,7 +45,8 @@ class RankProcess:
         self._meeting: Meeting | None = None
         self._stores: dict[bool, dist.TCPStore] = {}
         self._world: dist.ProcessGroup | None = None
-        self.last_outcome = Outcome()
+        self._last_turn = Turn("")
+        self._last_outcome = Outcome()
 
         server = Server(node.address)
         os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
@@ -68,25 +70,27 @@ class RankProcess:
         return meeting
 
     def form(self, meeting: Meeting, timeout: float) -> None:
+        self._last_turn, self._last_outcome = Turn(f"form-{meeting.port}"), Outcome(intact=False)
         self._world = None
         process_group.dissolve()
         self._meeting = meeting
         os.environ.update(environment.meeting_variables(meeting))
         me = self._me
-        turn = f"form-{meeting.port}"
         self._interruption.guard(
-            turn, lambda: process_group.form(meeting, me.rank, me.world_size, self._backend, me.devices, timeout)
+            self._last_turn.id,
+            lambda: process_group.form(meeting, me.rank, me.world_size, self._backend, me.devices, timeout),
         )
-        self._world = dist.group.WORLD
+        self._world, self._last_outcome = dist.group.WORLD, Outcome()
 
-    def execute(self, turn: str, job: Job) -> Outcome:
+    def execute(self, turn: Turn, job: Job) -> Outcome:
         """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
-        here.begin_series(self._me, turn)
+        self._last_turn = turn
+        here.begin_series(self._me, turn.id)
         command = Command()
         value = failure = None
         try:
             value = self._interruption.guard(
-                turn, lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job)
+                turn.id, lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job)
             )
         except BaseException as error:
             failure = _failure(error)
@@ -95,8 +99,16 @@ class RankProcess:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        self.last_outcome = Outcome(value, failure, command.exit_code, intact=dist.group.WORLD is self._world)
-        return self.last_outcome
+        self._last_outcome = Outcome(value, failure, command.exit_code, intact=dist.group.WORLD is self._world)
+        return self._last_outcome
+
+    def outcome_of(self, turn: str) -> Outcome:
+        """For a service that was started again while this rank was at work."""
+        return self._last_outcome if turn == self._last_turn.id else Outcome(failure=Failure("never got the run."))
+
+    @operation
+    def last_turn(self, session: Session) -> Turn:
+        return self._last_turn
 
     @operation
     def interrupt(self, session: Session, turn: str) -> None:
@@ -122,7 +134,8 @@ class RankProcess:
                 result = function(*args, **kwargs)
             if self._me.device.type == "cuda":
                 torch.cuda.synchronize(self._me.device)
-        return pickling.dump(result, "The function's result").to_bytes()
+        frame = Frame.of_json(to_json(result)) if job.json_result else pickling.dump(result, "The function's result")
+        return frame.to_bytes()
 
     def _working_in(self, job: Code) -> chdir[Path]:
         folder = self._unpacker.folder(job.folder) if job.folder else Path()

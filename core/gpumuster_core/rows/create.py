@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
+import numpy as np
+
 from gpumuster_core import codec, limits, names, text
-from gpumuster_core.arrays import Array, Spec
+from gpumuster_core.arrays import DTYPES, Array, Spec
 from gpumuster_core.errors import InvalidError, LimitError
 from gpumuster_core.link import Link
+from gpumuster_core.rows import files
 from gpumuster_core.rows.files import Source
 from gpumuster_core.rows.layout import split_evenly
 from gpumuster_core.rows.table import Table
@@ -51,6 +54,17 @@ def put(link: Link, name: str, spec: Spec, read: Callable[[int, int], Array]) ->
     with creating(link, name, spec) as table:
         table.fill(read)
     return table
+
+
+def stream(link: Link, name: str, source: Source) -> Table:
+    """Make a tensor from a file that only this process can see."""
+
+    def read(start: int, stop: int) -> Array:
+        rows = np.empty((stop - start, *source.spec.shape[1:]), DTYPES[source.spec.dtype])
+        files.read(source, start, rows)
+        return rows
+
+    return put(link, name, source.spec, read)
 
 
 def load(link: Link, name: str, path: str, key: str | None) -> Table:

@@ -46,6 +46,23 @@ def inspect(path: str, key: str | None) -> Source:
     raise FileError(f"{path} is {'in an unknown format' if start else 'empty'}. safetensors and .npy can be loaded.")
 
 
+def is_known(path: str) -> bool:
+    """Whether a file starts like one of the formats. A safetensors header is far shorter than 2**56 bytes."""
+    with _opened(path) as file:
+        start = file.read(9)
+    return start.startswith(b"\x93NUMPY") or start[5:] == b"\0\0\0{"
+
+
+def safetensors_header(key: str, spec: Spec) -> bytes:
+    """What precedes the values in a file that holds one tensor. The library would need a copy of them all."""
+    code = next((code for code, name in SAFETENSORS_DTYPES.items() if name == spec.dtype), None)
+    if code is None:
+        raise InvalidError(f"safetensors has no {spec.dtype}.")
+    header = json.dumps({key: {"dtype": code, "shape": spec.shape, "data_offsets": [0, spec.nbytes]}}).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header
+
+
 def read(source: Source, start: int, out: Array) -> None:
     """Fill `out` with the rows from `start` on."""
     spec = source.spec

@@ -22,7 +22,7 @@ def row_numbers(index: Any, table: Table) -> Array:
             if not -rows <= end < rows:
                 raise table.layout.out_of_range(end)
         table.check_count(len(index))
-        return np.arange(index.start, index.stop, index.step, _INT64)
+        return np.arange(index.start, index.stop, index.step, dtype=np.int64)
     try:
         numbers = np.asarray(index)
     except (ValueError, TypeError, RuntimeError):

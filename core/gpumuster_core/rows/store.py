@@ -53,12 +53,16 @@ class Store:
             with self._budget.spending(rows * row_bytes, f"The tensor {entry.name!r}"):
                 segment = OwnedSegment(entry.generation, rows, row_bytes)
             self._held[entry.generation] = _Held(entry, segment, [s for s in layout.spans if s.node == self._node])
-            session.cleanup.callback(lambda: self._is_published(entry) or self.free(entry.generation))
+            session.cleanup.callback(self._free_unless_published, entry)
 
     def free(self, generation: int) -> None:
         if held := self._held.pop(generation, None):
             held.segment.drop()
             self._budget.refund(held.segment.cells.nbytes)
+
+    def _free_unless_published(self, entry: TensorEntry) -> None:
+        if not self._is_published(entry):
+            self.free(entry.generation)
 
     def close(self) -> None:
         for generation in list(self._held):

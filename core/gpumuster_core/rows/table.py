@@ -10,9 +10,10 @@ import numpy as np
 
 from gpumuster_core import limits, text
 from gpumuster_core.arrays import DTYPES, Array, raw
-from gpumuster_core.errors import InvalidError, LimitError, UnavailableError
+from gpumuster_core.errors import InvalidError, LimitError, NotFoundError, UnavailableError
 from gpumuster_core.link import Link, Peer
-from gpumuster_core.names import TensorEntry
+from gpumuster_core.models import Shard, TensorInfo
+from gpumuster_core.names import TensorEntry, listing
 from gpumuster_core.rows.layout import Layout, Share
 from gpumuster_core.rows.segment import Segment, cell_dtype
 from gpumuster_core.rows.store import CHUNK_BYTES
@@ -38,6 +39,12 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.link, self.entry)
+
+    @property
+    def info(self) -> TensorInfo:
+        nodes, spec = self.link.access.nodes, self.entry.spec
+        shards = (Shard(rank, nodes[s.node].id, s.start, s.stop) for rank, s in enumerate(self.layout.shards))
+        return TensorInfo(self.entry.name, spec.shape, spec.dtype, tuple(shards))
 
     def gather(self, rows: Array, out: Array | None = None) -> Array:
         """The rows with these int64 numbers, in an array of shape `(*rows.shape, *row_shape)`."""
@@ -147,6 +154,10 @@ class Table:
         if self._writable_segment.dropped:
             self._map(writable=True)  # The node server says why.
         return spec.view(self._writable_segment.cells[span.offset : span.offset + spec.rows].view(np.uint8))
+
+    def require_listed(self) -> None:
+        if self.entry not in listing(self.link, TensorEntry, self.entry.name):
+            raise NotFoundError(f"The tensor {self.entry.name!r} has been dropped.")
 
     def check_count(self, rows: int) -> None:
         if rows > self._most_rows:

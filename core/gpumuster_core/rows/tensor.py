@@ -1,6 +1,5 @@
 """The handle to a sharded tensor that users hold."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,26 +7,13 @@ import torch
 from gpumuster_core import text
 from gpumuster_core.arrays import Array
 from gpumuster_core.errors import BadIndexError, MismatchError, StateError
+from gpumuster_core.models import Shard
 from gpumuster_core.rows.indexing import row_numbers
 from gpumuster_core.rows.table import Table
 from gpumuster_core.tensors import TORCH_DTYPES, as_tensor, to_array, to_tensor
 
 own_ranks: dict[str, int] = {}
 """The rank that this process has in a group, by the group's id."""
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Rows `start` to `stop` of a tensor, which belong to one rank."""
-
-    rank: int
-    node: int
-    start: int
-    stop: int
-
-    @property
-    def rows(self) -> int:
-        return self.stop - self.start
 
 
 class ShardedTensor:
@@ -47,8 +33,7 @@ class ShardedTensor:
     @property
     def shards(self) -> tuple[Shard, ...]:
         """Which rows each rank owns."""
-        nodes, spans = self._table.link.access.nodes, self._table.layout.shards
-        return tuple(Shard(rank, nodes[span.node].id, span.start, span.stop) for rank, span in enumerate(spans))
+        return self._table.info.shards
 
     @property
     def local(self) -> torch.Tensor:

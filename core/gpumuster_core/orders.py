@@ -1,0 +1,23 @@
+"""What the SDK tells the supervisor that it starts, and what it hears back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Orders:
+    """Serve, or with `join` add this machine to the cluster at that URL.
+
+    A `private` server belongs to one script: it keeps no files, and logs nothing to the terminal.
+    """
+
+    settings: dict[str, Any]
+    private: bool = False
+    join: str | None = None
+
+
+@dataclass(frozen=True)
+class Started:
+    url: str
+    token: str
+    token_file: str | None = None

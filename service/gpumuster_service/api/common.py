@@ -1,0 +1,69 @@
+"""What the routes share: finding the cluster and the group, and reading and writing bodies."""
+
+import json
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Path, Query, Request, Response
+from fastapi.requests import HTTPConnection
+from pydantic import BaseModel
+
+from gpumuster_core import codec, limits
+from gpumuster_core.errors import InvalidError
+from gpumuster_core.wire.frames import MEDIA_TYPE, Frame
+from gpumuster_service.cluster import Cluster
+from gpumuster_service.group import Group
+
+M = TypeVar("M", bound=BaseModel)
+
+
+async def _cluster(connection: HTTPConnection) -> Cluster:
+    cluster: Cluster = connection.app.state.cluster
+    return cluster
+
+
+TheCluster = Annotated[Cluster, Depends(_cluster)]
+
+
+async def _group(request: Request, group: Annotated[str, Path(description="Its name or its id.")]) -> Group:
+    """Using a group renews its lease. Looking at it does not, or a watcher would keep it alive."""
+    cluster = await _cluster(request)
+    found = cluster.find(group)
+    if request.method != "GET":
+        cluster.renew(found)
+    return found
+
+
+TheGroup = Annotated[Group, Depends(_group)]
+Wait = Annotated[float, Query(ge=0, le=limits.POLL_SECONDS, description="Seconds to wait for news before answering.")]
+
+
+def parse(model: type[M], body: bytes) -> M:
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InvalidError(f"The body is not valid JSON: {error}.") from None
+    return model.model_validate(value)
+
+
+async def read_frame(request: Request) -> Frame | None:
+    """The SDK's form of a request, in which tensors and pickles lie beside the JSON."""
+    return Frame.from_bytes(await request.body()) if request.headers["Content-Type"] == MEDIA_TYPE else None
+
+
+def wants_frame(request: Request) -> bool:
+    return request.headers.get("Accept") == MEDIA_TYPE
+
+
+def frame_response(frame: Frame, status: int = 200) -> Response:
+    return Response(frame.to_bytes(), status, media_type=MEDIA_TYPE)
+
+
+def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(codec.encode(value), status, headers, "application/json")
+
+
+def documented_body(model: type[BaseModel], *binary: str) -> dict[str, Any]:
+    """OpenAPI's description of a body that the route reads by itself."""
+    content = {"application/json": {"schema": model.model_json_schema()}}
+    content |= {kind: {"schema": {"type": "string", "format": "binary"}} for kind in binary}
+    return {"requestBody": {"required": True, "content": content}}

@@ -1,0 +1,142 @@
+"""Routes for the topology and for groups."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import StreamingResponse
+
+from gpumuster_core import limits
+from gpumuster_core.errors import Error
+from gpumuster_core.link import Access
+from gpumuster_core.models import GroupInfo, LogLine, Proposal, Topology
+from gpumuster_service.api.common import TheCluster, TheGroup, Wait, json_response
+from gpumuster_service.api.schemas import Choice, GroupRequest, RestartRequest
+from gpumuster_service.cluster import Cluster
+from gpumuster_service.group import Group
+from gpumuster_service.scheduler.demand import Demand, demand
+
+router = APIRouter(tags=["groups"])
+
+_QUEUE_PATIENCE_SECONDS = 5
+
+
+@router.get("/topology", response_model=Topology)
+async def topology(cluster: TheCluster) -> Response:
+    """Every node and GPU, and who holds each."""
+    return json_response(cluster.ledger.topology())
+
+
+@router.post("/dry-run")
+async def dry_run(cluster: TheCluster, body: GroupRequest) -> Proposal:
+    """Where a group would go now, or why it would not fit. Nothing is taken."""
+    await cluster.tick()
+    return cluster.ledger.propose(_demand(cluster, body))
+
+
+@router.post("/groups", status_code=201, response_model=GroupInfo, responses={202: {"model": GroupInfo}})
+async def create_group(
+    cluster: TheCluster,
+    body: GroupRequest,
+    prefer: Annotated[str, Header(description='"wait=N" answers after N seconds at the latest.')] = "",
+    idempotency_key: Annotated[str | None, Header(description="Requests with one key make one group.")] = None,
+) -> Response:
+    """Take GPUs. The answer is 201 once the group is ready, or 202 if it is still in the queue after 5 seconds."""
+    group = next((group for group in cluster.groups.values() if idempotency_key and group.key == idempotency_key), None)
+    if group is None:
+        ttl = None if body.detach else body.ttl
+        group = cluster.request(_demand(cluster, body), body.name, body.wait, ttl, idempotency_key)
+    with group.attended():
+        if preferred := re.search(r"\bwait=(\d{1,6})", prefer):
+            await group.changes.until(lambda: _settled(group), int(preferred[1]))
+        else:
+            await group.changes.until(lambda: _settled(group), _QUEUE_PATIENCE_SECONDS)
+            await group.changes.until(lambda: group.state == "waiting" or _settled(group))
+    info = await _current(cluster, group)
+    return json_response(info, 201 if _settled(group) else 202, {"Location": f"/v1/groups/{group.id}"})
+
+
+@router.get("/groups")
+async def list_groups(cluster: TheCluster) -> list[GroupInfo]:
+    """All groups, and the requests in the queue."""
+    return [cluster.info(group) for group in cluster.groups.values() if group.state != "releasing"]
+
+
+@router.get("/groups/{group}", response_model=GroupInfo)
+async def show_group(cluster: TheCluster, group: TheGroup, wait: Wait = 0) -> Response:
+    """One group. A request that has been refused answers with the reason."""
+    if not _settled(group):
+        with group.attended():
+            cluster.renew(group)
+            await group.changes.until(lambda: _settled(group), wait)
+    return json_response(await _current(cluster, group))
+
+
+@router.delete("/groups/{group}", status_code=204)
+async def release_group(cluster: TheCluster, group: TheGroup) -> None:
+    """End the ranks and free their GPUs, or take a request out of the queue."""
+    await cluster.release(group)
+
+
+@router.post("/groups/{group}/renew", status_code=204)
+async def renew_lease(group: TheGroup) -> None:
+    """Start the group's `ttl` afresh. So does any other request that uses the group."""
+
+
+@router.post("/groups/{group}/restart")
+async def restart_group(cluster: TheCluster, group: TheGroup, body: RestartRequest | None = None) -> GroupInfo:
+    """Replace dead ranks on the same GPUs, and form the process group again. Tensors are kept."""
+    with group.attended():
+        await group.restart(body.ranks if body else [])
+    return await _current(cluster, group)
+
+
+@router.get("/groups/{group}/access")
+async def group_access(group: TheGroup) -> Access:
+    """The addresses and the secret with which the SDK reaches the group's nodes."""
+    return group.started().link.access
+
+
+@router.get("/groups/{group}/logs", response_model=list[LogLine], responses={200: {"content": {"text/plain": {}}}})
+async def group_logs(
+    group: TheGroup,
+    after: Annotated[int, Query(ge=0, description="Only lines with a higher number.")] = 0,
+    follow: Annotated[bool, Query(description="Stream plain text until the group is released.")] = False,
+    wait: Wait = 0,
+) -> Response:
+    """What the ranks have printed."""
+    if follow:
+        return StreamingResponse(follow_logs(group, after), media_type="text/plain")
+    if group.ranks and group.state != "starting":
+        await group.ranks.collect_news()
+    await group.changes.until(lambda: group.logs.count > after or group.gone, wait)
+    return json_response(group.logs.after(after))
+
+
+async def follow_logs(group: Group, after: int, run: str | None = None) -> AsyncIterator[str]:
+    def is_over() -> bool:
+        return bool(group.gone or (run and (run not in group.runs or group.runs[run].done)))
+
+    while True:
+        await group.changes.until(lambda: group.logs.count > after or is_over(), limits.POLL_SECONDS)  # noqa: B023
+        lines, after, over = group.logs.after(after, run), max(after, group.logs.count), is_over()
+        yield "".join(f"{line}\n" for line in lines)
+        if over:
+            return
+
+
+def _demand(cluster: Cluster, body: Choice) -> Demand:
+    return demand(cluster.nodes.all, **body.model_dump(include=set(Choice.model_fields)))
+
+
+def _settled(group: Group) -> bool:
+    return group.state not in ("waiting", "starting")
+
+
+async def _current(cluster: Cluster, group: Group) -> GroupInfo:
+    if group.state == "releasing":
+        await group.changes.until(lambda: group.gone)
+    if group.gone:
+        raise Error.from_problem(group.gone.to_problem())
+    return cluster.info(group)

@@ -1,0 +1,140 @@
+"""The bodies of requests. A field that is misspelt or of the wrong type is refused, never ignored or converted."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+
+from gpumuster_core import limits
+from gpumuster_core.collectives import Collective, Op
+from gpumuster_core.models import TensorInfo
+from gpumuster_service.scheduler.demand import Strategy
+
+
+def _or_say(message: str) -> WrapValidator:
+    """One sentence for a union, in place of one for each of its members."""
+
+    def validate(value: Any, inner: Callable[[Any], Any]) -> Any:
+        try:
+            return inner(value)
+        except ValidationError:
+            raise ValueError(message) from None
+
+    return WrapValidator(validate)
+
+
+def _no_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("A NUL character cannot be passed to a process or be part of a path")
+    return value
+
+
+Count = Annotated[int, Field(gt=-(10**9), lt=10**9)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Text = Annotated[str, AfterValidator(_no_nul)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Choice(Body):
+    """Which GPUs or CPUs a group needs."""
+
+    gpus: Annotated[Count | list[Count] | Literal["all"] | None, _or_say('Give a count, a list of ids, or "all"')] = (
+        None
+    )
+    gpus_per_rank: float | None = None
+    ranks: Count | None = None
+    ranks_per_node: Count | None = None
+    cpus_per_rank: Count | None = None
+    model: str | None = Field(None, description="Part of the name of the GPUs' model, in any case.")
+    min_memory: int = Field(0, ge=0, lt=1 << 63, description="The least memory of each GPU, in bytes.")
+    strategy: Strategy = "pack"
+
+
+class GroupRequest(Choice):
+    name: str | None = None
+    wait: float = Field(0, ge=0, le=10**9, description="Seconds that the request may spend in the queue.")
+    ttl: Seconds = Field(3600, description="The group is released this many seconds after it was last used or renewed.")
+    detach: bool = Field(False, description="Keep the group until it is released.")
+
+
+class RestartRequest(Body):
+    ranks: list[int] = Field([], description="Living ranks to replace, besides the dead ones.")
+
+
+class RunRequest(Body):
+    id: str | None = Field(None, description="Sending a run again with the same id does not start it again.")
+    name: str | None = Field(None, min_length=1, max_length=200)
+    command: list[Text] | None = Field(None, min_length=1, description="A program and its arguments. No shell is used.")
+    function: str | None = Field(None, description="A cloudpickle of a function, in base64.")
+    python: str | None = Field(None, description='The version that pickled the function, such as "3.11".')
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text] = {}
+    working_dir: Text | None = Field(None, description="A folder that the nodes have.")
+    timeout: Seconds | None = None
+    retries: int = Field(0, ge=0, le=1000, description="How often to restart and try again when a rank dies.")
+
+
+class FramedRunRequest(RunRequest):
+    """From the SDK, which sends the function and the user's files beside it. Nodes may lack `client_dir`."""
+
+    client_dir: Text | None = None
+
+
+class TensorJson(BaseModel):
+    shape: list[int]
+    dtype: str
+    data: Any
+
+
+class CollectiveRequest(Body):
+    collective: Collective
+    inputs: Annotated[list[Any] | str, _or_say("Give a list with one tensor for each rank, or a tensor's name")] = []
+    dtype: str | None = None
+    op: Op = "sum"
+    root: int = 0
+    into: str | None = Field(None, description="Keep the outputs on the ranks, as the shards of a tensor of this name.")
+    timeout: Seconds = limits.SLOW_SECONDS
+
+
+class CollectiveReply(BaseModel):
+    """`result` if there is one output, `results` if there is one for each rank, and `tensor` after `into`."""
+
+    result: TensorJson | None = None
+    results: list[TensorJson] | None = None
+    tensor: TensorInfo | None = None
+
+
+class TensorRequest(Body):
+    """Give `data`, or `shape` for zeros, or the `path` of a file that the nodes can see."""
+
+    data: Any = None
+    shape: list[int] | None = None
+    dtype: str | None = None
+    path: Text | None = None
+    key: str | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path is not None) == (self.data is not None or self.shape is not None):
+            raise ValueError('Give one of "data", "shape" and "path"')
+        if self.path is None and self.key is not None:
+            raise ValueError('"key" chooses a tensor in a file, so it needs "path"')
+        if self.path is not None and self.dtype is not None:
+            raise ValueError('A file is loaded in its own dtype, so leave out "dtype"')
+        return self
+
+
+class GatherRequest(Body):
+    rows: Any = Field(description="Row numbers, which may be negative, repeated and nested.", examples=[[0, 20, 30]])

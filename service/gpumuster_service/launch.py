@@ -1,0 +1,107 @@
+"""The orders and the environment of the processes that the supervisor starts."""
+
+import site
+import socket
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gpumuster_core.errors import InvalidError
+from gpumuster_core.network import interface_of, is_loopback
+
+EVERYWHERE = ("0.0.0.0", "::")
+
+SIMULATED_LABEL = "gpumuster/simulated"
+"""Marks a simulated Ray node. Its value is the number at the end of the node's host name."""
+
+
+@dataclass(frozen=True)
+class RayOrders:
+    """Start a head, or join the one at `head`. `simulated` gives the GPUs of each simulated node, by its number."""
+
+    address: str
+    folder: Path
+    head: str | None
+    simulated: dict[int, int]
+    users_home: str
+
+
+@dataclass(frozen=True)
+class ServiceOrders:
+    """`listener` and `terminal` are inherited descriptors. The port stays open while the service is started again."""
+
+    settings: dict[str, Any]
+    state_dir: Path
+    ray_address: str
+    listener: int
+    terminal: int | None
+
+
+def own_address(host: str) -> str:
+    """The address under which other machines know this one, given the host that it listens on."""
+    if host in EVERYWHERE:
+        up = [entries for name, entries in psutil.net_if_addrs().items() if psutil.net_if_stats()[name].isup]
+        found = [entry.address for entries in up for entry in entries if entry.family == socket.AF_INET]
+        return min(found, key=is_loopback, default="127.0.0.1")
+    try:
+        resolved = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InvalidError(
+            f"The host {host!r} is not an address or a known name. Give this machine's address."
+        ) from None
+    address = str(min(resolved, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    if is_loopback(address) and not is_loopback(host):
+        raise InvalidError(
+            f"The name {host!r} stands for {address} here, which no other machine can reach. Give an address."
+        )
+    interface_of(address)
+    return address
+
+
+def simulated_host(host: str, number: int | str) -> str:
+    return f"{host}-sim{number}"
+
+
+def simulated_hosts(gpus: Sequence[int], in_use: Set[str]) -> dict[int, int]:
+    """The lowest free numbers, so that a simulated node that comes back has its old name, and so its old GPUs."""
+    numbers = (number for number in count() if simulated_host(socket.gethostname(), number) not in in_use)
+    return dict(zip(numbers, gpus, strict=False))
+
+
+def ray_variables(inherited: Mapping[str, str], address: str, token: str) -> dict[str, str]:
+    """For any process that belongs to an embedded cluster."""
+    env = {name: value for name, value in inherited.items() if name not in ("RAY_ADDRESS", "GPUMUSTER_TOKEN")}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_USAGE_STATS_ENABLED": "0"}
+    if is_loopback(address):
+        # Otherwise Ray swaps a loopback address for the one that leads to a public resolver, and listens there.
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    return env
+
+
+def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: str) -> dict[str, str]:
+    """For the process that starts Ray's nodes. This also prepares their home folder."""
+    # Even with usage statistics off, the head asks cloud metadata addresses where it is, unless it finds this file.
+    home = orders.folder / "home"
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    defaults = {
+        "PYTHONUSERBASE": site.getuserbase(),
+        # A node that is lost shows after about 2 s instead of 15, and after 10 s if it is merely silent.
+        "RAY_health_check_initial_delay_ms": "2000",
+        "RAY_health_check_period_ms": "500",
+        "RAY_health_check_timeout_ms": "2000",
+        "RAY_health_check_failure_threshold": "4",
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "20",
+        # Ray never uses idle workers for GPU actors, and starting them only takes CPU time.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    env = defaults | ray_variables(inherited, orders.address, token) | {"HOME": str(home)}
+    preset = [entry for entry in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry]
+    if orders.simulated and (len(orders.simulated) > 1 or len(preset) < sum(orders.simulated.values())):
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs than it lists.
+    return env

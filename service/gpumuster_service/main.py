@@ -1,0 +1,93 @@
+"""The service's process: the only Ray driver, and the web server."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import uvicorn
+
+from gpumuster_core import codec, limits
+from gpumuster_core.errors import Error
+from gpumuster_core.models import ClusterInfo
+from gpumuster_core.processes import Parent
+from gpumuster_core.settings import Settings
+from gpumuster_core.state_dir import StateDir
+from gpumuster_core.versions import versions
+from gpumuster_core.wire.relay import MESSAGE_BYTES
+from gpumuster_service import state
+from gpumuster_service.api.app import create_app
+from gpumuster_service.cluster import Cluster
+from gpumuster_service.launch import ServiceOrders
+from gpumuster_service.ray_side.driver import Driver
+from gpumuster_service.tasks import in_background
+
+_THREADS = 256  # They wait on node servers and ranks, and use little CPU.
+
+
+class _WebServer(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return nullcontext()
+
+
+async def serve(parent: Parent, orders: ServiceOrders) -> None:
+    settings, home = Settings.read(**orders.settings), StateDir(orders.state_dir)
+    embedded = settings.ray_address is None
+    saved = state.load(home)
+    driver = Driver(orders.ray_address, saved.namespace, orders.ray_address.rpartition(":")[0] if embedded else None)
+    if saved.ray_session != driver.session:
+        saved = replace(saved, nodes=(), groups=())
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+    cluster = Cluster(driver, settings, home, saved)
+    await cluster.open()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    about = ClusterInfo(orders.ray_address if embedded else None, versions())
+    config = uvicorn.Config(
+        create_app(cluster, about, home.read("token") or ""),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
+        ws_max_size=MESSAGE_BYTES,
+        ws_ping_interval=None,
+        ws_per_message_deflate=False,
+    )
+    in_background(_WebServer(config).serve([socket.socket(fileno=orders.listener)]))
+    keeping_up = in_background(cluster.keep_up())
+    parent.tell(ready=None)
+    _log_to(orders.terminal)
+    await stop.wait()
+    keeping_up.cancel()
+    await cluster.close(keep_groups=not embedded)
+    await asyncio.sleep(0.05)  # Clients that were waiting get their answers.
+    os._exit(0)  # Threads may still be waiting on sockets, and Python would wait for them.
+
+
+def _log_to(terminal: int | None) -> None:
+    log = logging.getLogger("gpumuster")
+    log.setLevel(logging.INFO)
+    handler = logging.StreamHandler(sys.stderr if terminal is None else os.fdopen(terminal, "w"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    log.addHandler(handler)
+
+
+def main() -> None:
+    parent = Parent()
+    parent.share_fate()
+    try:
+        asyncio.run(serve(parent, codec.decode(ServiceOrders, parent.orders)))
+    except Error as error:
+        parent.tell(error=error.to_problem())
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

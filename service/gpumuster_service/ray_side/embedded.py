@@ -1,0 +1,74 @@
+"""The process that holds this machine's Ray nodes.
+
+It uses Ray's `Node` and not `ray start`, which cannot keep a second node on loopback.
+"""
+
+import os
+import sys
+import time
+
+import ray._private.utils
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from gpumuster_core import codec
+from gpumuster_core.memory import memory
+from gpumuster_core.processes import Parent
+from gpumuster_service.launch import SIMULATED_LABEL, RayOrders
+from gpumuster_workers import probe
+
+_LEAST_SIMULATED_CPUS = 8  # So that a laptop can try `cpus_per_rank` too.
+
+
+def granted_cpus() -> int:
+    """The fewest that the affinity mask, the cgroup and SLURM allow."""
+    slurm = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    allowed = [len(os.sched_getaffinity(0)), int(ray._private.utils.get_num_cpus())]
+    return max(1, min(allowed + ([int(slurm)] if slurm.isdigit() else [])))
+
+
+def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | None) -> Node:
+    cpus = granted_cpus()
+    params = RayParams(
+        node_ip_address=orders.address,
+        gcs_address=head,
+        num_cpus=cpus if simulated is None else max(_LEAST_SIMULATED_CPUS, cpus // len(orders.simulated)),
+        num_gpus=gpus,
+        resources={"TPU": 0},  # Told nothing, Ray may ask a cloud metadata address about TPUs.
+        labels={} if simulated is None else {SIMULATED_LABEL: str(simulated)},
+        # Rows never pass through Ray's object store. The inputs of runs and collectives do, and spill if they must.
+        object_store_memory=max(
+            100 << 20, min(memory()[0] // 20, 2 << 30, ray._private.utils.get_shared_memory_bytes())
+        ),
+        temp_dir=str(orders.folder),
+        env_vars={"HOME": orders.users_home},
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=0,
+        include_log_monitor=False,  # type: ignore[arg-type]
+        no_monitor=True,
+    )
+    if head is None:
+        params.update(include_dashboard=False, gcs_server_port=0, dashboard_port=0)
+    return Node(params, head=head is None, shutdown_at_exit=True, spawn_reaper=True)
+
+
+def main() -> None:
+    parent = Parent()
+    parent.share_fate()
+    orders = codec.decode(RayOrders, parent.orders)
+    wanted: dict[int | None, int] = dict(orders.simulated.items()) or {None: probe.count_gpus()}
+    head, nodes = orders.head, []
+    for simulated, gpus in wanted.items():
+        nodes.append(start_node(orders, head, gpus, simulated))
+        head = head or nodes[0].gcs_address
+    parent.tell(ready=head)
+    # A head goes on without its simulated companions, so that losing one is like losing a machine.
+    vital = ("raylet", "gcs_server")
+    while not any(name in vital for name, _ in nodes[0].dead_processes()):
+        time.sleep(0.5)
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,239 @@
+"""Starts Ray and the service, starts them again when they crash, and in the end leaves none of their processes."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NoReturn
+from urllib.parse import urlsplit
+
+import psutil
+
+from gpumuster_core import codec, network, processes
+from gpumuster_core.client import Client
+from gpumuster_core.errors import Error, InvalidError, StateError, UnavailableError, VersionError
+from gpumuster_core.models import ClusterInfo, Topology
+from gpumuster_core.orders import Orders, Started
+from gpumuster_core.settings import Settings
+from gpumuster_core.state_dir import StateDir
+from gpumuster_core.versions import versions
+from gpumuster_service import launch, state
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_LONGEST_TEMPORARY_FOLDER = 24  # Ray puts sockets 80 bytes below it, and their paths end at 107.
+
+
+class Supervisor:
+    def __init__(self, parent: processes.Parent, orders: Orders, folder: Path, stack: ExitStack) -> None:
+        self._parent = parent
+        self._orders = orders
+        self._settings = Settings.read(**orders.settings)
+        self._folder = folder
+        self._stack = stack
+        self._log: IO[bytes] = stack.enter_context((folder / "gpumuster.log").open("ab", 0))
+        self._service: subprocess.Popen[bytes] | None = None
+
+    def serve(self) -> NoReturn:
+        settings = self._settings
+        address = launch.own_address(settings.host)
+        listener = self._stack.enter_context(_listen(settings, address))
+        port = listener.getsockname()[1]
+        home = StateDir(self._folder if self._orders.private else settings.state_dir or StateDir.for_port(port).path)
+        self._stack.enter_context(_locked(home))
+        token = settings.token or home.read("token") or secrets.token_urlsafe(32)
+        home.write("token", token)
+        ray, ray_address, env = None, settings.ray_address, dict(os.environ)
+        if ray_address is None:
+            (home.path / state.FILE).unlink(missing_ok=True)
+            ray, ray_address = self._start_ray(address, token)
+            env = launch.ray_variables(env, address, token)
+        self._stack.callback(self._stop_service)
+        terminal = None if self._orders.private else os.dup(2)
+        orders = launch.ServiceOrders(self._orders.settings, home.path, ray_address, listener.fileno(), terminal)
+        self._parent.tell(progress="Finding the GPUs")
+        descriptors = [listener.fileno(), *([] if terminal is None else [terminal])]
+        start_service = partial(self._start, "gpumuster_service.main", "The service", orders, env, descriptors)
+        self._service, _ = start_service()
+        url = f"http://{network.host_and_port(address, port)}"
+        home.write("url", url)
+        self._stack.callback((home.path / "url").unlink, missing_ok=True)
+        self._parent.tell(ready=Started(url, token, str(home.path / "token")))
+        while True:
+            ended = _first_to_end(self._service, ray)
+            if ended is ray:
+                raise UnavailableError(f"Ray's head has ended, and the cluster with it.{self._last_words()}")
+            _say("The service has crashed. Starting it again.")
+            self._service, _ = start_service()
+
+    def join(self, url: str) -> NoReturn:
+        if not self._settings.token:
+            raise InvalidError('Set GPUMUSTER_TOKEN to the token of the cluster. "gpumuster serve" prints the line.')
+        client = Client(url, self._settings.token)
+        ray = self._join_once(client)
+        self._parent.tell(ready=Started(client.url, client.token))
+        while True:
+            _first_to_end(ray)
+            _say("Lost the cluster. This machine joins again as soon as it answers.")
+            while True:
+                _end_descendants()
+                with suppress(UnavailableError):
+                    ray = self._join_once(client)
+                    break
+                time.sleep(2)
+            _say("Joined again.")
+
+    def _join_once(self, client: Client) -> subprocess.Popen[bytes]:
+        cluster = client.get(ClusterInfo, "/v1/cluster")
+        if cluster.ray_address is None:
+            raise StateError(f'{client.url} uses a Ray cluster that it did not start. Add machines with "ray start".')
+        if differing := {name: theirs for name, theirs in cluster.versions.items() if versions().get(name) != theirs}:
+            facts = (f"{name} {theirs} there and {versions().get(name)} here" for name, theirs in differing.items())
+            raise VersionError(f"Every node needs the same versions, but the cluster has {', '.join(facts)}.")
+        if "host" in self._settings.model_fields_set:
+            address = launch.own_address(self._settings.host)
+        else:
+            address = network.address_towards(urlsplit(f"//{cluster.ray_address}").hostname or "")
+
+        def present() -> dict[int, str]:
+            return {node.id: node.host for node in client.get(Topology, "/v1/topology").nodes if node.alive}
+
+        before = present()
+        ray, _ = self._start_ray(address, client.token, cluster.ray_address, set(before.values()))
+        self._parent.tell(progress="Finding the GPUs")
+        deadline = time.monotonic() + self._settings.start_timeout
+        while len(present().keys() - before.keys()) < (len(self._settings.simulated_nodes) or 1):
+            if time.monotonic() > deadline or ray.poll() is not None:
+                raise UnavailableError(f"Ray has started, but the service cannot reach this machine at {address}.")
+            time.sleep(0.2)
+        return ray
+
+    def _start_ray(
+        self, address: str, token: str, head: str | None = None, hosts_in_use: set[str] | None = None
+    ) -> tuple[subprocess.Popen[bytes], str]:
+        self._parent.tell(progress="Starting Ray")
+        simulated = launch.simulated_hosts(self._settings.simulated_nodes, hosts_in_use or set())
+        orders = launch.RayOrders(address, self._folder, head, simulated, os.environ.get("HOME", str(Path.home())))
+        env = launch.embedded_variables(os.environ, orders, token)
+        return self._start("gpumuster_service.ray_side.embedded", "Ray", orders, env, [])
+
+    def _start(
+        self, module: str, what: str, orders: object, env: dict[str, str], descriptors: list[int]
+    ) -> tuple[subprocess.Popen[bytes], Any]:
+        child = processes.Child(module, orders, log=self._log, env=env, pass_fds=descriptors)
+        try:
+            return child.process, child.await_ready(what, self._settings.start_timeout)
+        except UnavailableError as error:
+            raise UnavailableError(f"{error}{self._last_words()}") from None
+
+    def _stop_service(self) -> None:
+        """Give it time to release the groups, whose ranks may be on other machines."""
+        if self._service:
+            self._service.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._service.wait(self._settings.grace)
+
+    def _last_words(self) -> str:
+        lines = (self._folder / "gpumuster.log").read_text(errors="replace").splitlines()[-15:]
+        return "".join(f"\n  {line}" for line in lines)
+
+
+def main() -> None:
+    parent = processes.Parent()
+    orders = codec.decode(Orders, parent.orders)
+    processes.adopt_orphans()
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop)
+    threading.Thread(target=_stop_with, args=(parent,), daemon=True).start()
+    temporary = tempfile.gettempdir()
+    folder = Path(
+        tempfile.mkdtemp(prefix="gm-", dir=temporary if len(temporary) <= _LONGEST_TEMPORARY_FOLDER else "/tmp")
+    )
+    try:
+        with ExitStack() as stack:
+            supervisor = Supervisor(parent, orders, folder, stack)
+            if orders.join:
+                supervisor.join(orders.join)
+            supervisor.serve()
+    except Error as error:
+        if not parent.tell(error=error.to_problem()):
+            _say(str(error))
+        sys.exit(1)
+    finally:
+        _ignore_signals()
+        _end_descendants()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _listen(settings: Settings, address: str) -> socket.socket:
+    try:
+        return network.listen(settings.host if settings.host in launch.EVERYWHERE else address, settings.port)
+    except OSError as error:
+        where = network.host_and_port(settings.host, settings.port)
+        raise StateError(f"Cannot listen on {where}: {os.strerror(error.errno or 0)}. Choose another --port.") from None
+
+
+@contextmanager
+def _locked(home: StateDir) -> Iterator[None]:
+    try:
+        home.path.mkdir(0o700, parents=True, exist_ok=True)
+        lock = (home.path / "lock").open("w")
+    except OSError as error:
+        raise StateError(f"Cannot keep state in {home.path}: {error.strerror}. Choose another --state-dir.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StateError(f"Another server keeps its state in {home.path}. Choose another --state-dir.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+
+
+def _first_to_end(*children: subprocess.Popen[bytes] | None) -> subprocess.Popen[bytes]:
+    """Orphans that end meanwhile are collected, since this process has adopted them."""
+    ours = {child.pid: child for child in children if child}
+    while True:
+        pid, status = os.wait()
+        if pid in ours:
+            ours[pid].returncode = os.waitstatus_to_exitcode(status)
+            return ours[pid]
+
+
+def _end_descendants() -> None:
+    processes.end_all(partial(processes.descendants, psutil.Process()))
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _stop_with(parent: processes.Parent) -> None:
+    """The kernel's own notice would come when the thread that started us ends, and that may be any thread."""
+    while parent.alive:
+        time.sleep(0.2)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def _stop(*_: object) -> NoReturn:
+    _ignore_signals()
+    sys.exit(0)
+
+
+def _ignore_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
