@@ -1,0 +1,99 @@
+"""Find every GPU in a cluster, take some as a torch process group, and use them like one machine.
+
+>>> import gpumuster as gm
+>>> with gm.local(nodes=2, gpus_per_node=4) as cluster, cluster.group(gpus=8) as group:
+...     group.run(lambda: gm.here().rank)
+[0, 1, 2, 3, 4, 5, 6, 7]
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpumuster_core.errors import (
+    AuthError,
+    BadIndexError,
+    CancelledError,
+    CapacityError,
+    DeadlineError,
+    Error,
+    FileError,
+    InvalidError,
+    LimitError,
+    MismatchError,
+    NameTakenError,
+    NotFoundError,
+    RankError,
+    StateError,
+    UnavailableError,
+    VersionError,
+)
+from gpumuster_core.models import Gpu, GroupInfo, LogLine, Node, Proposal, Rank, RunInfo, Shard, Topology
+
+if TYPE_CHECKING:
+    from gpumuster._cluster import Cluster, connect, local
+    from gpumuster._group import Group
+    from gpumuster._handles import drop
+    from gpumuster._run import Run
+    from gpumuster_core.rows.tensor import ShardedTensor
+    from gpumuster_workers.here import Here, here
+
+# These are imported on first use, because torch takes seconds and the HTTP client a tenth of one.
+_LAZY = {
+    "gpumuster._cluster": ("Cluster", "connect", "local"),
+    "gpumuster._group": ("Group",),
+    "gpumuster._handles": ("drop",),
+    "gpumuster._run": ("Run",),
+    "gpumuster_core.rows.tensor": ("ShardedTensor",),
+    "gpumuster_workers.here": ("Here", "here"),
+}
+
+__all__ = [
+    "AuthError",
+    "BadIndexError",
+    "CancelledError",
+    "CapacityError",
+    "Cluster",
+    "DeadlineError",
+    "Error",
+    "FileError",
+    "Gpu",
+    "Group",
+    "GroupInfo",
+    "Here",
+    "InvalidError",
+    "LimitError",
+    "LogLine",
+    "MismatchError",
+    "NameTakenError",
+    "Node",
+    "NotFoundError",
+    "Proposal",
+    "Rank",
+    "RankError",
+    "Run",
+    "RunInfo",
+    "Shard",
+    "ShardedTensor",
+    "StateError",
+    "Topology",
+    "UnavailableError",
+    "VersionError",
+    "connect",
+    "drop",
+    "here",
+    "local",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("gpumuster")
+        for module, names in _LAZY.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(module), name))
+        raise AttributeError(f"module 'gpumuster' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""`python -m gpumuster` is the command line."""
+
+from gpumuster._cli import main
+
+main()

@@ -1,0 +1,203 @@
+"""Connecting to a cluster or starting one, and asking it for GPUs."""
+
+import atexit
+import operator
+import os
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+from gpumuster._group import Group
+from gpumuster._lease import Leases
+from gpumuster._server import Server
+from gpumuster_core import text
+from gpumuster_core.client import Client, normal_url
+from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
+from gpumuster_core.models import ClusterInfo, GroupInfo, Proposal, Topology
+from gpumuster_core.orders import Orders
+from gpumuster_core.state_dir import find_server
+
+Gpus = int | Iterable[int] | Literal["all"] | None
+
+_TTL_SECONDS = 60
+
+
+class Choice(TypedDict, total=False):
+    """The keyword arguments that say which GPUs or CPUs a group needs."""
+
+    gpus_per_rank: float | None
+    ranks: int | None
+    ranks_per_node: int | None
+    cpus_per_rank: int | None
+    model: str | None
+    min_memory: int
+    strategy: Literal["pack", "spread"]
+
+
+class Terms(Choice, total=False):
+    """The keyword arguments of `Cluster.group`."""
+
+    name: str | None
+    wait: float
+    ttl: float
+    detach: bool
+
+
+class Cluster:
+    """A connection to a cluster, from `gm.connect()` or `gm.local()`."""
+
+    def __init__(self, client: Client, server: Server | None = None) -> None:
+        self.url = client.url
+        self.token = client.token
+        self._client = client
+        self._server = server
+        self._leases = Leases(client)
+        self._owner = os.getpid()
+        atexit.register(self.close)
+
+    def topology(self) -> Topology:
+        """Every node and GPU, as they are now."""
+        return self._client.get(Topology, "/v1/topology")
+
+    def group(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Group:
+        """Take GPUs as a torch process group, and wait until it is ready.
+
+        Args:
+            gpus: A count, a list of ids, or "all". Leave it out and give `ranks` for a group without GPUs.
+            gpus_per_rank: 1 by default. Give 2 or more, or a fraction such as 0.25 for ranks that share a GPU.
+            ranks: The number of ranks, if it does not follow from the GPUs.
+            ranks_per_node: The most ranks on one node.
+            cpus_per_rank: CPUs to book for each rank. torch uses that many threads.
+            model: Only GPUs with this in the name of their model, such as "H100".
+            min_memory: Only GPUs with at least this many bytes.
+            strategy: "pack" uses the fewest nodes, and "spread" the most.
+            name: What others can find the group by.
+            wait: Seconds to spend in the queue if the GPUs are taken. 0 by default.
+            ttl: The group is released this many seconds after this process has vanished. 60 by default.
+            detach: Keep the group until somebody releases it, even after this process has ended.
+        """
+        group = self.request(gpus, **terms)
+        try:
+            return group.wait()
+        except BaseException:
+            with suppress(Error):
+                group.close()
+            raise
+
+    def request(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Group:
+        """Like `group`, but returns at once. `info()` shows the place in the queue, and `wait()` waits."""
+        headers = {"Prefer": "wait=0", "Idempotency-Key": secrets.token_hex(16)}
+        info = self._client.post(GroupInfo, "/v1/groups", _body(gpus, {"ttl": _TTL_SECONDS, **terms}), headers)
+        if info.ttl is not None:
+            self._leases.keep(info.id, info.ttl)
+        return Group(self._client, self._leases, info)
+
+    def dry_run(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Proposal:
+        """Where `group` would put the ranks now, or why it could not."""
+        return self._client.post(Proposal, "/v1/dry-run", _body(gpus, dict(terms)))
+
+    def groups(self) -> list[Group]:
+        """Everybody's groups, and the requests in the queue."""
+        return [Group(self._client, self._leases, info) for info in self._client.get(list[GroupInfo], "/v1/groups")]
+
+    def find(self, name: str) -> Group:
+        """The group with this name or id."""
+        info = self._client.get(GroupInfo, f"/v1/groups/{text.check_name(name, 'group')}")
+        return Group(self._client, self._leases, info)
+
+    def close(self) -> None:
+        """Release the groups that were made here and not detached. After `gm.local()`, end the cluster."""
+        if os.getpid() != self._owner:
+            return
+        atexit.unregister(self.close)
+        try:
+            for group in self._leases.drop_all() if self._server is None else []:
+                with suppress(Error):
+                    self._client.request("DELETE", f"/v1/groups/{group}", patient=False)
+        finally:
+            self._leases.drop_all()
+            self._client.close()
+            if self._server:
+                self._server.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Cluster holds the token and stays in its process. Send handles to tensors or objects")
+
+    def __repr__(self) -> str:
+        return f"<Cluster at {self.url}>"
+
+
+def connect(url: str | None = None, token: str | None = None) -> Cluster:
+    """Connect to a running cluster.
+
+    What is not given comes from GPUMUSTER_URL and GPUMUSTER_TOKEN, or else from this user's server on this machine.
+    """
+    url = normal_url(given) if (given := url or os.environ.get("GPUMUSTER_URL")) else None
+    token = token or os.environ.get("GPUMUSTER_TOKEN")
+    if not (url and token) and (found := find_server(url)):
+        url, token = url or found[0], token or found[1]
+    if not url:
+        raise UnavailableError(
+            'No server of yours runs on this machine. Start one with "gpumuster serve", '
+            "give the URL of another or set GPUMUSTER_URL, or use gm.local()."
+        )
+    if not token:
+        raise AuthError(f"{url} needs a token. Pass token= or set GPUMUSTER_TOKEN.")
+    client = Client(url, token)
+    client.get(ClusterInfo, "/v1/cluster")
+    return Cluster(client)
+
+
+def local(
+    nodes: int | None = None,
+    gpus_per_node: int | None = None,
+    *,
+    keep_warm: float | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Cluster:
+    """Start a private cluster on this machine's GPUs, or with `nodes` and `gpus_per_node` on simulated ones.
+
+    Simulated nodes are real Ray nodes with real ranks, which use CPU tensors and gloo. Idle GPUs keep a process
+    waiting for `keep_warm` seconds, and `progress` is told each step of the start.
+    """
+    simulate = None
+    if nodes is not None or gpus_per_node is not None:
+        simulate = f"{1 if nodes is None else nodes}x{1 if gpus_per_node is None else gpus_per_node}"
+    settings: dict[str, Any] = {
+        "host": "127.0.0.1",
+        "port": 0,
+        "token": None,
+        "ray_address": None,
+        "simulate": simulate,
+    }
+    if keep_warm is not None:
+        settings["keep_warm"] = keep_warm
+    server = Server(Orders(settings, private=True), progress)
+    return Cluster(Client(server.started.url, server.started.token), server)
+
+
+def _body(gpus: Any, terms: dict[str, Any]) -> dict[str, Any]:
+    """In JSON's types. NumPy's numbers and the GPUs of a topology are welcome."""
+
+    def plain(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else getattr(value, "id", value)
+        if isinstance(value, Iterable) and not isinstance(value, str):
+            return [plain(item) for item in value]
+        if value is None or isinstance(value, str | int | float):
+            return value
+        try:
+            return operator.index(value)
+        except TypeError:
+            raise InvalidError(f"{value!r:.80} is not a number, a name or a list of GPU ids.") from None
+
+    body = {name: plain(value) for name, value in {"gpus": gpus, **terms}.items() if value is not None}
+    if isinstance(memory := body.get("min_memory"), float) and memory.is_integer():
+        body["min_memory"] = int(memory)
+    return body | ({"wait": 10**9} if body.get("wait") == float("inf") else {})

@@ -1,0 +1,108 @@
+"""A group's collectives, started from the client."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpumuster._run import Options
+from gpumuster_core import codec
+from gpumuster_core.arrays import Spec, raw
+from gpumuster_core.client import Client
+from gpumuster_core.collectives import FROM_ROOT, ONE_RESULT, Collective, Op
+from gpumuster_core.errors import InvalidError
+from gpumuster_core.link import Link
+from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.table import Table
+from gpumuster_core.wire.frames import Frame
+
+if TYPE_CHECKING:
+    import torch
+
+    from gpumuster_core.rows.tensor import ShardedTensor
+
+    Inputs = Sequence[Any] | torch.Tensor | ShardedTensor | str
+
+
+class Collectives:
+    """`inputs` is one tensor for each rank, or a sharded tensor or its name. The inputs are never changed.
+
+    With `into`, the outputs stay on the ranks as the shards of a new tensor of that name, which is returned.
+    """
+
+    _client: Client
+    _path: str
+    _options: Options
+
+    @property
+    def _link(self) -> Link:
+        raise NotImplementedError
+
+    def all_reduce(self, inputs: Inputs, op: Op = "sum", *, into: str | None = None) -> Any:
+        """Combine the inputs element by element: "sum", "avg", "min", "max" or "product"."""
+        return self._collective("all_reduce", inputs, into, op=op)
+
+    def all_gather(self, inputs: Inputs, *, into: str | None = None) -> Any:
+        """Join the inputs along dimension 0. Their lengths may differ."""
+        return self._collective("all_gather", inputs, into)
+
+    def broadcast(self, inputs: Inputs, root: int = 0, *, into: str | None = None) -> Any:
+        """Send the root's input to every rank. That one tensor is enough as `inputs`."""
+        return self._collective("broadcast", inputs, into, root=root)
+
+    def reduce(self, inputs: Inputs, op: Op = "sum", root: int = 0, *, into: str | None = None) -> Any:
+        """Like `all_reduce`, but only the root gets the output."""
+        return self._collective("reduce", inputs, into, op=op, root=root)
+
+    def gather(self, inputs: Inputs, root: int = 0, *, into: str | None = None) -> Any:
+        """Like `all_gather`, but only the root gets the output."""
+        return self._collective("gather", inputs, into, root=root)
+
+    def scatter(self, inputs: Inputs, root: int = 0, *, into: str | None = None) -> Any:
+        """Split the root's input by rows, one part for each rank. That one tensor is enough as `inputs`."""
+        return self._collective("scatter", inputs, into, root=root)
+
+    def reduce_scatter(self, inputs: Inputs, op: Op = "sum", *, into: str | None = None) -> Any:
+        """Combine the inputs, and split the outcome by rows, one part for each rank."""
+        return self._collective("reduce_scatter", inputs, into, op=op)
+
+    def all_to_all(self, inputs: Inputs, *, into: str | None = None) -> Any:
+        """Split each input by rows. Rank i gets part i of every input, joined."""
+        return self._collective("all_to_all", inputs, into)
+
+    def barrier(self) -> None:
+        """Wait until every rank has finished what was asked of it before."""
+        self._send("barrier", [], ())
+
+    def _collective(self, kind: Collective, inputs: Any, into: str | None, **terms: object) -> Any:
+        from gpumuster_core.rows.tensor import ShardedTensor
+        from gpumuster_core.tensors import as_tensor, to_array, to_tensor
+
+        if isinstance(inputs, ShardedTensor):
+            inputs = self._name_of(inputs)
+        if isinstance(inputs, str):
+            reply = self._send(kind, inputs, (), into=into, **terms)
+        else:
+            if hasattr(inputs, "shape") and kind in FROM_ROOT:
+                inputs = [inputs]
+            if not hasattr(inputs, "__iter__") or getattr(inputs, "shape", None) == ():
+                raise InvalidError(f"{kind} needs a list with one tensor for each rank, or a sharded tensor.")
+            arrays = [to_array(as_tensor(given)) for given in inputs]
+            reply = self._send(kind, list(map(Spec.of, arrays)), list(map(raw, arrays)), into=into, **terms)
+        if into is not None:
+            return ShardedTensor(Table(self._link, codec.decode(TensorEntry, reply.json())))
+        outputs = list(map(to_tensor, map(Spec.view, codec.decode(list[Spec], reply.json()), reply.buffers)))
+        return outputs[0] if kind in ONE_RESULT else outputs
+
+    def _name_of(self, tensor: ShardedTensor) -> str:
+        table = tensor._table
+        if table.link is not self._link:
+            raise InvalidError(f"The tensor {tensor.name!r} belongs to another group, {table.link.access.name!r}.")
+        table.require_listed()
+        return tensor.name
+
+    def _send(self, kind: Collective, inputs: object, buffers: Sequence[Any], **terms: object) -> Frame:
+        if self._options.timeout is not None:
+            terms["timeout"] = self._options.timeout
+        frame = Frame.of_json({"collective": kind, "inputs": inputs, **terms}, buffers)
+        return self._client.exchange("POST", f"{self._path}/collectives", frame)

@@ -1,0 +1,153 @@
+"""A function or command that is running on every rank."""
+
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpumuster_core import codec, limits, pickling, shipping
+from gpumuster_core.client import Client
+from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, RankError
+from gpumuster_core.models import LogLine, RunInfo, RunState
+from gpumuster_core.wire.frames import Frame
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `Group.options` sets."""
+
+    timeout: float | None = None
+    retries: int = 0
+    env: Mapping[str, object] | None = None
+    working_dir: str | os.PathLike[str] | None = None
+    quiet: bool = False
+
+
+def function_request(function: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Frame:
+    if not callable(function):
+        raise InvalidError(f"Pass the function itself, not a {type(function).__name__}. For a command, use launch().")
+    name = str(getattr(function, "__name__", type(function).__name__))[:200]
+    payload = shipping.pack((function, args, kwargs), f"{name} or one of its arguments", _working_files(options))
+    return _request({"name": name, "python": shipping.PYTHON}, payload, options)
+
+
+def command_request(command: Sequence[str | os.PathLike[str] | float], options: Options) -> Frame:
+    if isinstance(command, str | bytes | os.PathLike) or not command:
+        raise InvalidError('Give the command as a list, such as ["python", "train.py"]. No shell is used.')
+    words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
+    trees = _working_files(options) or {str(Path.cwd()): shipping.script_files(words, Path.cwd())}
+    payload = shipping.pack(
+        None, "", {folder: files for folder, files in trees.items() if files or options.working_dir}
+    )
+    return _request({"command": words}, payload, options)
+
+
+def _working_files(options: Options) -> shipping.Trees:
+    if options.working_dir is None:
+        return {}
+    folder = Path(options.working_dir).expanduser().resolve()
+    return {str(folder): shipping.folder_files(folder)}
+
+
+def _request(what: dict[str, Any], payload: Frame, options: Options) -> Frame:
+    if options.working_dir is None:
+        what["client_dir"] = str(Path.cwd())
+    else:
+        what["working_dir"] = str(Path(options.working_dir).expanduser().resolve())
+    env = {name: str(value) for name, value in (options.env or {}).items()}
+    return Frame.of_json(
+        {**what, "env": env, "timeout": options.timeout, "retries": options.retries}, [payload.to_bytes()]
+    )
+
+
+class Run:
+    """From `group.submit`. While `result` waits, it prints what the ranks print."""
+
+    def __init__(self, client: Client, group_path: str, *, quiet: bool) -> None:
+        self.id = f"r-{secrets.token_hex(6)}"
+        self._client = client
+        self._runs = f"{group_path}/runs"
+        self._quiet = quiet
+        self._shown = 0
+        self._info: RunInfo | None = None
+        self._values: Sequence[Any] = ()
+        self._results: list[Any] | None = None
+        self._lock = threading.Lock()
+
+    def _start(self, request: Frame, wait: float) -> None:
+        frame = Frame.of_json({**request.json(), "id": self.id}, request.buffers)
+        query = {"wait": wait, "after": 0} if wait else {}
+        self._take_in(self._client.exchange("POST", self._runs, frame, **query))
+
+    @property
+    def status(self) -> RunState:
+        """queued, running, succeeded, failed or cancelled."""
+        return self.info().state
+
+    def info(self) -> RunInfo:
+        if self._info and self._info.done:
+            return self._info
+        return self._client.get(RunInfo, f"{self._runs}/{self.id}")
+
+    def done(self) -> bool:
+        return self.info().done
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        """Each rank's return value or exit code. If `timeout` passes first, the run goes on."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not (self._info and self._info.done):
+            wait = limits.POLL_SECONDS if deadline is None else max(0, deadline - time.monotonic())
+            with self._lock:
+                if not (self._info and self._info.done):
+                    query = {"wait": min(wait, limits.POLL_SECONDS), "after": self._shown}
+                    self._take_in(self._client.exchange("GET", f"{self._runs}/{self.id}", None, **query))
+            if not wait and not (self._info and self._info.done):
+                raise DeadlineError(f"The run has not ended after {timeout:g} s. It goes on until you cancel it.")
+        self._show(self._info.lines)
+        codes = self._info.exit_codes
+        if self._info.error:
+            error = Error.from_problem(self._info.error)
+            if not (codes and isinstance(error, RankError) and codes[error.rank] is not None):
+                raise error
+        if self._results is None:
+            self._results = list(codes) if codes else [_unpack(value) for value in self._values]
+            self._values = ()
+        return self._results
+
+    def cancel(self) -> bool:
+        """Stop the run. False if it had ended already. The group stays usable."""
+        return self._client.post(RunInfo, f"{self._runs}/{self.id}/cancel").state == "cancelled"
+
+    def logs(self) -> str:
+        """What the ranks have printed in this run so far, each line with its rank in front."""
+        return "".join(f"{line}\n" for line in self._client.get(list[LogLine], f"{self._runs}/{self.id}/logs"))
+
+    def _take_in(self, frame: Frame) -> None:
+        self._values, self._info = frame.buffers, codec.decode(RunInfo, frame.json())
+        self._show(self._info.lines)
+
+    def _show(self, lines: Sequence[LogLine]) -> None:
+        for line in lines:
+            if line.number > self._shown:
+                self._shown = line.number
+                if not self._quiet:
+                    with suppress(UnicodeError):
+                        print(line, file=sys.stdout if line.stream == "stdout" else sys.stderr, flush=True)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+
+def _unpack(value: Any) -> Any:
+    try:
+        return pickling.load(Frame.from_bytes(value))
+    except LimitError:
+        raise
+    except Exception as error:
+        raise InvalidError(f"The run succeeded, but its result cannot be unpickled here: {error!r}") from error

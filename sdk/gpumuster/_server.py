@@ -1,0 +1,39 @@
+"""Starts the supervisor, the process below which Ray and the service run."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from gpumuster_core import codec
+from gpumuster_core.errors import StateError
+from gpumuster_core.orders import Orders, Started
+from gpumuster_core.processes import Child
+from gpumuster_core.settings import Settings
+
+
+class Server:
+    """It also ends when this process does, however that happens."""
+
+    def __init__(self, orders: Orders, progress: Callable[[str], None] = lambda _: None) -> None:
+        if sys.platform != "linux":
+            raise StateError("The nodes of a cluster run Linux. From here, use gm.connect() with one that runs there.")
+        settings = Settings.read(**orders.settings)
+        self._owner = os.getpid()
+        child = Child("gpumuster_service", orders)
+        self._process = child.process
+        try:
+            # It has deadlines of its own for Ray and for the service.
+            ready = child.await_ready("gpumuster", 3 * settings.start_timeout + 30, progress)
+        except BaseException:
+            self.stop()
+            raise
+        self.started = codec.decode(Started, ready)
+
+    def wait(self) -> int:
+        return self._process.wait()
+
+    def stop(self) -> None:
+        """Returns when all of its processes are gone."""
+        if os.getpid() == self._owner:
+            self._process.terminate()
+            self._process.wait()

@@ -1,0 +1,63 @@
+"""Making and finding a group's sharded tensors from the client."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpumuster_core import names
+from gpumuster_core.arrays import Spec, dtype_name
+from gpumuster_core.errors import InvalidError
+from gpumuster_core.link import Link
+from gpumuster_core.rows import create
+from gpumuster_core.rows.table import Table
+
+if TYPE_CHECKING:
+    import torch
+
+    from gpumuster_core.rows.tensor import ShardedTensor
+
+
+class Tensors:
+    """New tensors are split evenly by rows, as `torch.tensor_split` would."""
+
+    @property
+    def _link(self) -> Link:
+        raise NotImplementedError
+
+    def put(self, name: str, tensor: Any) -> ShardedTensor:
+        """Copy a tensor or an array to the ranks."""
+        from gpumuster_core.tensors import as_tensor, to_array
+
+        values = as_tensor(tensor)
+        spec = Spec(tuple(values.shape), dtype_name(values.dtype))
+        return _handle(create.put(self._link, name, spec, lambda start, stop: to_array(values[start:stop])))
+
+    def zeros(self, name: str, shape: Sequence[int] | int, dtype: torch.dtype | str = "float32") -> ShardedTensor:
+        """A tensor of zeros, which never exists in one place."""
+        try:
+            lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        except TypeError:
+            raise InvalidError(f"The shape must be integers, but is {shape!r:.80}.") from None
+        return _handle(create.zeros(self._link, name, Spec(lengths, dtype_name(dtype))))
+
+    def load(self, name: str, path: str | os.PathLike[str], key: str | None = None) -> ShardedTensor:
+        """Load a safetensors or .npy file. Each node reads its own rows. `key` chooses among a file's tensors."""
+        return _handle(create.load(self._link, name, str(Path(path).expanduser().absolute()), key))
+
+    def tensor(self, name: str) -> ShardedTensor:
+        """The tensor with this name."""
+        return _handle(Table(self._link, names.look_up(self._link, names.TensorEntry, name)))
+
+    def tensors(self) -> dict[str, ShardedTensor]:
+        """All of the group's tensors, by name."""
+        return {entry.name: _handle(Table(self._link, entry)) for entry in names.listing(self._link, names.TensorEntry)}
+
+
+def _handle(table: Table) -> ShardedTensor:
+    from gpumuster_core.rows.tensor import ShardedTensor
+
+    return ShardedTensor(table)
