@@ -6,7 +6,7 @@ from itertools import count
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpumuster_core.errors import CapacityError
 from gpumuster_service.scheduler.demand import WHOLE, Demand, demand
@@ -135,10 +135,21 @@ class Scheduling(RuleBasedStateMachine):
             self.requests[name] = request
         self.advance()
 
-    @rule(gpus=st.lists(st.integers(0, 8), min_size=2, max_size=4))
-    def request_single_gpus_by_id(self, gpus):
-        for gpu in gpus:
-            self.request({"gpus": [gpu]}, {}, FOREVER, None)
+    # Single requests seldom meet in these ways by chance.
+    @rule(node=node_ids)
+    def request_each_gpu_of_a_node_by_id(self, node):
+        for gpu in NODES[node].gpus:
+            self.request({"gpus": [gpu.id]}, {}, 0, 4)
+
+    @rule(counts=st.lists(st.integers(1, 5), min_size=2, max_size=3), each=st.sampled_from([0.25, 2]))
+    def request_quarters_or_pairs(self, counts, each):
+        for ranks in counts:
+            self.request({"ranks": ranks, "gpus_per_rank": each}, {}, 0, 9)
+
+    @rule()
+    def request_everything_briefly_and_then_one_gpu(self):
+        self.request({"gpus": 9}, {}, 2, None)
+        self.request({"gpus": 1}, {}, FOREVER, None)
 
     @precondition(lambda self: self.requests)
     @rule(data=st.data())
@@ -150,17 +161,18 @@ class Scheduling(RuleBasedStateMachine):
         del self.requests[name]
         self.advance()
 
-    @precondition(lambda self: self.requests)
-    @rule(data=st.data())
-    def renew(self, data):
-        name = data.draw(st.sampled_from(list(self.requests)))
-        self.ledger.renew(name, self.now)
-        self.requests[name].renewed = self.now
-
-    @rule(seconds=st.integers(1, 5))
-    def time_passes(self, seconds):
+    @rule(seconds=st.integers(1, 5), renewing=st.integers(0, 3))
+    def time_passes_and_some_clients_renew(self, seconds, renewing):
         self.now += seconds
+        for name in list(self.requests)[:renewing]:
+            self.ledger.renew(name, self.now)
+            self.requests[name].renewed = self.now
         self.advance()
+
+    @initialize(held=st.lists(st.integers(0, 2), min_size=len(NODES), max_size=len(NODES)))
+    def other_jobs_were_there_first(self, held):
+        for node, gpus in enumerate(held):
+            self.other_jobs_take_or_return(node, gpus, 0, 0)
 
     @rule(node=node_ids, gpus=st.integers(0, 3), known=st.integers(0, 2), cpus=st.integers(0, 4))
     def other_jobs_take_or_return(self, node, gpus, known, cpus):
@@ -199,7 +211,9 @@ class Scheduling(RuleBasedStateMachine):
     def nothing_leaks(self):
         books = {name: booking.ranks for name, booking in self.ledger.bookings.items()}
         assert books == {name: request.ranks for name, request in self.requests.items()}
+        units, _ = self.ours()
         for gpu in self.ledger.topology().gpus:
+            assert gpu.free <= round(1 - units[gpu.id] / WHOLE, 4)
             holders = [name for name, held in self.running().items() if any(gpu.id in r.gpus for r in held.ranks)]
             assert list(gpu.groups) == holders
 
