@@ -16,6 +16,7 @@ from unit.made_up import cluster, repeatable
 
 NODES = cluster(4, 2, 3, cpus=4, links=[{0, 2}, {1, 3}], large={3, 4, 5})
 FOREVER = 10**9
+EACH_RANK = [{"gpus_per_rank": 0.25}, {"gpus_per_rank": 2}, {"cpus_per_rank": 2}]
 
 node_ids = st.integers(0, len(NODES) - 1)
 choices = st.one_of(
@@ -141,10 +142,10 @@ class Scheduling(RuleBasedStateMachine):
         for gpu in NODES[node].gpus:
             self.request({"gpus": [gpu.id]}, {}, 0, 4)
 
-    @rule(counts=st.lists(st.integers(1, 5), min_size=2, max_size=3), each=st.sampled_from([0.25, 2]))
-    def request_quarters_or_pairs(self, counts, each):
+    @rule(counts=st.lists(st.integers(1, 5), min_size=2, max_size=3), each=st.sampled_from(EACH_RANK))
+    def request_several_of_a_kind(self, counts, each):
         for ranks in counts:
-            self.request({"ranks": ranks, "gpus_per_rank": each}, {}, 0, 9)
+            self.request({"ranks": ranks}, each, 0, 9)
 
     @rule()
     def request_everything_briefly_and_then_one_gpu(self):
@@ -247,4 +248,4 @@ class Scheduling(RuleBasedStateMachine):
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(repeatable, max_examples=120, stateful_step_count=30)
+TestScheduling.settings = settings(repeatable, max_examples=160, stateful_step_count=30)
