@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN = .venv/bin
+READY = .venv/ready
+
+.PHONY: demo test test-slow test-gpu lint bench model
+
+demo: $(READY)
+	@$(BIN)/gpumuster demo
+
+test: $(READY) model
+	$(BIN)/pytest tests/unit tests/cluster
+
+# Each of these starts clusters of its own.
+test-slow: $(READY)
+	$(BIN)/pytest tests/slow
+
+test-gpu: $(READY)
+	$(BIN)/pytest tests/gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks
+
+# A real embedding table, 90 MB. Without it, the one test that reads it is skipped.
+model: .venv/model
+.venv/model: | $(READY)
+	-$(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 model.safetensors && touch $@
+
+$(READY): pyproject.toml constraints.txt
+	@echo "Installing into .venv. The first time takes a few minutes."
+	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[dev]"
+	@touch $@

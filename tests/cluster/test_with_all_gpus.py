@@ -1,0 +1,67 @@
+"""The examples, which need the cluster to themselves."""
+
+import json
+import shutil
+import sys
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+from safetensors import safe_open
+from support.programs import EXAMPLES, output_of, pointing_at
+from support.values import bits, counting
+from support.waiting import require
+
+ROWS = counting(80, 5)[[0, 20, 30, 45, 75]].tolist()
+
+
+@pytest.fixture
+def example(empty_cluster):
+    def run(name):
+        env = pointing_at(empty_cluster, HF_HUB_OFFLINE="1")
+        lines = output_of("bash" if name.endswith(".sh") else sys.executable, EXAMPLES / name, env=env).splitlines()
+        assert empty_cluster.groups() == []
+        return lines
+
+    return run
+
+
+def test_discover(example):
+    assert example("discover.py") == [
+        "node 0 has GPUs [0, 1, 2, 3]",
+        "node 1 has GPUs [4, 5, 6, 7]",
+        "all_reduce: tensor([10])",
+        "all_gather: tensor([1, 2, 2, 3, 3, 3])",
+        "GPUs 1, 2 and 6 add up to [9, 9, 9]",
+    ]
+
+
+def test_two_gpus_a_rank(example):
+    assert example("two_gpus_a_rank.py") == [f"rank {r}: GPUs {[2 * r, 2 * r + 1]}, local world size 2" for r in range(4)]
+
+
+def test_gather_rows(example):
+    from_rank, about, rows = example("gather_rows.py")
+    assert from_rank == "[rank 0] first column: [0, 100, 150, 225, 375]"
+    assert "(80, 5)" in about
+    assert json.loads(rows) == ROWS
+
+
+def test_curl(example):
+    require(shutil.which("curl"), "curl")
+    topology, group, reduced, _, gathered = map(json.loads, filter(None, example("rest.sh")))
+    assert (len(topology["nodes"]), group["world_size"], reduced["result"]["data"]) == (2, 8, [36])
+    assert gathered["data"] == ROWS
+
+
+def test_a_real_embedding_table_equals_its_file_bit_for_bit(example, empty_cluster):
+    path = try_to_load_from_cache("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    require(isinstance(path, str), 'the model that "make model" downloads')
+    about, *findings = example("embedding_lookup.py")
+    assert "(30522, 384)" in about
+    assert "on 2 nodes" in about
+    assert findings[0] == "king is nearest to queen"
+    assert findings[2:] == ["banana is nearest to mango", "mango is nearest to banana", "same as in the file: True"]
+    key = "embeddings.word_embeddings.weight"
+    table = empty_cluster.group(gpus=2, strategy="spread").load("words", path, key)
+    with safe_open(path, "pt") as file:
+        assert bits(table[:]) == bits(file.get_tensor(key))

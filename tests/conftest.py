@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def apart_from_the_users_own_servers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("GPUMUSTER_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
