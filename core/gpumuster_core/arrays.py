@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,16 +14,20 @@ Array = NDArray[Any]
 
 # torch and NumPy agree on all of these names.
 _NATIVE = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+# NumPy lacks these, so they are integers of the same size in a field with the real name. ml_dtypes has them, but
+# importing it takes over a second in every process.
+DISGUISES = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(name) for name in _NATIVE.split()},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")},
+    **{name: np.dtype([(name, integer)]) for name, integer in DISGUISES.items()},
 }
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def dtype_name(dtype: object) -> str:
     """The name of a torch dtype, a NumPy dtype or a name, if it is one that gpumuster can hold."""
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
-        dtype = np.dtype(dtype).name
+        dtype = _NAMES.get(np.dtype(dtype)) or np.dtype(dtype).name
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise InvalidError(f"The dtype {name:.80} is not supported. Use one of {text.some(DTYPES, len(DTYPES))}.")

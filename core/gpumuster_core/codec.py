@@ -1,17 +1,25 @@
 """Dataclasses to JSON and back."""
 
+import json
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 T = TypeVar("T")
 
 
 def encode(value: object) -> bytes:
     """Any mixture of dataclasses, containers and scalars as JSON."""
-    return to_json(value)
+    try:
+        return to_json(value)
+    except PydanticSerializationError:
+        # It cannot write the surrogates of a file name that is not UTF-8.
+        return json.dumps(
+            value, default=lambda item: vars(item) if is_dataclass(item) else to_jsonable_python(item)
+        ).encode()
 
 
 def decode(kind: type[T], value: object) -> T:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpumuster_core import limits
-from gpumuster_core.arrays import DTYPES, Array, Spec, dtype_name, is_floating
+from gpumuster_core.arrays import DISGUISES, Array, Spec, dtype_name, is_floating
 from gpumuster_core.errors import InvalidError, LimitError, MismatchError
 
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -26,8 +26,7 @@ def array_to_json(array: Array) -> dict[str, Any]:
     if "complex" in name:
         values = np.stack([array.real, array.imag], -1)
     if is_floating(name):
-        with np.errstate(invalid="ignore"):
-            numbers = values = values.astype(np.float64)
+        numbers = values = _cast(values, "float64")
         if not np.isfinite(numbers).all():
             values = numbers.astype(object)
             for word, special in _SPECIAL.items():
@@ -86,6 +85,15 @@ def to_json(value: Any) -> Any:
     raise InvalidError(f"A {type(value).__name__} has no JSON form. Return plain values or tensors, or use the SDK.")
 
 
+def _cast(array: Array, dtype: str) -> Array:
+    if dtype in DISGUISES or array.dtype.names:
+        from gpumuster_core.tensors import TORCH_DTYPES, as_tensor, to_array
+
+        return to_array(as_tensor(array).to(TORCH_DTYPES[dtype]))
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
 def _flatten(value: Any, what: str) -> tuple[tuple[int, ...], list[Any]]:
     shape: list[int] = []
     items = [value]
@@ -112,14 +120,12 @@ def _number(item: Any, what: str) -> float:
 def _convert(items: list[Any], dtype: str, what: str) -> Array:
     """Refuses a number that the dtype cannot hold, apart from rounding."""
     if is_floating(dtype):
-        part = np.zeros(0, DTYPES[dtype]).real.dtype
         try:
             exact = np.array(items, np.float64)
         except OverflowError:
             raise InvalidError(f"{what} holds a number that is too large for {dtype}.") from None
-        with np.errstate(all="ignore"):
-            array = exact.astype(part)
-            misfits = exact[np.isfinite(exact) & ~np.isfinite(array)].tolist()
+        array = _cast(exact, {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype))
+        misfits = exact[np.isfinite(exact) & ~np.isfinite(_cast(array, "float64"))].tolist()
     else:
         least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         misfits = [item for item in items if not least <= item <= most or item % 1]

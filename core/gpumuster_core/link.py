@@ -1,6 +1,7 @@
 """One process's connections to the node servers and ranks of one group."""
 
 import os
+import select
 import socket
 import sys
 import weakref
@@ -105,7 +106,8 @@ class Link:
 
     @contextmanager
     def talking_to(self, peer: Peer, timeout: float | None = limits.SILENCE_SECONDS) -> Iterator[Connection]:
-        connection = self.take(peer)
+        while _is_stale(connection := self.take(peer)):
+            connection.close()
         try:
             connection.stream.settimeout(timeout)
             with self.blaming(peer):
@@ -198,6 +200,15 @@ def _dial_local(endpoint: Endpoint) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+def _is_stale(connection: Connection) -> bool:
+    """An idle connection has nothing to read, unless its peer has hung up, as a rank does when it is replaced."""
+    if not isinstance(connection.stream, socket.socket) or not hasattr(select, "poll"):
+        return False
+    poll = select.poll()
+    poll.register(connection.stream, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _close_all(idle: dict[Peer, list[Connection]]) -> None:

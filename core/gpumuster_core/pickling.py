@@ -1,9 +1,11 @@
 """Pickles for users' values: functions and classes travel by value if they must, and tensors as raw buffers."""
 
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -18,6 +20,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if self.notice:
             self.notice(value)
+        if type(value) is CodeType:
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name, which tracebacks need.
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor:
             return _reduce_tensor(value)

@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import importlib
+import linecache
 import os
 import pickle
 import sys
@@ -43,6 +44,7 @@ def require_same_python(client: str | None) -> None:
 def pack(value: object, what: str, trees: Trees | None = None) -> Frame:
     """Pickle a value together with the user's modules that it refers to, and those that they import."""
     modules: set[str] = set()
+    sources: dict[str, list[str]] = {}
 
     def notice(item: object) -> None:
         if isinstance(item, ModuleType):
@@ -51,10 +53,11 @@ def pack(value: object, what: str, trees: Trees | None = None) -> Frame:
             modules.add(str(item.__module__))
         elif isinstance(item, CodeType):
             modules.update(_imports(item, ""))
+            sources[item.co_filename] = linecache.getlines(item.co_filename)
 
     frame = pickling.dump(value, what, notice)
     trees = _merge(_follow(modules, sys.path), trees or {})
-    return frame._replace(body=pickle.dumps((trees, frame.body), 5))
+    return frame._replace(body=pickle.dumps((trees, sources, frame.body), 5))
 
 
 def script_files(arguments: Iterable[str], folder: Path) -> Files:
@@ -104,7 +107,9 @@ class Unpacker:
         self._folders: dict[str, Path] = {}
 
     def unpack(self, frame: Frame) -> Any:
-        trees, body = pickle.loads(frame.body)
+        trees, sources, body = pickle.loads(frame.body)
+        for name, lines in sources.items():  # So that tracebacks show the lines of scripts and notebook cells.
+            linecache.cache[name] = (0, None, lines, name)
         for root, files in trees.items():
             self._install(root, files)
         return pickling.load(frame._replace(body=body))

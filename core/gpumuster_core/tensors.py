@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpumuster_core.arrays import DTYPES, Array, dtype_name
+from gpumuster_core.arrays import DISGUISES, DTYPES, Array, dtype_name
 from gpumuster_core.errors import InvalidError
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 
-# torch exchanges these with NumPy only under the name of an integer type of the same size.
-_DISGUISES = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
-_DISGUISED = {DTYPES[name]: (DTYPES[integer], TORCH_DTYPES[name]) for name, integer in _DISGUISES.items()}
+_DISGUISED = {DTYPES[name]: (DTYPES[integer], TORCH_DTYPES[name]) for name, integer in DISGUISES.items()}
 
 
 def as_tensor(value: Any) -> torch.Tensor:
@@ -20,6 +18,7 @@ def as_tensor(value: Any) -> torch.Tensor:
     try:
         if isinstance(value, np.ndarray | np.generic):
             native = DTYPES[dtype_name(value.dtype)]
+            value = np.asarray(value).view(native) if native.names else value
             value = to_tensor(np.require(value, native, ["C", "W", "A", "E"]))
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -33,8 +32,8 @@ def as_tensor(value: Any) -> torch.Tensor:
 def to_array(tensor: torch.Tensor) -> Array:
     """The values of a tensor in host memory, without a copy if they are there already."""
     name = dtype_name(tensor.dtype)
-    if name in _DISGUISES:
-        disguised = tensor.detach().resolve_neg().view(TORCH_DTYPES[_DISGUISES[name]])
+    if name in DISGUISES:
+        disguised = tensor.detach().resolve_neg().view(TORCH_DTYPES[DISGUISES[name]])
         return disguised.numpy(force=True).view(DTYPES[name])
     return tensor.numpy(force=True)
 

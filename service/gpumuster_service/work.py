@@ -59,7 +59,7 @@ class _Unopened:
 
 def function_payload(pickled: bytes, args: list[Any], kwargs: dict[str, Any]) -> bytes:
     """What `shipping.pack` would make of a call."""
-    return Frame(Kind.PICKLE, pickle.dumps(({}, pickle.dumps((_Unopened(pickled), args, kwargs))))).to_bytes()
+    return Frame(Kind.PICKLE, pickle.dumps(({}, {}, pickle.dumps((_Unopened(pickled), args, kwargs))))).to_bytes()
 
 
 async def run_collective(

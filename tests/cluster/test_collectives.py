@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support.values import DTYPES, bits, counting, random_bits
 
 import gpumuster as gm
+from support.values import DTYPES, bits, counting, random_bits
 
 REDUCE = {"sum": np.sum, "avg": np.mean, "min": np.min, "max": np.max, "product": np.prod}
 

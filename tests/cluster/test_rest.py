@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support.values import bits, counting, random_bits
 
 import gpumuster as gm
+from support.values import bits, counting, random_bits
 
 GROUP = "/v1/groups/shared"
 
@@ -26,7 +26,11 @@ def refusal(response, status):
 def test_the_topology_numbers_gpus_node_by_node(http):
     nodes = http.get("/v1/topology").json()["nodes"]
     assert [[gpu["id"] for gpu in node["gpus"]] for node in nodes] == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert {key: nodes[1]["gpus"][1][key] for key in ("node", "index", "simulated")} == {"node": 1, "index": 1, "simulated": True}
+    assert {key: nodes[1]["gpus"][1][key] for key in ("node", "index", "simulated")} == {
+        "node": 1,
+        "index": 1,
+        "simulated": True,
+    }
     assert len({gpu["uuid"] for node in nodes for gpu in node["gpus"]}) == 8
 
 
@@ -167,7 +171,9 @@ def test_bad_tensor_requests_say_why_and_change_nothing(group, http):
 
 
 def test_a_pickled_function_runs_with_json_arguments(group, http):
-    function = base64.b64encode(cloudpickle.dumps(lambda x, by: {"y": torch.tensor([x * by + gm.here().rank])})).decode()
+    function = base64.b64encode(
+        cloudpickle.dumps(lambda x, by: {"y": torch.tensor([x * by + gm.here().rank])})
+    ).decode()
     body = {"function": function, "args": [3], "kwargs": {"by": 10}}
     run = http.post(f"{GROUP}/runs", json=body, params={"wait": 60}).json()
     assert [result["y"]["data"] for result in run["results"]] == [[30], [31], [32], [33]]

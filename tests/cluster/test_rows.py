@@ -9,10 +9,10 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from support.programs import output_of, pointing_at, script
-from support.values import DTYPES, bits, counting, random_bits
 
 import gpumuster as gm
+from support.programs import output_of, pointing_at, script
+from support.values import DTYPES, bits, counting, random_bits
 
 
 def stitched(group, whole, lengths, name="table"):
@@ -22,7 +22,12 @@ def stitched(group, whole, lengths, name="table"):
 def test_uneven_shards_look_like_one_tensor_to_every_reader(group):
     whole = counting(10, 2)
     table = stitched(group, whole, [3, 3, 3, 1])
-    assert [(shard.node, shard.start, shard.stop) for shard in table.shards] == [(0, 0, 3), (0, 3, 6), (1, 6, 9), (1, 9, 10)]
+    assert [(shard.node, shard.start, shard.stop) for shard in table.shards] == [
+        (0, 0, 3),
+        (0, 3, 6),
+        (1, 6, 9),
+        (1, 9, 10),
+    ]
 
     def read():
         seen = gm.here().tensor("table")

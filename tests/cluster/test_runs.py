@@ -10,12 +10,12 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support.programs import output_of, pointing_at, script, start_python
-from support.values import counting
-from support.waiting import eventually, is_running
 
 import gpumuster as gm
 from gpumuster_core import limits, shipping
+from support.programs import output_of, pointing_at, script, start_python
+from support.values import counting
+from support.waiting import eventually, is_running
 
 
 def add_up_ranks():
@@ -114,7 +114,10 @@ def test_runs_queue_in_order_and_can_be_cancelled(group):
 
 def test_concurrent_callers_reach_all_ranks_in_one_order(group):
     results = {}
-    threads = [threading.Thread(target=lambda n=n: results.update({n: group.all_reduce([counting(n)] * 4)})) for n in range(1, 9)]
+    threads = [
+        threading.Thread(target=lambda n=n: results.update({n: group.all_reduce([counting(n)] * 4)}))
+        for n in range(1, 9)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support.programs import pointing_at, script, start_python
-from support.waiting import eventually, is_running
 
 import gpumuster as gm
+from support.programs import pointing_at, script, start_python
+from support.waiting import eventually, is_running
 
 
 def ray_gpu():

@@ -7,6 +7,7 @@ import sys
 import pytest
 from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
+
 from support.programs import EXAMPLES, output_of, pointing_at
 from support.values import bits, counting
 from support.waiting import require
@@ -36,7 +37,9 @@ def test_discover(example):
 
 
 def test_two_gpus_a_rank(example):
-    assert example("two_gpus_a_rank.py") == [f"rank {r}: GPUs {[2 * r, 2 * r + 1]}, local world size 2" for r in range(4)]
+    assert example("two_gpus_a_rank.py") == [
+        f"rank {r}: GPUs {[2 * r, 2 * r + 1]}, local world size 2" for r in range(4)
+    ]
 
 
 def test_gather_rows(example):

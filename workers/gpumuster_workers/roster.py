@@ -21,6 +21,9 @@ from gpumuster_workers.output import Line, Pipe
 RANK_VARIABLE = "GPUMUSTER_RANK_SOCKET"
 """Inherited by all that a rank starts, which is how its orphans are known after it has died."""
 
+# torch says this about each connection to its store, wherever addresses have no names. Nothing needs them.
+_NOISE = "[c10d] The hostname of the client socket cannot be retrieved"
+
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("Q52xi")  # mask, ids, exit status
 
@@ -102,7 +105,7 @@ class Roster:
         dead = {rank: member.exit_code() for rank, member in members.items() if not processes.is_living(member.process)}
         lines, self._last_words = self._last_words, []
         lines += [line for member in members.values() for pipe in member.pipes for line in pipe.take(flush=flush)]
-        return News(lines, dead)
+        return News([line for line in lines if _NOISE not in line.text], dead)
 
     def end(self, ranks: list[int] | None = None) -> None:
         """End ranks, by default all, and everything that they started. Returns when those are gone."""

@@ -7,7 +7,7 @@ from types import EllipsisType
 
 import numpy as np
 
-from gpumuster_core.arrays import Array
+from gpumuster_core.arrays import DTYPES, Array
 from gpumuster_core.errors import InvalidError, NotFoundError
 from gpumuster_core.memory import Budget
 from gpumuster_core.names import TensorEntry
@@ -134,6 +134,16 @@ class Store:
 
 def _add(target: Array, rows: Array, values: Array) -> None:
     """`np.add.at`, several times faster: each round adds to every row once, in the order given."""
+    if target.dtype == DTYPES["bfloat16"]:  # It is the upper half of a float32.
+        unique, places = np.unique(rows, return_inverse=True)
+        sums, terms = (
+            (part.view(np.uint16).astype(np.uint32) << 16).view(np.float32) for part in (target[unique], values)
+        )
+        _add(sums, places, terms)
+        exact = sums.view(np.uint32)
+        rounded = np.where(np.isnan(sums), 0x7FC0, (exact + 0x7FFF + (exact >> 16 & 1)) >> 16)  # Ties go to even.
+        target.view(np.uint16)[unique] = rounded
+        return
     left = np.arange(len(rows))
     with np.errstate(all="ignore"):
         while len(left):

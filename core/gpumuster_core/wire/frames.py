@@ -45,8 +45,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def of_error(cls, error: Error) -> "Frame":
-        # Unlike the codec, this can write the surrogates of a file name that is not UTF-8.
-        return cls(Kind.ERROR, json.dumps(error.to_problem(), default=str).encode())
+        return cls(Kind.ERROR, codec.encode(error.to_problem()))
 
     def json(self) -> Any:
         """The body as JSON. An error frame raises its error."""

@@ -6,7 +6,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from gpumuster_core import codec
-from gpumuster_core.arrays import Array, Spec, raw
+from gpumuster_core.arrays import Array, Spec, dtype_name, raw
 from gpumuster_core.collectives import ONE_RESULT
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.json_values import array_from_json, array_to_json
@@ -64,5 +64,5 @@ def _from_json(body: CollectiveRequest) -> list[Array]:
     # JSON does not tell 1 from 1.0, and an empty list has no type. So inputs that name none take a common one.
     found = {array.dtype for array in arrays if array.size}
     if body.dtype is None and found and len({array.dtype for array in arrays}) > 1:
-        return read("float32" if np.dtype("float32") in found and len(found) > 1 else found.pop().name)
+        return read("float32" if np.dtype("float32") in found and len(found) > 1 else dtype_name(found.pop()))
     return arrays

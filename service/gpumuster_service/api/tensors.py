@@ -123,8 +123,8 @@ def _from_upload(link: Link, name: str, path: str, key: str | None) -> Table:
 
 
 def _as_npy(rows: Array) -> bytes:
-    if rows.dtype.isbuiltin != 1:
-        raise InvalidError(f".npy has no {rows.dtype.name}. Ask for {SAFETENSORS} or {RAW}.")
+    if rows.dtype.names:
+        raise InvalidError(f".npy has no {dtype_name(rows.dtype)}. Ask for {SAFETENSORS} or {RAW}.")
     np.save(file := io.BytesIO(), rows)
     return file.getvalue()
 

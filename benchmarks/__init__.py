@@ -1,0 +1,1 @@
+"""Measures gpumuster beside its peers."""
