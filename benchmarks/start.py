@@ -19,7 +19,7 @@ import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(total := torch.ones(1))
 assert total == 4
-print(time.time())
+print(f"{time.time()} ", end="")
 dist.destroy_process_group()
 """
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import sys
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,11 +79,22 @@ def to_json(value: Any) -> Any:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) or hasattr(value, "to_tensordict"):
         return {str(key): to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset | range):
+    if isinstance(value, list | tuple | set | frozenset | range | deque):
         return [to_json(item) for item in value]
     raise InvalidError(f"A {type(value).__name__} has no JSON form. Return plain values or tensors, or use the SDK.")
+
+
+def from_json(value: Any) -> Any:
+    """Arguments for a user's code, in which an object with just "shape", "dtype" and "data" becomes a tensor."""
+    if isinstance(value, dict) and value.keys() == {"shape", "dtype", "data"}:
+        from gpumuster_core.tensors import to_tensor
+
+        return to_tensor(array_from_json(value))
+    if isinstance(value, dict):
+        return {key: from_json(item) for key, item in value.items()}
+    return [from_json(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _cast(array: Array, dtype: str) -> Array:

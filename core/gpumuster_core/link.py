@@ -55,6 +55,8 @@ class Link:
         self.access = access
         self.nodes = [f"nodes/{position}" for position in range(len(access.nodes))]
         self.relayed = self._relay_only = bool(access.relay) and os.environ.get("GPUMUSTER_RELAY") == "1"
+        self.shipped: defaultdict[object, set[str]] = defaultdict(set)
+        """The modules that each shared object's rank is known to have."""
         self._idle: defaultdict[Peer, list[Connection]] = defaultdict(list)
         weakref.finalize(self, _close_all, self._idle)
 
@@ -86,12 +88,20 @@ class Link:
     def give_back(self, peer: Peer, connection: Connection) -> None:
         self._idle[peer].append(connection)
 
+    def prune(self, peer: Peer) -> None:
+        """Close idle connections whose peer has hung up, as a rank does when it is replaced."""
+        idle = self._idle[peer]
+        with suppress(IndexError):  # Another thread has taken the rest.
+            for _ in range(len(idle)):
+                connection = idle.pop(0)
+                connection.close() if _is_stale(connection) else idle.append(connection)
+
     def connect(self, peer: Peer) -> Connection:
         """A new, authenticated connection."""
         failure: Exception | None = None
         if not self.relayed or peer == self.home:
             try:
-                return self._introduce(self._dial(peer))
+                return self._introduce(peer, self._dial(peer))
             except OSError as error:
                 failure = error
         if self.access.relay:
@@ -99,20 +109,20 @@ class Link:
 
             with suppress(OSError):
                 stream = RelayStream(f"{self.access.relay}/{peer}", handshake.relay_pass(self.access.secret))
-                connection = self._introduce(stream)
+                connection = self._introduce(peer, stream)
                 self.relayed = True
                 return connection
         raise UnavailableError(f"Cannot reach {self.describe(peer)}: {failure or 'the relay does not answer'}.")
 
     @contextmanager
     def talking_to(self, peer: Peer, timeout: float | None = limits.SILENCE_SECONDS) -> Iterator[Connection]:
-        while _is_stale(connection := self.take(peer)):
-            connection.close()
+        self.prune(peer)
+        connection = self.take(peer)
         try:
             connection.stream.settimeout(timeout)
             with self.blaming(peer):
                 yield connection
-            connection.stream.settimeout(limits.SILENCE_SECONDS)
+            connection.stream.settimeout(_resting_timeout(peer))
         except BaseException:
             connection.close()
             raise
@@ -175,21 +185,28 @@ class Link:
 
     def _dial(self, peer: Peer) -> socket.socket:
         endpoint = self.endpoint(peer)
-        if peer == self.home:
+        kind, _, number = peer.partition("/")
+        if self.home == (peer if kind == "nodes" else self.nodes[self.access.rank_nodes[int(number)]]):
             return _dial_local(endpoint)
         sock = socket.create_connection((endpoint.address, endpoint.port), limits.CONNECT_SECONDS)
         tune(sock)
         return sock
 
-    def _introduce(self, stream: Stream) -> Connection:
+    def _introduce(self, peer: Peer, stream: Stream) -> Connection:
         connection = Connection(stream)
         try:
             stream.settimeout(limits.SILENCE_SECONDS)
             handshake.introduce(connection, self.access.group, self.access.secret)
+            stream.settimeout(_resting_timeout(peer))
         except BaseException:
             stream.close()
             raise
         return connection
+
+
+def _resting_timeout(peer: Peer) -> float | None:
+    """A user's method may take any time. TCP's keep-alive notices a machine that has gone meanwhile."""
+    return limits.SILENCE_SECONDS if peer.startswith("nodes") else None
 
 
 def _dial_local(endpoint: Endpoint) -> socket.socket:
@@ -203,8 +220,10 @@ def _dial_local(endpoint: Endpoint) -> socket.socket:
 
 
 def _is_stale(connection: Connection) -> bool:
-    """An idle connection has nothing to read, unless its peer has hung up, as a rank does when it is replaced."""
-    if not isinstance(connection.stream, socket.socket) or not hasattr(select, "poll"):
+    """An idle connection has nothing to read, unless its peer has hung up."""
+    if not isinstance(connection.stream, socket.socket):
+        return bool(getattr(connection.stream, "closed", False))
+    if not hasattr(select, "poll"):
         return False
     poll = select.poll()
     poll.register(connection.stream, select.POLLIN)

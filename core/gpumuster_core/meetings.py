@@ -26,11 +26,26 @@ class Meetings:
         self._world_size = world_size
         self._open: dict[str, _Meeting] = {}
         self._departed: set[int] = set()
+        self._all_departed = threading.Event()
         self._lock = threading.Lock()
 
-    def note_departure(self, rank: int) -> None:
+    @operation
+    def attend(self, session: Session, rank: int) -> None:
+        """The rank is there for as long as this connection is."""
+        session.cleanup.callback(self._note_departure, rank)
+
+    @operation
+    def leave(self, session: Session, rank: int) -> None:
+        """Returns when every rank has left or died."""
+        self._note_departure(rank)
+        self._all_departed.wait()
+
+    def _note_departure(self, rank: int) -> None:
         """This rank will come to no further meeting, so nobody should wait for it."""
-        self._departed.add(rank)
+        with self._lock:
+            self._departed.add(rank)
+            if len(self._departed) == self._world_size:
+                self._all_departed.set()
 
     @operation
     def meet(self, session: Session, key: str, rank: int, value: Any) -> list[Any]:

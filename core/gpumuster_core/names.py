@@ -2,15 +2,16 @@
 
 import secrets
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-from gpumuster_core import codec, text
+from gpumuster_core import codec, limits, text
 from gpumuster_core.arrays import Spec
 from gpumuster_core.errors import NameTakenError, NotFoundError, UnavailableError
-from gpumuster_core.link import Link
+from gpumuster_core.link import Link, Peer
+from gpumuster_core.wire.frames import Connection
 from gpumuster_core.wire.operations import operation, request
 from gpumuster_core.wire.server import Session
 
@@ -34,6 +35,8 @@ class ObjectEntry:
     generation: int
     type: str
     rank: int | None
+    methods: tuple[str, ...] = ()
+    concurrent: bool = False
     kind: Literal["object"] = "object"
 
 
@@ -91,11 +94,46 @@ class Directory:
         with self._changed:
             return [entry for entry in self._entries.values() if name in (None, entry.name)]
 
+    def forget_objects(self, ranks: Collection[int]) -> None:
+        """Free the names of the shared objects that have died with these ranks."""
+        with self._changed:
+            for entry in list(self._entries.values()):
+                if isinstance(entry, ObjectEntry) and entry.rank in ranks:
+                    del self._entries[entry.name]
+
     def _end_claim(self, session: Session, name: str) -> None:
         with self._changed:
             if self._claims.get(name) is session:
                 del self._claims[name]
                 self._changed.notify_all()
+
+
+class Claim:
+    """A name that is reserved, unless it has a `holder`. It belongs to these connections, so it outlives nobody."""
+
+    def __init__(self, link: Link, connections: dict[Peer, Connection], name: str) -> None:
+        self._link = link
+        self._connections = connections
+        found = self.ask(link.nodes[:1], "claim", name=name)[0]
+        self.holder = codec.decode(list[Entry], [found])[0] if found else None
+
+    def ask(self, peers: Sequence[Peer], op: str, **args: object) -> list[Any]:
+        connections = {peer: self._connections[peer] for peer in peers}
+        return self._link.exchange_on(connections, [request(op, **args)] * len(peers))
+
+    def publish(self, entry: Entry) -> None:
+        """The first node comes last, so that whoever finds the name there finds it everywhere."""
+        self.ask(self._link.nodes[1:], "publish", entry=entry)
+        self.ask(self._link.nodes[:1], "publish", entry=entry)
+
+
+@contextmanager
+def claiming(link: Link, name: str) -> Iterator[Claim]:
+    with ExitStack() as stack:
+        connections = {peer: stack.enter_context(closing(link.connect(peer))) for peer in link.nodes}
+        for connection in connections.values():
+            connection.stream.settimeout(limits.SLOW_SECONDS)
+        yield Claim(link, connections, name)
 
 
 def listing(link: Link, kind: type[E], name: str | None = None) -> list[E]:

@@ -4,36 +4,66 @@ import io
 import marshal
 import pickle
 import sys
+import time
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
+stand_ins: dict[int, Any] = {}
+"""The proxy that travels in place of a shared object, by the object's id, so that a method can hand out `self`."""
+
+_CODE = (type, FunctionType, CodeType, ModuleType)
+_DEFINITION_SECONDS = 30
+
+_main_is_shared = False
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    notice: Callable[[object], None] | None = None
+    notice: Callable[[Any], None] | None = None
+    itself: object = None
 
     def reducer_override(self, value: Any) -> Any:
+        if value is _rebuild_tensor:
+            return NotImplemented
+        if id(value) in stand_ins and value is not self.itself:
+            return stand_ins[id(value)].__reduce__()
+        kind, torch = type(value), sys.modules.get("torch")
+        if torch and (kind is torch.Tensor or kind.__name__ == "MemoryMappedTensor"):
+            return _reduce_tensor(torch, value)
+        if isinstance(value, _CODE):
+            return self._reduce_code(value)
+        if kind is MethodType and id(value.__self__) in stand_ins and value.__self__ is not self.itself:
+            return getattr, (value.__self__, value.__name__)
+        if kind is np.memmap:
+            return np.asarray(value).__reduce_ex__(5)
+        return NotImplemented
+
+    def _reduce_code(self, value: Any) -> Any:
         if self.notice:
             self.notice(value)
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name, which tracebacks need.
-        torch = sys.modules.get("torch")
-        if torch and type(value) is torch.Tensor:
-            return _reduce_tensor(value)
+        if (
+            _main_is_shared
+            and getattr(value, "__module__", None) == "__main__"
+            and _in_main(value.__qualname__) is value
+        ):
+            return _await_definition, (value.__qualname__,)
         return super().reducer_override(value)
 
 
-def dump(value: object, what: str, notice: Callable[[object], None] | None = None) -> Frame:
-    """Pickle a value into a frame. `notice` is shown every object in it that is not of a built-in type."""
+def dump(value: object, what: str, notice: Callable[[Any], None] | None = None, itself: object = None) -> Frame:
+    """Pickle a value into a frame. `notice` is shown the code in it, and `itself` is copied even if it is shared."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(file, 5, buffers.append)
-    pickler.notice = notice
+    pickler.notice, pickler.itself = notice, itself
     try:
         pickler.dump(value)
     except Exception as error:
@@ -45,21 +75,49 @@ def load(frame: Frame) -> Any:
     return pickle.loads(frame.body, buffers=frame.buffers)
 
 
-def _reduce_tensor(tensor: Any) -> Any:
-    """Only its own elements, where torch would send the whole storage of a view. It arrives on the CPU."""
-    import torch
+def share_main() -> None:
+    """All ranks run the same script, so its classes go by name. A copy would fail `isinstance` and `except`."""
+    global _main_is_shared
+    _main_is_shared = True
 
+
+def _in_main(name: str) -> Any:
+    found: Any = sys.modules["__main__"]
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def _await_definition(name: str) -> Any:
+    """The sender may be further on in the script than this rank."""
+    deadline = time.monotonic() + _DEFINITION_SECONDS
+    while (found := _in_main(name)) is None:
+        if time.monotonic() > deadline:
+            raise AttributeError(f"this rank's script has not defined {name}")
+        time.sleep(0.01)
+    return found
+
+
+def _reduce_tensor(torch: Any, tensor: Any) -> Any:
+    """Only its own elements, where torch would send the whole storage of a view. It arrives on the CPU."""
     if tensor.is_meta:
         return NotImplemented
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return tensor.detach().cpu().__reduce_ex__(5)
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    data = pickle.PickleBuffer(flat.view(torch.uint8).numpy())
-    return _rebuild_tensor, (data, tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
+    try:
+        array, dtype = tensor.numpy(force=True), None
+    except TypeError:  # NumPy lacks the dtype.
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+        array, dtype = flat.view(torch.uint8).numpy(), tensor.dtype
+    data = pickle.PickleBuffer(array if array.flags.c_contiguous else array.copy()) if array.size else None
+    return _rebuild_tensor, (data, array.dtype.char, dtype, tuple(tensor.shape), tensor.requires_grad)
 
 
-def _rebuild_tensor(data: Buffer, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+def _rebuild_tensor(data: Buffer, code: str, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
     import torch
 
-    tensor = torch.frombuffer(data, dtype=dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
+    if dtype is None:
+        tensor = torch.from_numpy(np.ndarray(shape, code, data))
+    else:
+        tensor = torch.empty(shape, dtype=dtype) if data is None else torch.frombuffer(data, dtype=dtype).view(shape)
     return tensor.requires_grad_() if requires_grad else tensor

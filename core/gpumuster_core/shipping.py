@@ -8,13 +8,14 @@ import os
 import pickle
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import PathFinder
 from importlib.util import cache_from_source, resolve_name
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from gpumuster_core import limits, pickling, text
@@ -43,21 +44,23 @@ def require_same_python(client: str | None) -> None:
 
 def pack(value: object, what: str, trees: Trees | None = None) -> Frame:
     """Pickle a value together with the user's modules that it refers to, and those that they import."""
-    modules: set[str] = set()
-    sources: dict[str, list[str]] = {}
-
-    def notice(item: object) -> None:
-        if isinstance(item, ModuleType):
-            modules.add(item.__name__)
-        elif isinstance(item, FunctionType | type):
-            modules.add(str(item.__module__))
-        elif isinstance(item, CodeType):
-            modules.update(_imports(item, ""))
-            sources[item.co_filename] = linecache.getlines(item.co_filename)
-
-    frame = pickling.dump(value, what, notice)
-    trees = _merge(_follow(modules, sys.path), trees or {})
+    code: set[Any] = set()
+    frame = pickling.dump(value, what, code.add)
+    files = {item.co_filename for item in code if isinstance(item, CodeType)}
+    sources = {name: linecache.getlines(name) for name in files}
+    trees = _merge(_follow(modules_of(code), sys.path), trees or {})
     return frame._replace(body=pickle.dumps((trees, sources, frame.body), 5))
+
+
+def modules_of(code: Iterable[Any]) -> set[str]:
+    """The modules that these modules, classes, functions and code objects need."""
+    modules: set[str] = set()
+    for item in code:
+        if isinstance(item, CodeType):
+            modules.update(_imports(item, ""))
+        else:
+            modules.add(item.__name__ if isinstance(item, ModuleType) else str(item.__module__))
+    return modules
 
 
 def script_files(arguments: Iterable[str], folder: Path) -> Files:
@@ -103,6 +106,7 @@ class Unpacker:
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
+        self._lock = threading.Lock()
         self._known: Trees = {}
         self._folders: dict[str, Path] = {}
 
@@ -110,8 +114,9 @@ class Unpacker:
         trees, sources, body = pickle.loads(frame.body)
         for name, lines in sources.items():  # So that tracebacks show the lines of scripts and notebook cells.
             linecache.cache[name] = (0, None, lines, name)
-        for root, files in trees.items():
-            self._install(root, files)
+        with self._lock:
+            for root, files in trees.items():
+                self._install(root, files)
         return pickling.load(frame._replace(body=body))
 
     def folder(self, root: str) -> Path:

@@ -32,17 +32,21 @@ from gpumuster_core.models import Gpu, GroupInfo, LogLine, Node, Proposal, Rank,
 if TYPE_CHECKING:
     from gpumuster._cluster import Cluster, connect, local
     from gpumuster._group import Group
-    from gpumuster._handles import drop
+    from gpumuster._handles import drop, fetch, owner
     from gpumuster._run import Run
+    from gpumuster_core.objects.proxy import SharedObject, Spawn
     from gpumuster_core.rows.tensor import ShardedTensor
+    from gpumuster_workers.attach import attach
     from gpumuster_workers.here import Here, here
 
 # These are imported on first use, because torch takes seconds and the HTTP client a tenth of one.
 _LAZY = {
     "gpumuster._cluster": ("Cluster", "connect", "local"),
     "gpumuster._group": ("Group",),
-    "gpumuster._handles": ("drop",),
+    "gpumuster._handles": ("drop", "fetch", "owner"),
     "gpumuster._run": ("Run",),
+    "gpumuster_core.objects.proxy": ("SharedObject", "Spawn"),
+    "gpumuster_workers.attach": ("attach",),
     "gpumuster_core.rows.tensor": ("ShardedTensor",),
     "gpumuster_workers.here": ("Here", "here"),
 }
@@ -74,14 +78,19 @@ __all__ = [
     "RunInfo",
     "Shard",
     "ShardedTensor",
+    "SharedObject",
+    "Spawn",
     "StateError",
     "Topology",
     "UnavailableError",
     "VersionError",
+    "attach",
     "connect",
     "drop",
+    "fetch",
     "here",
     "local",
+    "owner",
 ]
 
 if not TYPE_CHECKING:

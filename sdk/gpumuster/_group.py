@@ -18,6 +18,8 @@ from gpumuster_core.client import Client
 from gpumuster_core.errors import CancelledError, CapacityError, Error, NotFoundError, RankError
 from gpumuster_core.link import Access, Link
 from gpumuster_core.models import GroupInfo, LogLine, Rank
+from gpumuster_core.objects import sharing
+from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.wire.frames import Frame
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ class _Shared:
     link: Link | None = None
 
 
-class Group(Collectives, Tensors):
+class Group(Collectives, Tensors, Objects):
     """Ranks that form a torch process group, from `cluster.group`. Closing it releases their GPUs."""
 
     def __init__(self, client: Client, leases: Leases, info: GroupInfo) -> None:
@@ -81,20 +83,30 @@ class Group(Collectives, Tensors):
         env: Mapping[str, object] | EllipsisType | None = ...,
         working_dir: str | os.PathLike[str] | EllipsisType | None = ...,
         quiet: bool | EllipsisType = ...,
+        rank: int | EllipsisType = ...,
+        concurrent: bool | EllipsisType = ...,
+        name: str | EllipsisType | None = ...,
     ) -> Self:
         """The same group, with options for what is started through the copy that is returned.
 
         Args:
             timeout: Seconds after which a run or collective is stopped, counted from when it is asked for.
+                Handles from `share` and `spawn` give up on each call after that long.
             retries: How often a run is tried again, after a restart, when a rank dies in it.
             env: Environment variables for a run.
             working_dir: A folder in which a run starts. Nodes that lack its files get a copy.
             quiet: Do not print what the ranks print.
+            rank: Where `share` makes an object.
+            concurrent: Let the calls of a new object overlap. It must lock for itself.
+            name: The name of a new spawn.
         """
         given = {"timeout": timeout, "retries": retries, "env": env, "working_dir": working_dir, "quiet": quiet}
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not ...}
+        given |= {"rank": rank, "concurrent": concurrent, "name": name}
+        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not ...}
         other = copy.copy(self)
         other._options = replace(self._options, **changes)
+        chosen = other._options
+        other._object_options = ObjectOptions(chosen.rank, chosen.concurrent, chosen.timeout)
         return other
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
@@ -116,6 +128,14 @@ class Group(Collectives, Tensors):
         """
         request = command_request(command, self._options)
         return self._finish(request) if wait else self._begin(request)
+
+    def spawn(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make one instance on each rank, with that rank's GPU as the current device.
+
+        >>> agents = group.spawn(Agent)
+        >>> agents.act(state), agents.act.each(states), agents[1].act(state)
+        """
+        return sharing.spawn(self._link, self._options.name, factory, args, kwargs, self._object_options)
 
     def logs(self) -> str:
         """What the ranks have printed lately, each line with its rank in front."""
@@ -161,7 +181,7 @@ class Group(Collectives, Tensors):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *_: Any) -> None:
         self.close()
 
     def __copy__(self) -> Self:

@@ -1,12 +1,38 @@
-"""Functions on handles."""
+"""Functions on handles. They are not methods, because a proxy forwards every name to its object."""
+
+from typing import Any
 
 from gpumuster_core import names
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.objects import sharing
+from gpumuster_core.objects.calls import Target
+from gpumuster_core.objects.proxy import Handle, target_of
 
 
 def drop(handle: object) -> None:
-    """Free a sharded tensor and its name. All handles to it then raise `NotFoundError`."""
-    if not isinstance(handle, ShardedTensor):
-        raise InvalidError(f"Only a sharded tensor can be dropped, not a {type(handle).__name__}.")
-    names.remove(handle._table.link, handle._table.entry)
+    """Free a sharded tensor, a shared object or a spawn, and its name. Its handles then raise `NotFoundError`."""
+    if not isinstance(handle, Handle) and (table := getattr(handle, "_table", None)):
+        names.remove(table.link, table.entry)
+        return
+    target = _target(handle, "a sharded tensor, a shared object or a spawn")
+    if target.path or target.rank != target.entry.rank:
+        raise InvalidError(f"This is a part of {target.entry.name!r}, which can be dropped only as a whole.")
+    sharing.drop(target.link, target.entry)
+
+
+def owner(handle: object) -> int:
+    """The rank that holds a shared object, or one instance of a spawn."""
+    if (rank := _target(handle, "a shared object").rank) is None:
+        raise InvalidError("A spawn has an instance on every rank. Ask about one of them, such as agents[0].")
+    return rank
+
+
+def fetch(handle: object) -> Any:
+    """A copy of a shared object or of one of its attributes. For a spawn, a list of copies by rank."""
+    return _target(handle, "a shared object or a spawn").call(".fetch", [((), {})])
+
+
+def _target(handle: object, what: str) -> Target:
+    if not isinstance(handle, Handle):
+        raise InvalidError(f"This needs {what}, not a {type(handle).__name__}.")
+    return target_of(handle)

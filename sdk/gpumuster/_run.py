@@ -27,6 +27,9 @@ class Options:
     env: Mapping[str, object] | None = None
     working_dir: str | os.PathLike[str] | None = None
     quiet: bool = False
+    rank: int = 0
+    concurrent: bool = False
+    name: str | None = None
 
 
 def function_request(function: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Frame:

@@ -36,8 +36,8 @@ def group(cluster):
     group = next((group for group in cluster.groups() if group.name == SHARED), None)
     group = group or cluster.group(gpus=[2, 3, 4, 5], name=SHARED, detach=True)
     yield group
-    for tensor in group.tensors().values():
-        gm.drop(tensor)
+    for handle in (group.tensors() | group.objects()).values():
+        gm.drop(handle)
     if group.info().state != "ready":
         group.close()
 

@@ -68,3 +68,9 @@ def test_a_real_embedding_table_equals_its_file_bit_for_bit(example, empty_clust
     table = empty_cluster.group(gpus=2, strategy="spread").load("words", path, key)
     with safe_open(path, "pt") as file:
         assert bits(table[:]) == bits(file.get_tensor(key))
+
+
+def test_parallel_agents_learn(example):
+    before, after = (int(line.split()[-2]) for line in example("parallel_agents.py"))
+    assert before < 50
+    assert after > 100

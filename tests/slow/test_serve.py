@@ -60,8 +60,7 @@ def test_a_node_that_joins_shows_up_and_keeps_its_numbers_when_it_comes_back(tmp
             assert group.all_reduce([1, 2]) == 3
             started = joined.family()
         assert survivors(started) == []
-        eventually(lambda: group.info().state == "failed")
-        assert not cluster.topology().nodes[1].alive
+        eventually(lambda: group.info().state == "failed" and not cluster.topology().nodes[1].alive)
         group.close()
         with server.join(tmp_path / "join.log", "--simulate", "2"):
             assert cluster.topology() == before

@@ -1,5 +1,9 @@
 """What a rank knows about itself, and what it can do."""
 
+import copy
+import os
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,15 +13,19 @@ from gpumuster_core.errors import StateError
 from gpumuster_core.link import Link
 from gpumuster_core.meetings import Attendee
 from gpumuster_core.models import Rank
+from gpumuster_core.objects.host import Host
+from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.rows import stitch
 from gpumuster_core.rows.table import Table
 from gpumuster_core.rows.tensor import ShardedTensor, own_ranks
+from gpumuster_core.shipping import Unpacker
+from gpumuster_core.wire.server import Endpoint
 
 _current: "Here | None" = None
 
 
-class Here:
-    """One rank's view of its group, from `gm.here()`.
+class Here(Objects):
+    """One rank's view of its group, from `gm.here()` or `gm.attach()`.
 
     `gpus` holds the cluster's ids of its GPUs, and `devices` the same GPUs as torch knows them in this process.
     `device` is the first of those. Simulated GPUs, and ranks without a GPU, have the CPU as their device.
@@ -33,8 +41,18 @@ class Here:
         self.gpus = list(place.gpus)
         self.devices = devices
         self.device = devices[0] if devices else torch.device("cpu")
-        self._link = link
+        self._own_link = link
         self._attendee = Attendee(link, self.rank, "")
+
+    @property
+    def _link(self) -> Link:
+        return self._own_link
+
+    def options(self, *, rank: int = 0, concurrent: bool = False, timeout: float | None = None) -> "Objects":
+        """`share` and `object` with options. See `Group.options`."""
+        chosen = copy.copy(self)
+        chosen._object_options = ObjectOptions(rank, concurrent, timeout)
+        return chosen
 
     def stitch(self, name: str, rows: Any) -> ShardedTensor:
         """Join every rank's rows, in rank order, into one tensor. All ranks must call it. The rows are copied."""
@@ -43,6 +61,11 @@ class Here:
     def tensor(self, name: str) -> ShardedTensor:
         """The group's tensor with this name."""
         return ShardedTensor(Table(self._link, names.look_up(self._link, names.TensorEntry, name)))
+
+    def __copy__(self) -> "Here":
+        other = object.__new__(Here)
+        vars(other).update(vars(self))
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("gm.here() belongs to its process. Send the fields that you need, such as me.rank.")
@@ -57,15 +80,24 @@ class Here:
 def here() -> Here:
     """The rank that this code runs on."""
     if _current is None:
-        raise StateError("gm.here() works only inside a rank. Call it in a function that you pass to group.run().")
+        raise StateError(
+            "gm.here() works only inside a rank. Call it in a function that you pass to group.run(), "
+            "or call gm.attach() in a job that another launcher started."
+        )
     return _current
 
 
-def settle(me: Here) -> None:
-    """Make this process that rank."""
+def settle(link: Link, place: Rank, devices: list[torch.device], endpoint: Endpoint) -> tuple[Here, Host]:
+    """Make this process that rank, which listens at `endpoint`. Returns it, and the host of its objects."""
     global _current
-    _current = me
-    own_ranks[me._link.access.group] = me.rank
+    assert link.home
+    link.ask(link.home, "register_rank", rank=place.rank, endpoint=endpoint)
+    unpacker = Unpacker(Path(link.ask(link.home, "scratch_folder"), str(os.getpid())))
+    me = _current = Here(link, place, devices)
+    own_ranks[link.access.group] = me.rank
+    # The current device belongs to a thread, and each connection has its own.
+    prepare = partial(torch.cuda.set_device, me.device) if me.device.type == "cuda" else bool
+    return me, Host(link, me.rank, unpacker, prepare)
 
 
 def begin_series(me: Here, series: str) -> None:

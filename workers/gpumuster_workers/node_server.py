@@ -21,13 +21,13 @@ class Tenant:
     def __init__(self, node: int, rank_nodes: tuple[int, ...], budget: Budget) -> None:
         self.roster = Roster()
         self.meetings = Meetings(len(rank_nodes))
-        self._directory = Directory(on_remove=lambda generation: self._store.free(generation))
-        self._store: Store = Store(node, rank_nodes, budget, self._directory.lists)
+        self.directory = Directory(on_remove=lambda generation: self._store.free(generation))
+        self._store: Store = Store(node, rank_nodes, budget, self.directory.lists)
         self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-"))
 
     def handlers(self) -> dict[int, Handler]:
         return {
-            Kind.JSON: operations_of(self, self.roster, self.meetings, self._directory, self._store),
+            Kind.JSON: operations_of(self, self.roster, self.meetings, self.directory, self._store),
             Kind.GATHER: self._store.gather,
             Kind.WRITE: self._store.write,
             Kind.ADD: self._store.write,

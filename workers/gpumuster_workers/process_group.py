@@ -26,19 +26,27 @@ def open_store(address: str) -> tuple[dist.TCPStore, Meeting]:
     return store, meeting
 
 
-def form(meeting: Meeting, rank: int, world_size: int, backend: str, devices: list[torch.device], limit: float) -> None:
-    """Make the default process group, and prove it with a collective on each kind of device."""
+spared: set[int] = set()
+"""The gloo sockets of spawns, by inode. They have nothing to do with a run that has to be interrupted."""
+
+
+def join(meeting: Meeting, rank: int, world_size: int, backend: str, device: torch.device | None, limit: float) -> None:
+    """Make the default process group. The ranks must all come within `limit` seconds."""
     store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=limit))
     timeout = timedelta(seconds=limits.SLOW_SECONDS)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=device)
+    store.set_timeout(timeout)
+
+
+def form(meeting: Meeting, rank: int, world_size: int, backend: str, devices: list[torch.device], limit: float) -> None:
+    """Join, and prove the group with a collective on each kind of device."""
     # A group that is bound to a device connects at once, but then refuses a rank's second GPU.
-    bound = devices[0] if backend == NCCL and len(devices) == 1 else None
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=bound)
+    join(meeting, rank, world_size, backend, devices[0] if backend == NCCL and len(devices) == 1 else None, limit)
     for device in ["cpu", devices[0]] if backend == NCCL else ["cpu"]:
         total = torch.tensor([rank + 1], device=str(device))
         dist.all_reduce(total)
         if total.item() != world_size * (world_size + 1) // 2:
             raise StateError(f"The first all_reduce on {device} gave {total.item()}, which is wrong.")
-    store.set_timeout(timeout)
 
 
 def dissolve() -> None:
@@ -50,13 +58,22 @@ def dissolve() -> None:
 
 def sever(meeting: Meeting | None, backend: str) -> None:
     """Make every collective that is waiting fail now. Called from a thread other than the one that waits."""
-    for sock in _sockets():
-        with suppress(OSError):
-            if _is_gloo(sock) or (meeting and _talks_to(sock, meeting)):
-                sock.shutdown(socket.SHUT_RDWR)
+    shut(gloo_sockets() - spared, meeting)
     if backend == NCCL and dist.is_initialized():
         # Aborting can hang too. The service then replaces the rank.
         threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True).start()
+
+
+def gloo_sockets() -> set[int]:
+    return {os.fstat(sock.fileno()).st_ino for sock in _sockets() if _is_gloo(sock)}
+
+
+def shut(inodes: set[int], meeting: Meeting | None) -> None:
+    """Shut these sockets down, and those that lead to a store."""
+    for sock in _sockets():
+        with suppress(OSError):
+            if os.fstat(sock.fileno()).st_ino in inodes or (meeting and _talks_to(sock, meeting)):
+                sock.shutdown(socket.SHUT_RDWR)
 
 
 def _sockets() -> Iterator[socket.socket]:

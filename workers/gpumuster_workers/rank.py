@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import socket
 import sys
 import threading
 import traceback
@@ -22,16 +21,16 @@ from gpumuster_core.json_values import to_json
 from gpumuster_core.link import NODE_VARIABLE, Link
 from gpumuster_core.names import TensorEntry
 from gpumuster_core.rows.table import Table
-from gpumuster_core.shipping import Unpacker
 from gpumuster_core.tensors import to_array, to_tensor
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.operations import operation, operations_of, request
-from gpumuster_core.wire.server import Server, Session
+from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers import collectives, environment, here, process_group
 from gpumuster_workers.command import Command, describe_exit
 from gpumuster_workers.interruption import Interruption
 from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome, Turn
 from gpumuster_workers.roster import RANK_VARIABLE
+from gpumuster_workers.spawns import Spawns
 
 
 class RankProcess:
@@ -54,15 +53,17 @@ class RankProcess:
         processes.adopt_orphans()
         with suppress(PermissionError):  # It leads a session already.
             os.setpgid(0, 0)
-        assert self._link.home
-        self._link.ask(self._link.home, "register_rank", rank=place.rank, endpoint=server.endpoint)
-        self._send_output_to_node(place.rank)
-        self._unpacker = Unpacker(Path(self._link.ask(self._link.home, "scratch_folder"), str(os.getpid())))
-
         torch.set_num_threads(assignment.threads)
-        self._me = here.Here(self._link, place, _claim_devices(assignment))
-        here.settle(self._me)
-        server.admit(access.group, access.secret, {Kind.JSON: operations_of(self)})
+        self._me, host = here.settle(self._link, place, _claim_devices(assignment), server.endpoint)
+        self._send_output_to_node(place.rank)
+        self._unpacker = host.unpacker
+        spawns = Spawns(host, assignment.backend)
+        handlers: dict[int, Handler] = {
+            Kind.JSON: operations_of(self, spawns),
+            Kind.CALL: spawns.serve,
+            Kind.TURN: spawns.end_turn,
+        }
+        server.admit(access.group, access.secret, handlers)
 
     def open_meeting(self, *, for_command: bool) -> Meeting:
         """A new store, so that nothing is left in it from an earlier process group. Only rank 0 is asked."""
@@ -160,10 +161,8 @@ class RankProcess:
     def _send_output_to_node(self, rank: int) -> None:
         assert self._link.home
         with closing(self._link.connect(self._link.home)) as connection:
-            assert isinstance(connection.stream, socket.socket)
             connection.send(request("open_output", rank=rank))
-            connection.receive().json()
-            _, pipes, _, _ = socket.recv_fds(connection.stream, 1, 2)
+            pipes = connection.receive_descriptors(2)
         for target, pipe in enumerate(pipes, 1):
             os.dup2(pipe, target)
             os.close(pipe)

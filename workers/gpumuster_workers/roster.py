@@ -13,7 +13,6 @@ import psutil
 
 from gpumuster_core import processes
 from gpumuster_core.errors import UnavailableError
-from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.operations import operation
 from gpumuster_core.wire.server import Endpoint, Session
 from gpumuster_workers.output import Line, Pipe
@@ -87,8 +86,7 @@ class Roster:
         """Hand the rank pipes for its standard output and error."""
         pipes = self._members[rank].pipes = [Pipe(rank, "stdout"), Pipe(rank, "stderr")]
         try:
-            session.send(Frame.of_json(None))
-            socket.send_fds(session.socket, [b"\0"], [pipe.writer for pipe in pipes])
+            session.send_descriptors([pipe.writer for pipe in pipes])
         finally:
             for pipe in pipes:
                 os.close(pipe.writer)

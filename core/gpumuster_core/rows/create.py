@@ -1,7 +1,7 @@
 """Making a sharded tensor. Nobody sees its name until all rows are in place, and a failure leaves nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -26,22 +26,12 @@ def creating(link: Link, name: str, spec: Spec, shard_rows: Sequence[int] | None
         raise LimitError(f"A row of {spec} is {text.size(spec.row_bytes)}, and the limit is 2 GiB. Use more rows.")
     shard_rows = tuple(shard_rows or split_evenly(spec.rows, len(link.access.rank_nodes)))
     entry = names.TensorEntry(name, names.new_generation(), spec, shard_rows)
-    with ExitStack() as stack:
-        # The claim and the memory belong to these connections, so they are given up even if this process is killed.
-        nodes = {peer: stack.enter_context(closing(link.connect(peer))) for peer in link.nodes}
-        for connection in nodes.values():
-            connection.stream.settimeout(limits.SLOW_SECONDS)
-        first, *others = nodes
-
-        def ask(peers: Sequence[str], op: str, **args: object) -> list[dict[str, str] | None]:
-            return link.exchange_on({peer: nodes[peer] for peer in peers}, [request(op, **args)] * len(peers))
-
-        if holder := ask([first], "claim", name=name)[0]:
-            raise names.taken(link, name, holder["kind"])
-        ask(link.nodes, "allocate", entry=entry)
+    with names.claiming(link, name) as claim:
+        if claim.holder:
+            raise names.taken(link, name, claim.holder.kind)
+        claim.ask(link.nodes, "allocate", entry=entry)  # The memory belongs to the claim until it is published.
         yield Table(link, entry)
-        ask(others, "publish", entry=entry)
-        ask([first], "publish", entry=entry)
+        claim.publish(entry)
 
 
 def zeros(link: Link, name: str, spec: Spec) -> Table:

@@ -1,5 +1,6 @@
 """The node server's side of the row protocol: it holds the segments of one group and serves their rows."""
 
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,8 +78,11 @@ class Store:
         with segment.lock:
             if segment.dropped:
                 raise _dropped()
-            session.send(Frame.of_json(None))
-            socket.send_fds(session.socket, [b"\0"], [segment.descriptor])
+            descriptor = os.dup(segment.descriptor)
+        try:
+            session.send_descriptors([descriptor])
+        finally:
+            os.close(descriptor)
         return ...
 
     @operation

@@ -1,7 +1,6 @@
 """The client's side of the row protocol: gathers and writes, on NumPy arrays."""
 
 import os
-import socket
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -111,13 +110,14 @@ class Table:
             connection.receive_rest(*head).json()
             raise InvalidError("The node server did not reply with rows.")
         if positions is None:
-            connection.fill(cells, cells.nbytes)
+            connection.fill(cells.view(np.uint8), cells.nbytes)
             return
         step = self._chunk_rows
         chunk = np.empty(min(step, len(positions)), self._cell)
         for start in range(0, len(positions), step):
             targets = positions[start : start + step]
-            connection.fill(chunk[: len(targets)], len(targets) * self._row_bytes)
+            size = len(targets) * self._row_bytes
+            connection.fill(chunk.view(np.uint8)[:size], size)
             cells.put(targets, chunk)
 
     def write(self, rows: Array, values: Array, *, add: bool = False) -> None:
@@ -177,12 +177,8 @@ class Table:
     def _map(self, *, writable: bool) -> Segment:
         assert self.link.home
         with self.link.talking_to(self.link.home) as connection:
-            assert isinstance(connection.stream, socket.socket)
             connection.send(request("share_memory", generation=self.entry.generation))
-            connection.receive().json()
-            _, descriptors, _, _ = socket.recv_fds(connection.stream, 1, 1)
-            if not descriptors:
-                raise ConnectionResetError("no descriptor arrived; is this process out of them?")
+            descriptors = connection.receive_descriptors(1)
         try:
             return Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
         finally:

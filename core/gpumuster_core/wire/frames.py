@@ -16,6 +16,7 @@ from gpumuster_core.errors import Error, InvalidError, LimitError
 MEDIA_TYPE = "application/vnd.gpumuster.frame"
 
 HEAD = struct.Struct("<IIQQ")  # kind, number of buffers, key, size of the body
+_INBOX_BYTES = 16 << 10
 _JOIN_BELOW = 32 << 10  # Copying this much costs less than a second system call and a second packet.
 
 Buffer = Any  # Anything contiguous that has the buffer protocol.
@@ -31,6 +32,11 @@ class Kind(enum.IntEnum):
     ROWS = 5  # The reply to GATHER.
     WRITE = 6  # Row numbers as int64, with the values in a buffer.
     ADD = 7
+    CALL = 8  # See objects/protocol.py. The key is the object's generation.
+    RAISED = 9  # The reply to a call that raised: JSON, with the pickled exception in a buffer.
+    REFERENCE = 10  # The result stays on its rank. JSON: the path to it, and its methods.
+    CURSOR = 11  # The result is an iterator that this connection now steps through, or that iterator has ended.
+    TURN = 12  # From rank 0, a call to all ranks may go ahead. From the caller, that call is over.
 
 
 class Frame(NamedTuple):
@@ -103,18 +109,39 @@ class Connection:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self._head = bytearray(HEAD.size)
+        self._inbox = memoryview(bytearray(_INBOX_BYTES))
+        self._ahead = self._inbox[:0]
 
     def send(self, frame: Frame) -> None:
         for piece in frame.pieces():
             self.stream.sendall(piece)
 
     def receive(self) -> Frame:
-        return self.receive_rest(*self.receive_head())
+        kind, buffers, key, size = self.receive_head()
+        if not buffers and len(ahead := self._ahead) == size:
+            self._ahead = ahead[size:]
+            return Frame(kind, bytearray(ahead), (), key)
+        return self.receive_rest(kind, buffers, key, size)
 
     def receive_head(self) -> tuple[int, int, int, int]:
-        self.fill(self._head, HEAD.size)
-        return HEAD.unpack(self._head)
+        """This reads ahead, so that a small frame takes one system call, and one wait for a busy interpreter."""
+        if not (ahead := self._ahead):
+            ahead = self._inbox[: self.stream.recv_into(self._inbox)]
+        if len(ahead) < HEAD.size:
+            self._ahead = ahead
+            return HEAD.unpack(self.read(HEAD.size))
+        self._ahead = ahead[HEAD.size :]
+        return HEAD.unpack_from(ahead)
+
+    def receive_descriptors(self, count: int) -> list[int]:
+        """After a reply that announces them. They are asked for, or reading ahead would swallow them."""
+        assert isinstance(self.stream, socket.socket)
+        self.receive().json()
+        self.stream.sendall(b"\0")
+        _, descriptors, _, _ = socket.recv_fds(self.stream, 1, count)
+        if len(descriptors) != count:
+            raise ConnectionResetError("no descriptor arrived; is this process out of them?")
+        return descriptors
 
     def receive_rest(self, kind: int, buffers: int, key: int, size: int) -> Frame:
         _check_size(buffers, size)
@@ -135,16 +162,17 @@ class Connection:
         return buffer
 
     def fill(self, buffer: Buffer, size: int) -> None:
-        """Read `size` bytes into a buffer of exactly that size."""
-        done = self.stream.recv_into(buffer) if size else 0
-        if done == size:
+        """Read `size` bytes into a buffer of bytes of exactly that size."""
+        if not size:
             return
-        view, got = np.frombuffer(buffer, np.uint8).data, done
-        while got and done < size:
-            got = self.stream.recv_into(view[done:])
+        view, ahead = memoryview(buffer), self._ahead
+        if done := min(size, len(ahead)):
+            view[:done] = ahead[:done]
+            self._ahead = ahead[done:]
+        while done < size:
+            if not (got := self.stream.recv_into(view[done:])):
+                raise ConnectionResetError("the connection was closed")
             done += got
-        if done < size:
-            raise ConnectionResetError("the connection was closed")
 
     def close(self) -> None:
         self.stream.close()

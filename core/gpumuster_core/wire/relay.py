@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.protocol import State
 from websockets.sync.client import connect
 
 from gpumuster_core import limits
@@ -59,6 +60,10 @@ class RelayStream:
         view[:size] = self._unread[:size]
         self._unread = self._unread[size:]
         return size
+
+    @property
+    def closed(self) -> bool:
+        return self._websocket.state is not State.OPEN
 
     def settimeout(self, seconds: float | None, /) -> None:
         self._timeout = seconds

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import select
 import socket
 import threading
 import time
@@ -18,6 +19,8 @@ from gpumuster_core.wire import handshake
 from gpumuster_core.wire.frames import Connection, Frame, tune
 
 log = logging.getLogger("gpumuster")
+
+_PROMPT_MILLISECONDS = 50
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,26 @@ class Session(Connection):
         super().__init__(sock)
         self.socket = sock
         self.cleanup = ExitStack()
+
+    def send_descriptors(self, descriptors: list[int]) -> None:
+        self.send(Frame.of_json(None))
+        self.read(1)
+        socket.send_fds(self.socket, [b"\0"], descriptors)
+
+    def send_promptly(self, frame: Frame) -> bytes:
+        """Send for as long as the client keeps reading. Returns a copy of what is left."""
+        pieces = frame.pieces()
+        while pieces:
+            try:
+                sent = self.socket.send(pieces[0], socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                poll = select.poll()
+                poll.register(self.socket, select.POLLOUT)
+                if not poll.poll(_PROMPT_MILLISECONDS):
+                    return b"".join(pieces)
+                continue
+            pieces[:1] = [memoryview(pieces[0])[sent:]] if sent < len(pieces[0]) else []
+        return b""
 
     def client_has_gone(self) -> bool:
         try:

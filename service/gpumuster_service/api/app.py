@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from gpumuster_core.models import ClusterInfo
-from gpumuster_service.api import collectives, groups, problems, relay, runs, tensors
+from gpumuster_service.api import collectives, groups, objects, problems, relay, runs, tensors
 from gpumuster_service.api.guard import Guard
 from gpumuster_service.cluster import Cluster
 
@@ -31,7 +31,7 @@ def create_app(cluster: Cluster, about: ClusterInfo, token: str) -> Guard:
         """What a machine needs to know to join."""
         return about
 
-    for module in (groups, collectives, tensors, runs, relay):
+    for module in (groups, collectives, tensors, objects, runs, relay):
         app.include_router(module.router, prefix="/v1", responses=errors)
 
     def document() -> dict[str, Any]:

@@ -138,3 +138,28 @@ class TensorRequest(Body):
 
 class GatherRequest(Body):
     rows: Any = Field(description="Row numbers, which may be negative, repeated and nested.", examples=[[0, 20, 30]])
+
+
+class CallRequest(Body):
+    """An object with just "shape", "dtype" and "data" arrives as a tensor."""
+
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    rank: int | None = Field(None, description="Call only this instance of a spawn.")
+    timeout: Seconds = limits.SLOW_SECONDS
+
+
+class CallReply(BaseModel):
+    """`result` from one rank, or `results` from all ranks of a spawn."""
+
+    result: Any = None
+    results: list[Any] | None = None
+
+
+class ObjectInfo(BaseModel):
+    """A spawn has no `rank`."""
+
+    name: str
+    type: str
+    rank: int | None
+    methods: list[str]

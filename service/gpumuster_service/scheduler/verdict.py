@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from gpumuster_core import text
 from gpumuster_core.errors import RankError
 from gpumuster_core.models import Rank
+from gpumuster_core.objects.protocol import is_lost_peer
 from gpumuster_workers.jobs import Failure, Outcome
 
 
@@ -48,4 +49,4 @@ def _sentence(ranks: Sequence[Rank], failed: list[int], failure: Failure) -> str
 
 
 def _is_lost_peer(failure: Failure) -> bool:
-    return any(sign in failure.what for sign in ("gloo/transport", "DistNetworkError", "DistBackendError"))
+    return is_lost_peer(failure.what)

@@ -1,0 +1,1 @@
+"""Shared objects: both ends of the call protocol."""

@@ -1,0 +1,138 @@
+"""What a call and its reply look like."""
+
+import enum
+import struct
+import traceback
+from collections import deque
+from numbers import Number
+from pathlib import PurePath
+from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, MethodDescriptorType, NoneType
+from typing import Any
+
+import numpy as np
+
+from gpumuster_core import pickling
+from gpumuster_core.errors import InvalidError, RankError
+from gpumuster_core.wire.frames import Frame, Kind
+
+PREFIX = struct.Struct("<II")
+"""Flags, and for a call to all ranks the port of its process group's store. Then comes the pickled `Message`."""
+
+Message = tuple[tuple[int, ...], tuple[str, ...], str, tuple[Any, ...], dict[str, Any]]
+"""The chain of causes, the attributes that lead to the target, the method, and its arguments.
+
+Methods whose names start with a dot stand for Python's operations, such as `.len`.
+"""
+
+PACKED = 1  # The pickle comes with the user's modules that it needs.
+AS_JSON = 2  # The caller is the service, which unpickles nothing.
+TO_ALL = 4
+CREATE = 8
+
+_METHODS = (
+    FunctionType,
+    staticmethod,
+    classmethod,
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    ClassMethodDescriptorType,
+)
+
+_DATA = (
+    *(NoneType, Number, str, bytes, bytearray, enum.Enum, type, BaseException, PurePath, np.dtype),
+    *(tuple, list, dict, set, frozenset, deque, range, slice),
+)
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that came from another process. It shows where that was raised."""
+
+
+def method_names(target: object) -> tuple[str, ...]:
+    """A proxy hands these out without asking, and asks for any other name."""
+    members = {name: member for kind in reversed(type(target).__mro__) for name, member in vars(kind).items()}
+    return tuple(name for name, member in members.items() if isinstance(member, _METHODS) and name[:2] != "__")
+
+
+def is_data(value: object) -> bool:
+    """An attribute that is data is copied to the caller. Any other stays, and the caller gets a proxy."""
+    kind = type(value)
+    return (
+        isinstance(value, _DATA)
+        or hasattr(kind, "__array_interface__")
+        or any(parent.__name__ in ("Tensor", "TensorCollection", "TensorDictBase") for parent in kind.__mro__)
+        or kind.__module__ in ("torch", "datetime", "uuid", "argparse")  # Devices and dtypes, for one.
+        or getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    )
+
+
+def is_lost_peer(failure: str) -> bool:
+    """Whether a rank failed only because another one had."""
+    return any(sign in failure for sign in ("gloo/transport", "DistNetworkError", "DistBackendError", "lost a peer"))
+
+
+def raised(error: BaseException, rank: int, host: str, *, as_json: bool) -> Frame:
+    """An exception as a reply. Beside the pickle goes the text, for a caller that cannot unpickle it."""
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__", "").startswith(("gpumuster_core", "gpumuster_workers")):
+        entry = entry.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, entry)).rstrip()
+    about = {"rank": rank, "host": host, "headline": f"{type(error).__name__}: {_text(error):.2000}", "trace": trace}
+    pickled = None if as_json or not isinstance(error, Exception) else _pickled(error)
+    return Frame.of_json(about, [pickled] if pickled else [])._replace(kind=Kind.RAISED)
+
+
+def exception_of(reply: Frame) -> Exception:
+    about = reply._replace(kind=Kind.JSON).json()
+    where = f"Rank {about['rank']} on {about['host']}"
+    try:
+        error: Exception = pickling.load(Frame.from_bytes(reply.buffers[0]))
+    except Exception:  # There is no pickle, or this process lacks its class.
+        return RankError(f"{where} raised {about['headline']}\n\n{about['trace']}", about["rank"], about["host"])
+    error.__cause__ = RemoteTraceback(f"{where}:\n{about['trace']}")
+    return error
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its text cannot be shown)"
+
+
+def _pickled(error: Exception) -> bytes | None:
+    """A class that cannot be made again from its `args`, or comes out changed, is rebuilt without `__init__`."""
+    fields = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+    args = tuple(arg if _can_pickle(arg) else repr(arg) for arg in error.args)
+    for form in (error, _Rebuilt(type(error), args, fields)):
+        try:
+            data = pickling.dump(form, "").to_bytes()
+            copy = pickling.load(Frame.from_bytes(data))
+        except Exception:
+            continue
+        if form is not error or (type(copy) is type(error) and _text(copy) == _text(error)):
+            return data
+    return None
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        pickling.dump(value, "")
+    except InvalidError:
+        return False
+    return True
+
+
+class _Rebuilt:
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._parts
+
+
+def _rebuild(kind: type[Exception], args: tuple[Any, ...], fields: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(fields)
+    return error

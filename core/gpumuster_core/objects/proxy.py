@@ -1,0 +1,160 @@
+"""The handles to shared objects and spawns. They forward every name, so their own state is kept out of the way."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from gpumuster_core import text
+from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError
+from gpumuster_core.objects.calls import Arguments, Target
+
+
+class Method:
+    """A method of a shared object. On a spawn it is called on all ranks, and gives a list by rank."""
+
+    def __init__(self, target: Target, name: str, *, each: bool = False) -> None:
+        self.__name__ = name
+        self._target = target
+        self._each = each
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._target.call(self.__name__, self._deal(args, kwargs) if self._each else ((args, kwargs),))
+
+    def future(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Start the call and return at once."""
+        return self._target.future(self.__name__, self._deal(args, kwargs) if self._each else ((args, kwargs),))
+
+    @property
+    def each(self) -> "Method":
+        """The same method of a spawn, taking for every argument a sequence with one value for each rank."""
+        if self._target.rank is not None:
+            raise AttributeError(f"{self._target} is on one rank, and only the methods of a spawn have .each")
+        return Method(self._target, self.__name__, each=True)
+
+    def options(self, *, timeout: float | None) -> "Method":
+        """The same method, giving up after this many seconds."""
+        return Method(replace(self._target, timeout=checked_timeout(timeout)), self.__name__, each=self._each)
+
+    def _deal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
+        ranks = len(self._target.link.access.rank_nodes)
+
+        def column(values: Any) -> list[Any]:
+            found = list(values) if isinstance(values, Iterable) and getattr(values, "shape", None) != () else None
+            if found is None or len(found) != ranks:
+                got = f"a single {type(values).__name__}" if found is None else len(found)
+                raise MismatchError(
+                    f"{self._target}.{self.__name__}.each needs one value for each of the {text.count(ranks, 'rank')} "
+                    f"in every argument, but got {got}."
+                )
+            return found
+
+        columns, named = list(map(column, args)), {name: column(values) for name, values in kwargs.items()}
+        return [
+            (tuple(c[rank] for c in columns), {name: c[rank] for name, c in named.items()}) for rank in range(ranks)
+        ]
+
+    def __repr__(self) -> str:
+        return f"<method {self._target}.{self.__name__}>"
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidError(f"A timeout is a positive number of seconds or None, not {timeout!r}.")
+    return None if timeout is None or timeout > 10**9 else timeout
+
+
+def _forward(operation: str) -> Callable[..., Any]:
+    def forward(self: "Handle", /, *args: Any, **kwargs: Any) -> Any:
+        return target_of(self).call(operation, ((args, kwargs),))
+
+    return forward
+
+
+class Handle:
+    __slots__ = ("__dict__", "__methods", "__target", "__weakref__")
+
+    def __init__(self, target: Target, methods: Iterable[str] | None = None) -> None:
+        object.__setattr__(self, "_Handle__target", target)
+        object.__setattr__(self, "_Handle__methods", target.entry.methods if methods is None else tuple(methods))
+
+    def __getattr__(self, name: str) -> Any:
+        if name[:2] == name[-2:] == "__":  # Libraries probe for these, and expect a local answer.
+            raise AttributeError(name)
+        if name in self.__methods:
+            return vars(self).setdefault(name, Method(self.__target, name))
+        return self.__target.call(".getattr", (((name,), {}),))
+
+    __setattr__ = _forward(".setattr")
+    __delattr__ = _forward(".delattr")
+    __call__ = _forward(".call")
+
+    def __dir__(self) -> Iterable[str]:
+        return self.__methods  # type: ignore[no-any-return]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and self.__identity() == other.__identity()
+
+    def __hash__(self) -> int:
+        return hash(self.__identity())
+
+    def __identity(self) -> tuple[object, ...]:
+        return self.__target.entry.generation, self.__target.rank, self.__target.path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (replace(self.__target), self.__methods)
+
+    def __repr__(self) -> str:
+        target = self.__target
+        place = "each rank" if target.rank is None else f"rank {target.rank}"
+        return f"<shared {'attribute' if target.path else target.entry.type} {str(target)!r} on {place}>"
+
+
+def target_of(handle: Handle) -> Target:
+    target: Target = handle._Handle__target
+    return target
+
+
+class SharedObject(Handle):
+    """One object on one rank, from `share`. Use it as you would use the object.
+
+    Results, and attributes that are data, are copies. Any other attribute is a proxy too.
+    """
+
+    __slots__ = ()
+
+    __len__ = _forward(".len")
+    __bool__ = _forward(".bool")
+    __str__ = _forward(".str")
+    __iter__ = _forward(".iter")
+    __next__ = _forward(".next")
+    __reversed__ = _forward(".reversed")
+    __contains__ = _forward(".contains")
+    __getitem__ = _forward(".getitem")
+    __setitem__ = _forward(".setitem")
+    __delitem__ = _forward(".delitem")
+
+
+class Spawn(Handle):
+    """One instance on each rank, from `group.spawn`. Methods and attributes give lists, and an index gives one."""
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return len(target_of(self).link.access.rank_nodes)
+
+    def __getitem__(self, rank: int) -> SharedObject:
+        if not -len(self) <= (rank := operator.index(rank)) < len(self):
+            raise BadIndexError(f"There is no rank {rank}. {target_of(self)} is on ranks 0 to {len(self) - 1}.")
+        members = vars(self).setdefault("__members__", {})
+        if (rank := rank % len(self)) not in members:
+            members[rank] = SharedObject(replace(target_of(self), rank=rank))
+        return members[rank]  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[SharedObject]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def handle_for(target: Target) -> Any:
+    return (Spawn if target.rank is None else SharedObject)(target)

@@ -1,0 +1,105 @@
+"""Making, finding and dropping shared objects, for clients and ranks alike."""
+
+import re
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gpumuster_core import names, text
+from gpumuster_core.errors import Error, InvalidError
+from gpumuster_core.link import Link
+from gpumuster_core.names import ObjectEntry
+from gpumuster_core.objects.calls import Target
+from gpumuster_core.objects.protocol import CREATE
+from gpumuster_core.objects.proxy import checked_timeout, handle_for
+
+
+@dataclass(frozen=True)
+class ObjectOptions:
+    rank: int = 0
+    concurrent: bool = False
+    timeout: float | None = None
+
+
+class Objects:
+    """What a group and a rank can both do."""
+
+    _object_options = ObjectOptions()
+
+    @property
+    def _link(self) -> Link:
+        raise NotImplementedError
+
+    def share(self, name: str, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The shared object with this name. If there is none, `factory(*args, **kwargs)` makes it, on rank 0.
+
+        However many ask at once, one instance is made.
+
+        >>> buffer = me.share("buffer", ReplayBuffer, 10_000)
+        >>> buffer.add(transition)
+        """
+        link, options = self._link, self._object_options
+        ranks = len(link.access.rank_nodes)
+        if not (isinstance(options.rank, int) and 0 <= options.rank < ranks):
+            raise InvalidError(f"There is no rank {options.rank!r}. The group has ranks 0 to {ranks - 1}.")
+        entry = _draft(text.check_name(name, "shared object"), factory, options.rank, options)
+        if found := names.listing(link, ObjectEntry, name):
+            return _handle(link, found[0], options)
+        # The rank claims the name and publishes it, so that a caller that dies half-way leaves nothing odd.
+        made = Target(link, entry, entry.rank, flags=CREATE).call(".share", [((entry, factory, args, kwargs), {})])
+        return _handle(link, made, options)
+
+    def object(self, name: str) -> Any:
+        """The shared object or spawn with this name."""
+        return _handle(self._link, names.look_up(self._link, ObjectEntry, name), self._object_options)
+
+    def objects(self) -> dict[str, Any]:
+        """All shared objects and spawns, by name."""
+        entries = names.listing(self._link, ObjectEntry)
+        return {entry.name: _handle(self._link, entry, self._object_options) for entry in entries}
+
+
+def spawn(
+    link: Link, name: str | None, factory: Callable[..., Any], args: Any, kwargs: Any, options: ObjectOptions
+) -> Any:
+    if name is None:
+        word = re.sub(r"[^A-Za-z0-9_]", "", getattr(factory, "__name__", ""))[:40]
+        name = f"{word or 'spawn'}-{secrets.token_hex(3)}"
+    entry = _draft(text.check_name(name, "spawn"), factory, None, options)
+    with names.claiming(link, name) as claim:
+        if claim.holder:
+            raise names.taken(link, name, claim.holder.kind)
+        try:
+            made = Target(link, entry, None, flags=CREATE).call(".spawn", [((entry, factory, args, kwargs), {})])[0]
+            claim.publish(made)
+        except BaseException:
+            _discard(link, entry)
+            raise
+    return _handle(link, made, options)
+
+
+def drop(link: Link, entry: ObjectEntry) -> None:
+    """Calls that have begun are finished."""
+    try:
+        names.remove(link, entry)
+    finally:
+        _discard(link, entry)
+
+
+def _discard(link: Link, entry: ObjectEntry) -> None:
+    for rank in range(len(link.access.rank_nodes)) if entry.rank is None else [entry.rank]:
+        with suppress(Error):  # A dead rank has nothing left to free.
+            link.ask(f"ranks/{rank}", "discard", generation=entry.generation)
+
+
+def _draft(name: str, factory: object, rank: int | None, options: ObjectOptions) -> ObjectEntry:
+    if not callable(factory):
+        raise InvalidError(f"Pass a class or a function that makes the object, not a {type(factory).__name__} itself.")
+    checked_timeout(options.timeout)
+    return ObjectEntry(name, names.new_generation(), "", rank, concurrent=options.concurrent)
+
+
+def _handle(link: Link, entry: ObjectEntry, options: ObjectOptions) -> Any:
+    return handle_for(Target(link, entry, entry.rank, timeout=checked_timeout(options.timeout)))

@@ -1,0 +1,123 @@
+"""`gm.attach()` inside jobs that other launchers start."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from support.programs import BIN, EXAMPLES, output_of, script
+from support.servers import command_line
+from support.slurm import free_ports, slurm
+from support.values import counting
+from support.waiting import eventually
+
+ENV = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(autouse=True)
+def nothing_outlives_the_job():
+    yield
+    eventually(lambda: not [p for p in psutil.process_iter() if "attached_node" in command_line(p)], 10)
+
+
+def torchrun(path, ranks, *options):
+    where = options or ["--standalone", "--local-addr", "127.0.0.1"]
+    return [BIN / "torchrun", *where, "--nproc-per-node", str(ranks), path]
+
+
+def test_under_torchrun_two_uneven_nodes_share_one_buffer_and_one_tensor(tmp_path):
+    source = """
+        import json, sys, time, torch, torch.distributed as dist, gpumuster as gm
+
+        me = gm.attach()
+        if me.rank == 0:
+            time.sleep(0.5)  # The others ask for a class that this rank has not yet defined.
+
+        class Full(Exception):
+            pass
+
+        class Buffer(list):
+            def refuse(self):
+                raise Full
+
+        buffer = me.share("buffer", Buffer)
+        for step in range(5):
+            buffer.append(5 * me.rank + step)
+        table = me.stitch("table", torch.full((me.rank, 2), me.rank))
+        dist.barrier()
+        try:
+            buffer.refuse()
+        except Full:
+            place = [me.rank, me.node, me.local_rank, me.local_world_size, me.gpus]
+            print(json.dumps([place, sorted(buffer), table[[2, 0]].tolist(), "ray" in sys.modules]) + "\\n", end="")
+        """
+    path, (port,) = script(tmp_path, source), free_ports(1)
+    where = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(port), "--node-rank"]
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    nodes = [subprocess.Popen(torchrun(path, 1 + n, *where, str(n)), stdout=subprocess.PIPE, env=env) for n in (0, 1)]
+    lines = sorted(json.loads(line) for node in nodes for line in node.communicate()[0].splitlines())
+    assert [node.returncode for node in nodes] == [0, 0]
+    assert [line[0] for line in lines] == [[0, 0, 0, 1, [0, 1, 2, 3]], [1, 1, 0, 2, [4, 5]], [2, 1, 1, 2, [6, 7]]]
+    assert [line[1:] for line in lines] == [[list(range(15)), [[2, 2], [1, 1]], False]] * 3
+
+
+def test_under_fabrics_own_launcher_all_ranks_use_the_buffer_on_rank_0():
+    printed = output_of(sys.executable, EXAMPLES / "share_an_object.py", env=ENV)
+    assert sorted(printed.splitlines()) == [f"rank {rank}: owner 0, 20 items, 20 distinct" for rank in range(4)]
+
+
+def test_under_mp_spawn_a_rank_that_has_finished_keeps_serving(tmp_path):
+    source = """
+        import sys, threading, time, torch, torch.distributed as dist, gpumuster as gm
+
+        class Witness:
+            def script_has_ended(self):
+                return not threading.main_thread().is_alive()
+
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+            me = gm.attach()
+            witness, table = me.share("witness", Witness), me.stitch("table", torch.tensor([10 + rank]))
+            dist.destroy_process_group()
+            while rank == 1 and not witness.script_has_ended():
+                time.sleep(0.05)
+            if rank == 1:
+                print(table[:].tolist(), me.share("late", list, "ab")[:], me.local_world_size)
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+        """
+    assert output_of(sys.executable, script(tmp_path, source), tmp_path / "store", env=ENV) == "[10, 11] ['a', 'b'] 2\n"
+
+
+@pytest.mark.parametrize("ending", ["1 / 0", "sys.exit(3)", "os.kill(os.getpid(), 9)"])
+def test_a_rank_that_fails_ends_the_job(tmp_path, ending):
+    source = f"""
+        import os, sys, time, gpumuster as gm
+        if gm.attach().rank == 0:
+            print("failing", flush=True)
+            {ending}
+        time.sleep(600)
+        """
+    done = subprocess.run(torchrun(script(tmp_path, source), 2), capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (1, "failing\n")
+
+
+def test_a_script_without_a_launcher_is_a_job_of_one_rank(tmp_path):
+    source = (
+        "import gpumuster as gm; me = gm.attach(); print(me.world_size, me.share('l', list, 'a')[0], gm.here() is me)"
+    )
+    assert output_of(sys.executable, script(tmp_path, source)) == "1 a True\n"
+
+
+def test_the_gather_rows_job_runs_under_srun(tmp_path_factory):
+    with slurm(tmp_path_factory.mktemp("slurm")) as env:
+        options = ["--nodes=2", "--ntasks-per-node=4", "--gres=gpu:4"]
+        rows, *places = sorted(
+            output_of("srun", *options, sys.executable, EXAMPLES / "gather_rows_srun.py", env=env).splitlines()
+        )
+    assert places == [f"rank {r}: node {r // 4}, local rank {r % 4} of 4, GPUs [{r}]" for r in range(8)]
+    assert json.loads(rows) == counting(80, 5)[[0, 20, 30, 45, 75]].tolist()
