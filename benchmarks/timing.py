@@ -34,7 +34,7 @@ def race(
     contenders: Mapping[str, Callable[[Any], Any]],
     inputs: Sequence[Any],
     is_right: Callable[[Any, Any], bool],
-    rounds: int = 7,
+    rounds: int = 15,
 ) -> dict[str, Timing]:
     """Each contender gets all inputs in each round. Every result is checked, and the first round only warms up."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}

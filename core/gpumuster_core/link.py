@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+import struct
 import sys
 import weakref
 from collections import defaultdict
@@ -122,7 +123,7 @@ class Link:
             connection.stream.settimeout(timeout)
             with self.blaming(peer):
                 yield connection
-            connection.stream.settimeout(_resting_timeout(peer))
+            _rest(peer, connection.stream)
         except BaseException:
             connection.close()
             raise
@@ -160,6 +161,8 @@ class Link:
         if isinstance(error, Error):
             return error
         _close_all({peer: self._idle.pop(peer, [])})
+        if isinstance(error, BlockingIOError):  # The kernel's time-out.
+            error = TimeoutError("timed out")
         if not isinstance(error, TimeoutError):
             try:
                 self.give_back(peer, self.connect(peer))
@@ -197,16 +200,23 @@ class Link:
         try:
             stream.settimeout(limits.SILENCE_SECONDS)
             handshake.introduce(connection, self.access.group, self.access.secret)
-            stream.settimeout(_resting_timeout(peer))
+            _rest(peer, stream)
         except BaseException:
             stream.close()
             raise
         return connection
 
 
-def _resting_timeout(peer: Peer) -> float | None:
-    """A user's method may take any time. TCP's keep-alive notices a machine that has gone meanwhile."""
-    return limits.SILENCE_SECONDS if peer.startswith("nodes") else None
+def _rest(peer: Peer, stream: Stream) -> None:
+    """Set the time-out of the fast paths. A rank gets none, since a user's method may take any time."""
+    seconds = limits.SILENCE_SECONDS if peer.startswith("nodes") else None
+    if seconds and isinstance(stream, socket.socket) and sys.platform == "linux":
+        # Python's own time-out costs one more system call for each read and write.
+        # The two differ, because gloo's sockets are known by having equal ones.
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds), 0))
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(seconds) + 1, 0))
+        seconds = None
+    stream.settimeout(seconds)
 
 
 def _dial_local(endpoint: Endpoint) -> socket.socket:

@@ -30,6 +30,7 @@ from gpumuster_workers.jobs import GLOO, NCCL
 T = TypeVar("T")
 
 _START_SECONDS = 300
+_LINGER_SECONDS = 2_000_000  # The longest that a socket can wait: 23 days.
 _attaching = threading.Lock()
 
 
@@ -163,7 +164,7 @@ def _linger(
     # A rank that still waits for this one in a collective must fail, as it would if this process were gone.
     process_group.shut(process_group.gloo_sockets(), None)
     with suppress(OSError, Error):
-        presence.stream.settimeout(None)
+        presence.stream.settimeout(_LINGER_SECONDS)
         presence.send(request("leave", rank=rank))
         presence.receive()
     if node_server:

@@ -87,9 +87,11 @@ def _sockets() -> Iterator[socket.socket]:
 
 
 def _is_gloo(sock: socket.socket) -> bool:
-    """gloo's `abort()` frees nobody, so its sockets have to be found: they alone have time-outs and do not block."""
-    timeouts = (sock.getsockopt(socket.SOL_SOCKET, option, 16) for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO))
-    return not os.get_blocking(sock.fileno()) and all(any(timeout) for timeout in timeouts)
+    """gloo's `abort()` frees nobody, so its sockets are sought: only they have equal time-outs and do not block."""
+    reading, writing = (
+        sock.getsockopt(socket.SOL_SOCKET, option, 16) for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO)
+    )
+    return not os.get_blocking(sock.fileno()) and any(reading) and reading == writing
 
 
 def _talks_to(sock: socket.socket, meeting: Meeting) -> bool:

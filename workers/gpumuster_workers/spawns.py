@@ -8,6 +8,7 @@ from typing import Any
 from gpumuster_core.errors import Error, StateError
 from gpumuster_core.objects.host import Host
 from gpumuster_core.objects.protocol import CREATE, PREFIX, TO_ALL
+from gpumuster_core.objects.turns import UNCONTESTED
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.operations import operation
 from gpumuster_core.wire.server import Session
@@ -17,6 +18,7 @@ from gpumuster_workers.jobs import Meeting
 # After one rank has failed or the caller has gone, ranks that are still at it after this long may be waiting in a
 # collective. Breaking the group at once would spoil what holds on to it, such as DDP, after every harmless error.
 _PATIENCE_SECONDS = 1.0
+_CALM_SECONDS = 0.1  # With no second caller for this long, the first may keep its turn between calls.
 
 
 class _Order:
@@ -24,6 +26,8 @@ class _Order:
 
     def __init__(self, address: str) -> None:
         self.holder: Session | None = None
+        self.last: Session | None = None
+        self.contested = 0.0
         self.trouble_since: float | None = None
         self.changed = threading.Condition()
         self._address = address
@@ -54,9 +58,9 @@ class Spawns:
             worlds.enter(self._worlds.get(request.key))
             self._host.serve(session, request)
             return
-        if self._host.rank == 0:
-            port = self._take_turn(session, request.key, creating=bool(flags & CREATE))
-            session.send(Frame(Kind.TURN, key=port))
+        if not port:  # Only rank 0 is asked without one, by a caller that does not have the turn yet.
+            port, uncontested = self._take_turn(session, request.key, creating=bool(flags & CREATE))
+            session.send(Frame(Kind.TURN, key=port + UNCONTESTED * uncontested))
         try:
             self._enter_world(request.key, port)
             reply, call = self._host.perform(session, request)
@@ -90,7 +94,7 @@ class Spawns:
         if world := self._worlds.pop(generation, None):
             world.dissolve()
 
-    def _take_turn(self, session: Session, generation: int, *, creating: bool) -> int:
+    def _take_turn(self, session: Session, generation: int, *, creating: bool) -> tuple[int, bool]:
         if creating:
             self._orders[generation] = _Order(self._address)
             threading.Thread(target=self._watch, args=(generation,), name="gpumuster-spawn", daemon=True).start()
@@ -98,14 +102,17 @@ class Spawns:
             raise self._host.missing()
         with order.changed:
             while order.holder:
+                order.contested = time.monotonic()
                 order.changed.wait(1)
                 if session.client_has_gone():
                     order.changed.notify()
                     raise ConnectionResetError
                 if generation not in self._orders:
                     raise self._host.missing()
-            order.holder = session
-            return order.meeting.port
+            if order.last is not session:
+                order.contested = time.monotonic()
+            order.holder = order.last = session
+            return order.meeting.port, time.monotonic() > order.contested + _CALM_SECONDS
 
     def _watch(self, generation: int) -> None:
         """The thread that took the turn may itself be stuck in a collective, so another one looks out for trouble."""

@@ -5,7 +5,6 @@ import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -17,13 +16,14 @@ from gpumuster_core.names import ObjectEntry
 from gpumuster_core.objects import futures, protocol
 from gpumuster_core.objects.gate import Chain, context
 from gpumuster_core.objects.protocol import AS_JSON, PACKED, PREFIX, TO_ALL
-from gpumuster_core.wire.frames import Connection, Frame, Kind
+from gpumuster_core.objects.turns import Turn
+from gpumuster_core.wire.frames import Buffer, Connection, Frame, Kind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Request = tuple[int, Frame]
 """Flags, and the pickled message."""
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_FAILURES = (Kind.RAISED, Kind.ERROR)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Target:
                 raise StateError(f"A call to all of {self} cannot be made from within another. Call them by index.")
             chain = (*chain, self.entry.generation)
         message = (chain, self.path, method, args, kwargs)
-        if not kwargs and _ATOMS.issuperset(map(type, args)):
+        if not kwargs and protocol.ATOMS.issuperset(map(type, args)):
             return self.flags, Frame(Kind.CALL, pickle.dumps(message, 5))
         what = f"An argument of {self}.{method.lstrip('.')}"
         code: set[Any] = set()
@@ -99,7 +99,9 @@ class Target:
             return self._exchange_with_all(method, requests)
         rank, connection = self._ranks[0], None
         try:
-            connection = self._take(rank)
+            connection = self.link.take(f"ranks/{rank}")
+            if self.timeout is not None:
+                connection.stream.settimeout(self.timeout)
             connection.send(self._frame(requests[0]))
             reply = connection.receive()
         except BaseException as error:
@@ -108,49 +110,44 @@ class Target:
             self._fail(rank, method, error)
         if reply.kind == Kind.CURSOR:
             return Cursor(self, connection)
+        if self.timeout is not None:
+            connection.stream.settimeout(None)
         self._give_back(rank, connection)
         return self._result(rank, reply)
 
     def _exchange_with_all(self, method: str, requests: Sequence[Request]) -> list[Any]:
-        """Rank 0 grants the turn, and holds back other callers until it hears that this call is over everywhere."""
-        connections: list[Connection] = []
-        replies: list[Frame] = []
-        rank = 0
+        turn = Turn.resume(self.entry.generation) or Turn(self.entry.generation, self._give_back)
+        connections, replies, rank = turn.connections, [], 0
         try:
-            for rank in self._ranks:
-                connections.append(self._take(rank))
-            first, rank = connections[0], 0
-            first.send(self._frame(requests[0], TO_ALL))
-            if (turn := first.receive()).kind != Kind.TURN:
-                turn.json()
-            frame = self._frame(requests[0], TO_ALL, turn.key)
-            for rank in self._ranks[1:]:
-                connections[rank].send(frame if len(requests) == 1 else self._frame(requests[rank], TO_ALL, turn.key))
+            for rank in self._ranks[len(connections) :]:
+                connections.append(self.link.take(f"ranks/{rank}"))
+            for connection in connections if self.timeout is not None else ():
+                connection.stream.settimeout(self.timeout)
+            pieces: list[Buffer] = []
+            for rank, connection in enumerate(connections):
+                if not pieces or len(requests) > 1:
+                    pieces = self._frame(requests[rank % len(requests)], TO_ALL, turn.port or 0).pieces()
+                for piece in pieces:
+                    connection.stream.sendall(piece)
+                if turn.port is None:
+                    turn.await_grant()
+                    pieces = []
             for rank in self._ranks:
                 replies.append(connections[rank].receive())
-            with suppress(OSError):
-                first.send(Frame(Kind.TURN, key=self.entry.generation))
         except BaseException as error:
-            for connection in connections:
-                connection.close()
+            turn.abandon()
             self._fail(rank, method, error)
-        for rank, connection in enumerate(connections):
-            self._give_back(rank, connection)
-        if failed := [rank for rank, reply in enumerate(replies) if reply.kind in (Kind.RAISED, Kind.ERROR)]:
+        failed = [rank for rank, reply in enumerate(replies) if reply.kind in _FAILURES]
+        for connection in connections if self.timeout is not None else ():
+            connection.stream.settimeout(None)
+        turn.end() if failed else turn.keep()
+        if failed:
             # A rank that lost its peer in a collective is a consequence.
             cause = min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))
             self._result(cause, replies[cause])
         return [self._result(rank, reply) for rank, reply in enumerate(replies)]
 
-    def _take(self, rank: int) -> Connection:
-        connection = self.link.take(f"ranks/{rank}")
-        if self.timeout is not None:
-            connection.stream.settimeout(self.timeout)
-        return connection
-
     def _give_back(self, rank: int, connection: Connection) -> None:
-        if self.timeout is not None:
-            connection.stream.settimeout(None)
         self.link.give_back(f"ranks/{rank}", connection)
 
     def _result(self, rank: int, reply: Frame) -> Any:

@@ -30,7 +30,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{f".{name}": getattr(operator, name) for name in ("call", "contains", "getitem", "setitem", "delitem")},
     ".fetch": lambda target: target,
 }
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _END = object()
 
 # A thread that wants the interpreter from a rank that runs pure Python gets it after this long. Python's default is
@@ -84,7 +83,7 @@ class Host:
                 if method[0] == "."
                 else getattr(target, method)(*args, **kwargs)
             )
-            if type(result) in _ATOMS:
+            if type(result) in protocol.ATOMS:
                 return Frame(Kind.PICKLE, pickle.dumps(result, 5)), call
             if method == ".fetch":
                 return pickling.dump(result, "The object", itself=result), call

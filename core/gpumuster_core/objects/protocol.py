@@ -29,6 +29,9 @@ AS_JSON = 2  # The caller is the service, which unpickles nothing.
 TO_ALL = 4
 CREATE = 8
 
+ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
+"""Values for which the plain pickler will do. It starts much faster than ours."""
+
 _METHODS = (
     FunctionType,
     staticmethod,

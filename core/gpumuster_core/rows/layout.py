@@ -1,6 +1,6 @@
 """Which node holds which rows of a tensor, and where in its segment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from gpumuster_core.arrays import Array
 from gpumuster_core.errors import BadIndexError
+
+_FEW_SPANS = 4  # Up to here, one pass over the batch for each span is faster than sorting it.
 
 
 def split_evenly(rows: int, parts: int) -> tuple[int, ...]:
@@ -45,35 +47,45 @@ class Layout:
             if rows:
                 first = self.spans.pop() if self.spans and self.spans[-1].node == node else span
                 self.spans.append(Span(node, first.start, stop, first.offset))
-        self._bounds = np.array([0, *(span.stop for span in self.spans)], np.int64)
-        self._narrow = np.min_scalar_type(len(self._bounds))
+        self._stops = np.array([span.stop for span in self.spans], np.int64)
+        self._orders: dict[int | None, list[tuple[int, Span]]] = {}
 
     def split(self, rows: Array) -> list[Share]:
         """Share out a batch of int64 row numbers among the nodes. Repeated rows keep their order."""
+        return list(self.deal(rows))
+
+    def deal(self, rows: Array, last: int | None = None) -> Iterator[Share]:
+        """Like `split`, but each share can be sent off while the next is found. The node `last` comes last."""
         if not len(rows):
-            return []
+            return
+        # Seen as unsigned, a negative row is too large, so one pass finds both.
+        if (unsigned := rows.view(np.uint64))[unsigned.argmax()] >= self.rows:
+            rows = self.wrap(rows)
         if len(self.spans) == 1:
-            # Seen as unsigned, a negative row is too large, so one pass finds both.
-            if np.maximum.reduce(rows.view(np.uint64)) >= self.rows:
-                rows = self.wrap(rows)
-            return [(self.spans[0].node, None, rows)]
-        owners = self._bounds.searchsorted(rows, "right")
-        counts = np.bincount(owners, minlength=len(self._bounds) + 1).tolist()
-        if counts[0] or counts[-1]:
-            return self.split(self.wrap(rows))
-        # NumPy sorts narrow integers by radix, which pays for the conversion from a few dozen rows on.
-        order = (owners if len(rows) < 32 else owners.astype(self._narrow)).argsort(kind="stable")
-        shares: list[Share] = []
-        done = 0
-        for span, count in zip(self.spans, counts[1:], strict=False):
-            if count:
-                positions = order[done : done + count]
-                done += count
-                mine = rows[positions]
-                if span.start != span.offset:
-                    mine -= span.start - span.offset
-                shares.append((span.node, None if count == len(rows) else positions, mine))
-        return shares
+            yield self.spans[0].node, None, rows
+            return
+        by_sorting = self._positions_by_sorting(rows) if len(self.spans) > _FEW_SPANS else None
+        if last not in self._orders:
+            self._orders[last] = sorted(enumerate(self.spans), key=lambda pair: pair[1].node == last)
+        for number, span in self._orders[last]:
+            if by_sorting:
+                positions = by_sorting[number]
+            elif span.start and span.stop < self.rows:
+                positions = ((rows >= span.start) & (rows < span.stop)).nonzero()[0]
+            else:
+                positions = (rows >= span.start if span.start else rows < span.stop).nonzero()[0]
+            shift = span.start - span.offset
+            if len(positions) == len(rows):
+                yield span.node, None, rows - shift if shift else rows
+                return
+            if len(positions):
+                yield span.node, positions, rows.take(positions) - shift if shift else rows.take(positions)
+
+    def _positions_by_sorting(self, rows: Array) -> list[Array]:
+        owners = self._stops.searchsorted(rows, "right")
+        order = owners.astype(np.min_scalar_type(len(self.spans))).argsort(kind="stable")  # Narrow ones sort by radix.
+        ends = np.bincount(owners, minlength=len(self.spans)).cumsum().tolist()
+        return [order[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     def wrap(self, rows: Array) -> Array:
         """Count negative rows from the end, and refuse any that is out of range."""

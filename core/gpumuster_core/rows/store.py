@@ -100,17 +100,25 @@ class Store:
         segment = self._find(request.key).segment
         rows = np.frombuffer(request.body, np.int64)
         row_bytes = segment.cells.itemsize
-        step = min(len(rows), CHUNK_BYTES // row_bytes) or 1
-        # The head lies before the first chunk, so that a small reply is one system call.
-        reply = np.empty(HEAD.size + step * row_bytes, np.uint8).data
-        HEAD.pack_into(reply, 0, Kind.ROWS, 0, request.key, len(rows) * row_bytes)
-        chunk = np.frombuffer(reply, segment.cells.dtype, step, HEAD.size)
+        step = CHUNK_BYTES // row_bytes or 1
+        outbox, chunk = self._outbox(session, request.key, step, segment)
+        HEAD.pack_into(outbox, 0, Kind.ROWS, 0, request.key, len(rows) * row_bytes)
         for start in range(0, len(rows) or 1, step):
             wanted = rows[start : start + step]
             if not segment.take(wanted, chunk[: len(wanted)]):
                 # Part of the reply may have gone out. The client asks again, and then hears why.
                 raise ConnectionAbortedError
-            session.socket.sendall(reply[HEAD.size if start else 0 : HEAD.size + len(wanted) * row_bytes])
+            session.socket.sendall(outbox[HEAD.size if start else 0 : HEAD.size + len(wanted) * row_bytes])
+
+    def _outbox(self, session: Session, generation: int, rows: int, segment: OwnedSegment) -> tuple[memoryview, Array]:
+        """Room for a head with a chunk right behind it, so that a small reply is one system call."""
+        if session.memo is None or session.memo[0] != generation:
+            outbox = np.empty(HEAD.size + rows * segment.cells.itemsize, np.uint8).data
+            memo = generation, (outbox, np.frombuffer(outbox, segment.cells.dtype, rows, HEAD.size))
+            if len(outbox) > 2 * CHUNK_BYTES:
+                return memo[1]
+            session.memo = memo
+        return session.memo[1]  # type: ignore[no-any-return]
 
     def write(self, session: Session, request: Frame) -> Frame:
         """Set or add to rows. The whole request has arrived by now, so a writer that dies changes nothing."""

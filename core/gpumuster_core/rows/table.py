@@ -1,13 +1,13 @@
 """The client's side of the row protocol: gathers and writes, on NumPy arrays."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gpumuster_core import limits, text
+from gpumuster_core import limits, recycling, text
 from gpumuster_core.arrays import DTYPES, Array, raw
 from gpumuster_core.errors import InvalidError, LimitError, NotFoundError, UnavailableError
 from gpumuster_core.link import Link, Peer
@@ -16,10 +16,11 @@ from gpumuster_core.names import TensorEntry, listing
 from gpumuster_core.rows.layout import Layout, Share
 from gpumuster_core.rows.segment import Segment, cell_dtype
 from gpumuster_core.rows.store import CHUNK_BYTES
-from gpumuster_core.wire.frames import Connection, Frame, Kind
+from gpumuster_core.wire.frames import HEAD, Connection, Frame, Kind
 from gpumuster_core.wire.operations import request
 
 _FILL_BYTES = 8 << 20
+_GATHER, _ROWS = int(Kind.GATHER), int(Kind.ROWS)
 
 
 class Table:
@@ -47,78 +48,74 @@ class Table:
 
     def gather(self, rows: Array, out: Array | None = None) -> Array:
         """The rows with these int64 numbers, in an array of shape `(*rows.shape, *row_shape)`."""
-        self.check_count(rows.size)
-        shares = self.layout.split(rows.ravel())
+        count = rows.size
+        if count > self._most_rows:
+            self.check_count(count)
         if out is None:
-            out = np.empty(rows.shape + self._row_shape, self._dtype)
-        if shares and self._row_bytes:
-            cells = np.ndarray(rows.size, self._cell, out)
-            try:
-                self._gather(shares, cells)
-            except UnavailableError as error:
-                if not isinstance(error.__cause__, ConnectionError):
-                    raise
-                self._gather(shares, cells)  # An idle connection had gone stale, or the tensor was dropped meanwhile.
+            size = count * self._row_bytes
+            memory = recycling.block(size) if size in recycling.SIZES else None
+            out = np.ndarray(rows.shape + self._row_shape, self._dtype, memory)
+        if not self._row_bytes:
+            self.layout.split(rows.ravel())  # There is nothing to fetch, but the rows must exist.
+            return out
+        cells = np.ndarray(count, self._cell, out)
+        try:
+            self._gather(self.layout.deal(rows.ravel(), self._home), cells, self._home)
+        except UnavailableError as error:
+            if not isinstance(error.__cause__, ConnectionError):
+                raise
+            # An idle connection had gone stale, or the tensor was dropped meanwhile.
+            self._gather(self.layout.deal(rows.ravel(), self._home), cells, self._home)
         return out
 
-    def _gather(self, shares: list[Share], cells: Array, *, mapped: bool = True) -> None:
-        link, home = self.link, self.link.home if mapped else None
-        asked: list[tuple[Peer, Connection, Array | None]] = []
-        own = []
-        peer = ""
+    def _gather(self, shares: Iterable[Share], cells: Array, home: int | None) -> None:
+        """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send."""
+        link, step = self.link, self._chunk_rows
+        sources: list[tuple[Peer, Connection | None, Share]] = []
+        spoiled: list[Share] = []
+        peer, longest = "", 0
         try:
             for share in shares:
-                peer = link.nodes[share[0]]
-                if peer == home:
-                    own.append(share)
+                peer, longest = link.nodes[share[0]], max(longest, len(share[2]))
+                if share[0] == home:
+                    sources.insert(0, (peer, None, share))
                 else:
-                    connection = link.take(peer)
-                    asked.append((peer, connection, share[1]))
-                    connection.send(Frame(Kind.GATHER, share[2], (), self.entry.generation))
-            spoiled = [share for share in own if not self._take_mapped(share, cells)]
-            while asked:
-                peer, connection, positions = asked[-1]
-                self._receive(connection, positions, cells)
-                asked.pop()
-                link.give_back(peer, connection)
+                    sources.append((peer, asked := link.take(peer), share))
+                    asked.stream.sendall(
+                        HEAD.pack(_GATHER, 0, self.entry.generation, 8 * len(share[2])) + share[2].data
+                    )
+            chunk = np.empty(min(step, longest), self._cell) if len(sources) > 1 or home is None else cells
+            for start in range(0, longest, step):
+                for peer, connection, (node, positions, rows) in sources:  # noqa: B007 - `peer` is blamed below
+                    if not len(wanted := rows[start : start + step]):
+                        continue
+                    into = cells[start : start + step] if positions is None else chunk[: len(wanted)]
+                    if connection:
+                        self._receive(connection, into, first=not start)
+                    elif not self._segment.try_take(wanted, into):
+                        places = np.arange(start, start + len(wanted))
+                        spoiled.append((node, places if positions is None else positions[places], wanted))
+                    if positions is not None:
+                        cells.put(positions[start : start + step], into)
         except BaseException as error:
-            for _, connection, _ in asked:
-                connection.close()  # Its reply is unread, and must not answer a later request.
+            for _, connection, _ in sources:
+                if connection:
+                    connection.close()  # Its reply is unread, and must not answer a later request.
             if isinstance(error, OSError) and not isinstance(error, UnavailableError):
                 raise link.explain(peer, error) from error
             raise
+        for peer, connection, _ in sources:
+            if connection:
+                link.give_back(peer, connection)
         if spoiled:
-            self._gather(spoiled, cells, mapped=False)
+            nodes, targets, again = zip(*spoiled, strict=True)
+            self._gather([(nodes[0], np.concatenate(targets), np.concatenate(again))], cells, None)
 
-    def _take_mapped(self, share: Share, cells: Array) -> bool:
-        _, positions, rows = share
-        segment = self._segment
-        if positions is None:
-            return segment.try_take(rows, cells)
-        step = self._chunk_rows
-        chunk = np.empty(min(step, len(rows)), self._cell)
-        for start in range(0, len(rows), step):
-            wanted = rows[start : start + step]
-            if not segment.try_take(wanted, chunk[: len(wanted)]):
-                return False
-            cells.put(positions[start : start + step], chunk)
-        return True
-
-    def _receive(self, connection: Connection, positions: Array | None, cells: Array) -> None:
-        head = connection.receive_head()
-        if head[0] != Kind.ROWS:
+    def _receive(self, connection: Connection, into: Array, *, first: bool) -> None:
+        if first and (head := connection.receive_head())[0] != _ROWS:
             connection.receive_rest(*head).json()
             raise InvalidError("The node server did not reply with rows.")
-        if positions is None:
-            connection.fill(cells.view(np.uint8), cells.nbytes)
-            return
-        step = self._chunk_rows
-        chunk = np.empty(min(step, len(positions)), self._cell)
-        for start in range(0, len(positions), step):
-            targets = positions[start : start + step]
-            size = len(targets) * self._row_bytes
-            connection.fill(chunk.view(np.uint8)[:size], size)
-            cells.put(targets, chunk)
+        connection.fill(into.view(np.uint8), into.nbytes)
 
     def write(self, rows: Array, values: Array, *, add: bool = False) -> None:
         """Set or add to rows. `values` has the tensor's dtype and one row for each number in `rows`."""
@@ -165,6 +162,10 @@ class Table:
                 f"{rows:,} rows of {self.entry.name!r} are {text.size(rows * self._row_bytes)}, and one request is "
                 f"limited to {text.size(limits.RESULT_BYTES)} and {limits.ROWS_PER_REQUEST:,} rows. Work in batches."
             )
+
+    @cached_property
+    def _home(self) -> int | None:
+        return None if self.link.home is None else self.link.nodes.index(self.link.home)
 
     @cached_property
     def _segment(self) -> Segment:

@@ -67,6 +67,8 @@ class ShardedTensor:
 
     def _numbers(self, rows: Any) -> Array:
         if isinstance(rows, torch.Tensor):
+            if rows.dtype is torch.int64:
+                return rows.numpy(force=True)
             rows = to_array(rows)
         elif isinstance(rows, tuple):
             raise BadIndexError("Give the rows as a list, and index the result for further dimensions.")

@@ -16,7 +16,7 @@ from gpumuster_core.errors import Error, InvalidError, LimitError
 MEDIA_TYPE = "application/vnd.gpumuster.frame"
 
 HEAD = struct.Struct("<IIQQ")  # kind, number of buffers, key, size of the body
-_INBOX_BYTES = 16 << 10
+_INBOX_BYTES = 64 << 10
 _JOIN_BELOW = 32 << 10  # Copying this much costs less than a second system call and a second packet.
 
 Buffer = Any  # Anything contiguous that has the buffer protocol.

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from gpumuster_core import limits, network
 from gpumuster_core.errors import Error, InvalidError, LimitError
@@ -39,6 +40,7 @@ class Session(Connection):
         super().__init__(sock)
         self.socket = sock
         self.cleanup = ExitStack()
+        self.memo: Any = None  # For a handler to keep something between requests.
 
     def send_descriptors(self, descriptors: list[int]) -> None:
         self.send(Frame.of_json(None))
