@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("gather", "calls", "start", "placement")
+NAMES = ("gather", "large", "calls", "start", "placement")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(NAMES)}.")

@@ -85,3 +85,14 @@ class Spec:
 def raw(array: Array) -> Array:
     """The bytes of an array in row-major order, without a copy if it is laid out that way."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def broadcast(values: Array, shape: tuple[int, ...]) -> Array:
+    """As in an assignment, where leading dimensions of length 1 may be left over."""
+    if values.shape == shape:
+        return values
+    spare = max(0, values.ndim - len(shape))
+    try:
+        return np.broadcast_to(values.reshape(values.shape[spare:]), shape)
+    except ValueError:
+        raise MismatchError(f"Values of shape {values.shape} do not fit a selection of shape {shape}.") from None

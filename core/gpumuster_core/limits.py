@@ -3,6 +3,7 @@
 FRAME_BYTES = 16 << 30
 FRAME_BUFFERS = 1 << 20
 RESULT_BYTES = 16 << 30
+REST_RESULT_BYTES = 1 << 30  # It passes through the service's memory.
 ROWS_PER_REQUEST = 1 << 27
 ROW_BYTES = (1 << 31) - 1  # NumPy's largest item, and a row is moved as one item.
 JSON_BYTES = 256 << 20

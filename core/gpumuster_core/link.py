@@ -7,7 +7,7 @@ import struct
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +16,7 @@ from typing import Any
 from gpumuster_core import codec, limits
 from gpumuster_core.errors import Error, NotFoundError, UnavailableError
 from gpumuster_core.wire import handshake
-from gpumuster_core.wire.frames import Connection, Frame, Stream, tune
+from gpumuster_core.wire.frames import Connection, Frame, Kind, Stream, tune
 from gpumuster_core.wire.operations import request
 from gpumuster_core.wire.server import Endpoint
 
@@ -44,7 +44,11 @@ class Access:
 
 
 Peer = str
-"""`nodes/0` or `ranks/3`: a node by its position in `Access.nodes`, or a rank."""
+"""`nodes/0` is a node, by its position in `Access.nodes`. `ranks/3` is a rank, and so is `shards/3`, which is asked
+only for rows and so has a node's deadlines."""
+
+Progress = Callable[[int], object]
+"""Is told how many more bytes are done."""
 
 _links: weakref.WeakValueDictionary[str, "Link"] = weakref.WeakValueDictionary()
 
@@ -55,6 +59,7 @@ class Link:
     def __init__(self, access: Access) -> None:
         self.access = access
         self.nodes = [f"nodes/{position}" for position in range(len(access.nodes))]
+        self.shards = [f"shards/{rank}" for rank in range(len(access.rank_nodes))]
         self.relayed = self._relay_only = bool(access.relay) and os.environ.get("GPUMUSTER_RELAY") == "1"
         self.shipped: defaultdict[object, set[str]] = defaultdict(set)
         """The modules that each shared object's rank is known to have."""
@@ -109,7 +114,8 @@ class Link:
             from gpumuster_core.wire.relay import RelayStream
 
             with suppress(OSError):
-                stream = RelayStream(f"{self.access.relay}/{peer}", handshake.relay_pass(self.access.secret))
+                url = f"{self.access.relay}/{peer.replace('shards', 'ranks')}"
+                stream = RelayStream(url, handshake.relay_pass(self.access.secret))
                 connection = self._introduce(peer, stream)
                 self.relayed = True
                 return connection
@@ -148,6 +154,24 @@ class Link:
             with self.blaming(peer):
                 replies.append(connection.receive())
         return [reply.json() for reply in replies]
+
+    def follow(self, requests: dict[Peer, Frame], progress: Progress) -> dict[Peer, Any]:
+        """Like `exchange`, for long work that reports its progress. The peers stop when this side goes."""
+        results: dict[Peer, Any] = {}
+        with ExitStack() as stack:
+            working = {peer: stack.enter_context(self.talking_to(peer, limits.SLOW_SECONDS)) for peer in requests}
+            for peer, connection in working.items():
+                with self.blaming(peer):
+                    connection.send(requests[peer])
+            while len(results) < len(working):
+                for peer in working.keys() - results.keys():
+                    with self.blaming(peer):
+                        reply = working[peer].receive()
+                    if reply.kind == Kind.PROGRESS:
+                        progress(reply.key)
+                    else:
+                        results[peer] = reply.json()
+        return results
 
     @contextmanager
     def blaming(self, peer: Peer) -> Iterator[None]:
@@ -209,7 +233,7 @@ class Link:
 
 def _rest(peer: Peer, stream: Stream) -> None:
     """Set the time-out of the fast paths. A rank gets none, since a user's method may take any time."""
-    seconds = limits.SILENCE_SECONDS if peer.startswith("nodes") else None
+    seconds = limits.SILENCE_SECONDS if not peer.startswith("ranks") else None
     if seconds and isinstance(stream, socket.socket) and sys.platform == "linux":
         # Python's own time-out costs one more system call for each read and write.
         # The two differ, because gloo's sockets are known by having equal ones.

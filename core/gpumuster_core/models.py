@@ -177,12 +177,17 @@ class Shard:
         return self.stop - self.start
 
 
+Device = Literal["cpu", "cuda"]
+"""Where shards lie: in their nodes' shared memory, or on their ranks' GPUs."""
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
     shape: tuple[int, ...]
     dtype: str
     shards: tuple[Shard, ...]
+    device: Device = "cpu"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from gpumuster_core import codec, limits, text
 from gpumuster_core.arrays import Spec
 from gpumuster_core.errors import NameTakenError, NotFoundError, UnavailableError
 from gpumuster_core.link import Link, Peer
+from gpumuster_core.models import Device
 from gpumuster_core.wire.frames import Connection
 from gpumuster_core.wire.operations import operation, request
 from gpumuster_core.wire.server import Session
@@ -24,6 +25,7 @@ class TensorEntry:
     generation: int
     spec: Spec
     shard_rows: tuple[int, ...]
+    device: Device = "cpu"
     kind: Literal["tensor"] = "tensor"
 
 
@@ -49,9 +51,9 @@ def new_generation() -> int:
 
 
 class Directory:
-    """One node's copy."""
+    """One node's copy. A rank has one too, which lists the tensors that have a shard on its GPU."""
 
-    def __init__(self, on_remove: Callable[[int], None]) -> None:
+    def __init__(self, on_remove: Callable[[int], object]) -> None:
         self._entries: dict[str, Entry] = {}
         self._claims: dict[str, Session] = {}
         self._changed = threading.Condition()
@@ -123,14 +125,15 @@ class Claim:
 
     def publish(self, entry: Entry) -> None:
         """The first node comes last, so that whoever finds the name there finds it everywhere."""
-        self.ask(self._link.nodes[1:], "publish", entry=entry)
+        self.ask(list(self._connections)[1:], "publish", entry=entry)
         self.ask(self._link.nodes[:1], "publish", entry=entry)
 
 
 @contextmanager
-def claiming(link: Link, name: str) -> Iterator[Claim]:
+def claiming(link: Link, name: str, holders: Sequence[Peer] = ()) -> Iterator[Claim]:
     with ExitStack() as stack:
-        connections = {peer: stack.enter_context(closing(link.connect(peer))) for peer in link.nodes}
+        peers = dict.fromkeys([*link.nodes, *holders])
+        connections = {peer: stack.enter_context(closing(link.connect(peer))) for peer in peers}
         for connection in connections.values():
             connection.stream.settimeout(limits.SLOW_SECONDS)
         yield Claim(link, connections, name)
@@ -156,7 +159,16 @@ def look_up(link: Link, kind: type[E], name: str) -> E:
 
 def remove(link: Link, entry: Entry) -> None:
     """Free a name, and a tensor's memory with it."""
-    if not any(link.exchange(dict.fromkeys(link.nodes, request("remove", entry=entry)))):
+    on_gpus = isinstance(entry, TensorEntry) and entry.device == "cuda"
+    found, failure = [], None
+    for peer in link.nodes + link.shards * on_gpus:
+        try:
+            found.append(link.ask(peer, "remove", entry=entry))
+        except UnavailableError as error:  # What is lost holds nothing, and must not keep the rest from being freed.
+            failure = error
+    if failure and not found:
+        raise failure
+    if not any(found):
         raise NotFoundError(f"The {entry.kind} {entry.name!r} has already been dropped.")
 
 

@@ -13,15 +13,15 @@ TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in D
 _DISGUISED = {DTYPES[name]: (DTYPES[integer], TORCH_DTYPES[name]) for name, integer in DISGUISES.items()}
 
 
-def as_tensor(value: Any) -> torch.Tensor:
+def as_tensor(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A dense tensor from a tensor, an array or nested lists."""
     try:
         if isinstance(value, np.ndarray | np.generic):
             native = DTYPES[dtype_name(value.dtype)]
             value = np.asarray(value).view(native) if native.names else value
             value = to_tensor(np.require(value, native, ["C", "W", "A", "E"]))
-        tensor = torch.as_tensor(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        tensor = torch.as_tensor(value, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InvalidError(f"Cannot make a tensor from this {type(value).__name__}: {error}") from None
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         raise InvalidError("Only dense tensors that hold data can be used. For a sparse one, call .to_dense() first.")

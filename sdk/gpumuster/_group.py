@@ -95,7 +95,7 @@ class Group(Collectives, Tensors, Objects):
             retries: How often a run is tried again, after a restart, when a rank dies in it.
             env: Environment variables for a run.
             working_dir: A folder in which a run starts. Nodes that lack its files get a copy.
-            quiet: Do not print what the ranks print.
+            quiet: Do not print what the ranks print, nor the progress of a load.
             rank: Where `share` makes an object.
             concurrent: Let the calls of a new object overlap. It must lock for itself.
             name: The name of a new spawn.

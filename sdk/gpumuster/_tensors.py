@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpumuster._run import Options
 from gpumuster_core import names
 from gpumuster_core.arrays import Spec, dtype_name
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.link import Link
-from gpumuster_core.rows import create
+from gpumuster_core.progress import showing
+from gpumuster_core.rows import create, loading
 from gpumuster_core.rows.table import Table
 
 if TYPE_CHECKING:
@@ -22,31 +24,51 @@ if TYPE_CHECKING:
 
 
 class Tensors:
-    """New tensors are split evenly by rows, as `torch.tensor_split` would."""
+    """New tensors are split evenly by rows, as `torch.tensor_split` would.
+
+    Their shards lie in the nodes' memory, or with `device="cuda"` on the ranks' GPUs.
+    """
+
+    _options: Options
 
     @property
     def _link(self) -> Link:
         raise NotImplementedError
 
-    def put(self, name: str, tensor: Any) -> ShardedTensor:
+    def put(self, name: str, tensor: Any, *, device: torch.device | str = "cpu") -> ShardedTensor:
         """Copy a tensor or an array to the ranks."""
         from gpumuster_core.tensors import as_tensor, to_array
 
         values = as_tensor(tensor)
         spec = Spec(tuple(values.shape), dtype_name(values.dtype))
-        return _handle(create.put(self._link, name, spec, lambda start, stop: to_array(values[start:stop])))
+        with showing(f"Sending {name!r}", spec.nbytes, quiet=self._options.quiet) as progress:
+            place = create.device_named(device)
+            return _handle(create.put(self._link, name, spec, place, lambda a, b: to_array(values[a:b]), progress))
 
-    def zeros(self, name: str, shape: Sequence[int] | int, dtype: torch.dtype | str = "float32") -> ShardedTensor:
+    def zeros(
+        self,
+        name: str,
+        shape: Sequence[int] | int,
+        dtype: torch.dtype | str = "float32",
+        *,
+        device: torch.device | str = "cpu",
+    ) -> ShardedTensor:
         """A tensor of zeros, which never exists in one place."""
         try:
             lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         except TypeError:
             raise InvalidError(f"The shape must be integers, but is {shape!r:.80}.") from None
-        return _handle(create.zeros(self._link, name, Spec(lengths, dtype_name(dtype))))
+        return _handle(create.zeros(self._link, name, Spec(lengths, dtype_name(dtype)), create.device_named(device)))
 
-    def load(self, name: str, path: str | os.PathLike[str], key: str | None = None) -> ShardedTensor:
-        """Load a safetensors or .npy file. Each node reads its own rows. `key` chooses among a file's tensors."""
-        return _handle(create.load(self._link, name, str(Path(path).expanduser().absolute()), key))
+    def load(
+        self, name: str, path: str | os.PathLike[str], key: str | None = None, *, device: torch.device | str = "cpu"
+    ) -> ShardedTensor:
+        """Load safetensors, a Hugging Face index, .npy, .pt or a saved tensor. `key` chooses among a file's tensors.
+
+        Each node reads its own rows. One that cannot see the file is sent them from here.
+        """
+        whole, place = str(Path(path).expanduser().absolute()), create.device_named(device)
+        return _handle(loading.load(self._link, name, whole, key, place, quiet=self._options.quiet))
 
     def tensor(self, name: str) -> ShardedTensor:
         """The tensor with this name."""

@@ -91,7 +91,7 @@ async def run_collective(
         target = None
         if into is not None:
             rows = [spec.rows for spec in plan.outputs]
-            making = creating(link, into, plan.outputs[root].with_rows(sum(rows)), rows)
+            making = creating(link, into, plan.outputs[root].with_rows(sum(rows)), shard_rows=rows)
             target = await asyncio.to_thread(stack.enter_context, making)
         group.submit(run, begin, timeout, listed=False)
         await group.changes.until(lambda: run.done)

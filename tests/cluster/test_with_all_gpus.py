@@ -74,3 +74,9 @@ def test_parallel_agents_learn(example):
     before, after = (int(line.split()[-2]) for line in example("parallel_agents.py"))
     assert before < 50
     assert after > 100
+
+
+def test_a_model_trains_from_a_table_that_is_saved_on_4_ranks_and_reopened_on_3(example):
+    loss, *reopened = example("train_from_a_table.py")
+    assert float(loss.split()[2]) > 1 > 0.01 > float(loss.split()[4])
+    assert reopened == ["shards: [1334, 1333, 1333]", "same as before: True"]

@@ -75,3 +75,27 @@ def test_a_rank_that_raises_frees_those_that_wait_in_nccl(two_gpus, group):
     with pytest.raises(gm.RankError, match="ZeroDivisionError"):
         group.run(stumble)
     assert group.all_reduce([1] * group.world_size) == group.world_size
+
+
+def test_shards_in_gpu_memory_are_read_written_and_gathered_collectively(group):
+    whole = counting(40, 3).float()
+
+    def use():
+        me = gm.here()
+        table = me.stitch("table", whole.tensor_split(me.world_size)[me.rank].cuda())
+        own, mixed = (
+            torch.tensor([table.shards[me.rank].start], device="cuda"),
+            torch.tensor([39, 0, -2], device="cuda"),
+        )
+        results = [table.gather(own, device="cuda"), table.gather_future(mixed, device="cuda").result()]
+        results.append(table.collective_gather(mixed))
+        assert all(tensor.is_cuda for tensor in (table.local, *results))
+        assert torch.equal(torch.cat(results).cpu(), whole[torch.cat([own, mixed, mixed]).cpu()])
+
+    group.run(use)
+    table = group.tensor("table")
+    table[[0, 39, 0]] = torch.tensor([[1.0], [2.0], [3.0]])
+    table[39, 1] = 7
+    assert table.index_add_([0, 0], 1)[[0, 39]].tolist() == [[5, 5, 5], [2, 7, 2]]
+    with pytest.raises(gm.CapacityError, match="free of"):
+        group.zeros("huge", (1 << 30, 1 << 12), device="cuda")

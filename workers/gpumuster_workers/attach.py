@@ -21,11 +21,12 @@ from gpumuster_core import codec, network, pickling, processes
 from gpumuster_core.errors import Error, StateError
 from gpumuster_core.link import NODE_VARIABLE, Access, Link, NodeAccess
 from gpumuster_core.wire.frames import Connection, Kind
-from gpumuster_core.wire.operations import operations_of, request
+from gpumuster_core.wire.operations import request
 from gpumuster_core.wire.server import Endpoint, Server
 from gpumuster_workers import environment, here, launcher, process_group
 from gpumuster_workers.attached_node import NodeOrders
 from gpumuster_workers.jobs import GLOO, NCCL
+from gpumuster_workers.node_server import serving
 
 T = TypeVar("T")
 
@@ -84,8 +85,8 @@ def _attach() -> here.Here:
 
     pickling.share_main()
     server = Server(address)
-    me, host = here.settle(link, place, devices, server.endpoint)
-    server.admit(group, secret, {Kind.JSON: operations_of(host), Kind.CALL: host.serve})
+    me, host, shards = here.settle(link, place, devices, server.endpoint)
+    server.admit(group, secret, serving(shards, host) | {Kind.CALL: host.serve})
     presence = link.connect(link.nodes[0])
     link.exchange_on({link.nodes[0]: presence}, [request("attend", rank=rank)])
     me._attendee.swap(None)  # Now every rank can be called, and nobody needs the store any more.

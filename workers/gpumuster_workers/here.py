@@ -16,8 +16,9 @@ from gpumuster_core.models import Rank
 from gpumuster_core.objects.host import Host
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.rows import stitch
+from gpumuster_core.rows.device import DeviceStore, own_stores
 from gpumuster_core.rows.table import Table
-from gpumuster_core.rows.tensor import ShardedTensor, own_ranks
+from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.shipping import Unpacker
 from gpumuster_core.wire.server import Endpoint
 
@@ -54,9 +55,12 @@ class Here(Objects):
         chosen._object_options = ObjectOptions(rank, concurrent, timeout)
         return chosen
 
-    def stitch(self, name: str, rows: Any) -> ShardedTensor:
-        """Join every rank's rows, in rank order, into one tensor. All ranks must call it. The rows are copied."""
-        return ShardedTensor(stitch.stitch(self._attendee, name, rows))
+    def stitch(self, name: str, rows: Any, device: torch.device | str | None = None) -> ShardedTensor:
+        """Join every rank's rows, or its part of a DTensor, into one tensor. All ranks must call it.
+
+        The rows are copied. They stay in GPU memory if they were there, unless `device` is "cpu" or "cuda".
+        """
+        return ShardedTensor(stitch.stitch(self._attendee, name, rows, device))
 
     def tensor(self, name: str) -> ShardedTensor:
         """The group's tensor with this name."""
@@ -87,17 +91,19 @@ def here() -> Here:
     return _current
 
 
-def settle(link: Link, place: Rank, devices: list[torch.device], endpoint: Endpoint) -> tuple[Here, Host]:
-    """Make this process that rank, which listens at `endpoint`. Returns it, and the host of its objects."""
+def settle(link: Link, place: Rank, devices: list[torch.device], endpoint: Endpoint) -> tuple[Here, Host, DeviceStore]:
+    """Make this process that rank, which listens at `endpoint`. Returns it, and what holds its objects and shards."""
     global _current
     assert link.home
     link.ask(link.home, "register_rank", rank=place.rank, endpoint=endpoint)
     unpacker = Unpacker(Path(link.ask(link.home, "scratch_folder"), str(os.getpid())))
     me = _current = Here(link, place, devices)
-    own_ranks[link.access.group] = me.rank
+    store = own_stores[link.access.group] = DeviceStore(
+        me.rank, me.world_size, me.host, devices[0] if devices else None
+    )
     # The current device belongs to a thread, and each connection has its own.
     prepare = partial(torch.cuda.set_device, me.device) if me.device.type == "cuda" else bool
-    return me, Host(link, me.rank, unpacker, prepare)
+    return me, Host(link, me.rank, unpacker, prepare), store
 
 
 def begin_series(me: Here, series: str) -> None:

@@ -51,7 +51,7 @@ class NodeActor:
     def end_ranks(self, group: str, ranks: list[int] | None) -> None:
         if tenant := self._server.tenants.get(group):
             tenant.roster.end(ranks)
-            tenant.directory.forget_objects(ranks or [])
+            tenant.store.directory.forget_objects(ranks or [])
 
     def close_group(self, group: str) -> None:
         self.end_ranks(group, None)

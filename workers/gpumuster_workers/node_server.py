@@ -7,12 +7,18 @@ from pathlib import Path
 
 from gpumuster_core.meetings import Meetings
 from gpumuster_core.memory import Budget
-from gpumuster_core.names import Directory
-from gpumuster_core.rows.store import Store
+from gpumuster_core.rows.loading import Loader
+from gpumuster_core.rows.saving import Saver
+from gpumuster_core.rows.store import NodeStore, Store
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.operations import operation, operations_of
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers.roster import Roster
+
+
+def serving(store: Store, *others: object) -> dict[int, Handler]:
+    """The handlers of a holder of rows, which also offers the operations of these others."""
+    return {Kind.JSON: operations_of(store, store.directory, Loader(store), Saver(store), *others), **store.handlers()}
 
 
 class Tenant:
@@ -21,17 +27,11 @@ class Tenant:
     def __init__(self, node: int, rank_nodes: tuple[int, ...], budget: Budget) -> None:
         self.roster = Roster()
         self.meetings = Meetings(len(rank_nodes))
-        self.directory = Directory(on_remove=lambda generation: self._store.free(generation))
-        self._store: Store = Store(node, rank_nodes, budget, self.directory.lists)
+        self.store = NodeStore(node, rank_nodes, budget)
         self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-"))
 
     def handlers(self) -> dict[int, Handler]:
-        return {
-            Kind.JSON: operations_of(self, self.roster, self.meetings, self.directory, self._store),
-            Kind.GATHER: self._store.gather,
-            Kind.WRITE: self._store.write,
-            Kind.ADD: self._store.write,
-        }
+        return serving(self.store, self, self.roster, self.meetings)
 
     @operation
     def scratch_folder(self, session: Session) -> str:
@@ -39,7 +39,7 @@ class Tenant:
         return str(self._scratch)
 
     def close(self) -> None:
-        self._store.close()
+        self.store.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 

@@ -21,14 +21,16 @@ from gpumuster_core.json_values import to_json
 from gpumuster_core.link import NODE_VARIABLE, Link
 from gpumuster_core.names import TensorEntry
 from gpumuster_core.rows.table import Table
+from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.tensors import to_array, to_tensor
 from gpumuster_core.wire.frames import Frame, Kind
-from gpumuster_core.wire.operations import operation, operations_of, request
+from gpumuster_core.wire.operations import operation, request
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers import collectives, environment, here, process_group
 from gpumuster_workers.command import Command, describe_exit
 from gpumuster_workers.interruption import Interruption
 from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome, Turn
+from gpumuster_workers.node_server import serving
 from gpumuster_workers.roster import RANK_VARIABLE
 from gpumuster_workers.spawns import Spawns
 
@@ -54,12 +56,12 @@ class RankProcess:
         with suppress(PermissionError):  # It leads a session already.
             os.setpgid(0, 0)
         torch.set_num_threads(assignment.threads)
-        self._me, host = here.settle(self._link, place, _claim_devices(assignment), server.endpoint)
+        self._me, host, store = here.settle(self._link, place, _claim_devices(assignment), server.endpoint)
         self._send_output_to_node(place.rank)
         self._unpacker = host.unpacker
         spawns = Spawns(host, assignment.backend)
         handlers: dict[int, Handler] = {
-            Kind.JSON: operations_of(self, spawns),
+            **serving(store, self, spawns),
             Kind.CALL: spawns.serve,
             Kind.TURN: spawns.end_turn,
         }
@@ -148,8 +150,10 @@ class RankProcess:
 
     def _collect(self, job: CollectiveJob) -> np.ndarray | None:
         plan, rank = job.plan, self._me.rank
-        given = Table(self._link, job.input).shard(rank) if isinstance(job.input, TensorEntry) else job.input
-        tensor = None if given is None else to_tensor(np.require(given, requirements="W"))
+        if isinstance(job.input, TensorEntry):
+            tensor: torch.Tensor | None = ShardedTensor(Table(self._link, job.input)).local
+        else:
+            tensor = None if job.input is None else to_tensor(np.require(job.input, requirements="W"))
         device = self._me.device if self._backend == NCCL else torch.device("cpu")
         output = collectives.perform(plan, rank, tensor, device)
         if output is not None and job.into:

@@ -1,94 +1,95 @@
-"""Finds a tensor in a safetensors or .npy file, by content and not by name, and reads a range of its rows."""
+"""Reads ranges of rows from files, once `formats` has found where they lie."""
 
-import json
 import socket
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
-import safetensors
 
-from gpumuster_core import text
-from gpumuster_core.arrays import DTYPES, Array, Spec, dtype_name
-from gpumuster_core.errors import Error, FileError, InvalidError, NotFoundError
+from gpumuster_core.arrays import DTYPES, Array, Spec
+from gpumuster_core.errors import Error, FileError, NotFoundError
 
-SAFETENSORS_DTYPES = {
-    **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-}
+Reader = Callable[[int, Array], None]
+"""Fills an array with the rows from a given one on."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows `start` to `stop` lie from byte `offset` on. Size and time tell the file from another at the same path."""
+
+    path: str
+    start: int
+    stop: int
+    offset: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, path: str, start: int, stop: int, offset: int) -> "Part":
+        about = Path(path).stat()
+        return cls(path, start, stop, offset, about.st_size, about.st_mtime_ns)
+
+    def is_here(self) -> bool:
+        try:
+            with opened(self.path):
+                return self == Part.of(self.path, self.start, self.stop, self.offset)
+        except Error:
+            return False
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where the values of a tensor lie in a file."""
+    """Where the values of a tensor lie. In a file of torch's, only torch can find them, by `key`."""
 
-    path: str
     spec: Spec
-    offset: int
-    column_major: bool = False
+    parts: tuple[Part, ...]
+    order: Literal["rows", "columns", "torch"] = "rows"
     big_endian: bool = False
+    key: str = ""
+
+    def parts_for(self, start: int, stop: int) -> list[Part]:
+        return [part for part in self.parts if part.start < stop and start < part.stop]
 
 
-def inspect(path: str, key: str | None) -> Source:
-    with _opened(path) as file:
-        start = file.read(9)
-        file.seek(0)
-        if start.startswith(b"\x93NUMPY"):
-            return _inspect_npy(file, path, key)
-        if start[8:] == b"{":
-            return _inspect_safetensors(file, path, key)
-    raise FileError(f"{path} is {'in an unknown format' if start else 'empty'}. safetensors and .npy can be loaded.")
+def reader(source: Source) -> Reader:
+    if source.order == "torch":
+        from gpumuster_core.rows import torch_files
+
+        return torch_files.reader(source)
+
+    def read(start: int, out: Array) -> None:
+        for part in source.parts_for(start, start + len(out)):
+            first = max(start, part.start)
+            _read(source, part, first - part.start, out[first - start : part.stop - start])
+        if source.big_endian:
+            out.byteswap(inplace=True)
+
+    return read
 
 
-def is_known(path: str) -> bool:
-    """Whether a file starts like one of the formats. A safetensors header is far shorter than 2**56 bytes."""
-    with _opened(path) as file:
-        start = file.read(9)
-    return start.startswith(b"\x93NUMPY") or start[5:] == b"\0\0\0{"
-
-
-def safetensors_header(key: str, spec: Spec) -> bytes:
-    """What precedes the values in a file that holds one tensor. The library would need a copy of them all."""
-    code = next((code for code, name in SAFETENSORS_DTYPES.items() if name == spec.dtype), None)
-    if code is None:
-        raise InvalidError(f"safetensors has no {spec.dtype}.")
-    header = json.dumps({key: {"dtype": code, "shape": spec.shape, "data_offsets": [0, spec.nbytes]}}).encode()
-    header += b" " * (-len(header) % 8)
-    return len(header).to_bytes(8, "little") + header
-
-
-def read(source: Source, start: int, out: Array) -> None:
-    """Fill `out` with the rows from `start` on."""
+def _read(source: Source, part: Part, skipped: int, out: Array) -> None:
     spec = source.spec
-    with _opened(source.path) as file:
-        _check_length(file, source)
-        if source.column_major:
-            out[...] = np.memmap(file, DTYPES[spec.dtype], "r", source.offset, spec.shape, "F")[start:][: len(out)]
+    with opened(part.path) as file:
+        if (size := file.seek(0, 2)) != part.size:
+            raise FileError(
+                f"{part.path} has {size:,} bytes on {socket.gethostname()}, where {part.size:,} were expected. "
+                "It is being changed, or the nodes have different files under this name."
+            )
+        if source.order == "columns":
+            out[...] = np.memmap(file, DTYPES[spec.dtype], "r", part.offset, spec.shape, "F")[skipped:][: len(out)]
         else:
-            file.seek(source.offset + start * spec.row_bytes)
+            file.seek(part.offset + skipped * spec.row_bytes)
             if file.readinto(out.reshape(-1).view(np.uint8)) != out.nbytes:  # type: ignore[attr-defined]
-                raise FileError(f"{source.path} became shorter while it was being read.")
-    if source.big_endian:
-        out.byteswap(inplace=True)
-
-
-def choose_key(path: str, keys: Collection[str], key: str | None) -> str:
-    listed = text.some(map(repr, sorted(keys)), 50)
-    if key is None and len(keys) != 1:
-        raise InvalidError(f"{path} holds {len(keys)} tensors, so say which with key=. Its keys: {listed}.")
-    if key is not None and key not in keys:
-        raise NotFoundError(f"{path} has no tensor with the key {key!r}. Its keys: {listed}.")
-    return next(iter(keys)) if key is None else key
+                raise FileError(f"{part.path} became shorter while it was being read.")
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[BinaryIO]:
+def opened(path: str) -> Iterator[BinaryIO]:
+    """Whatever goes wrong inside is told as an error that names the file."""
     try:
         if not stat.S_ISREG(Path(path).stat().st_mode):
             raise FileError(f"{path} is not a regular file.")
@@ -100,31 +101,6 @@ def _opened(path: str) -> Iterator[BinaryIO]:
         raise NotFoundError(f"There is no file {path} on {socket.gethostname()}. Check the path.") from None
     except OSError as error:
         raise FileError(f"Cannot read {path} on {socket.gethostname()}: {error.strerror or error}.") from None
-    except (ValueError, safetensors.SafetensorError) as error:
-        raise FileError(f"{path} is damaged or cut short: {error}") from None
-
-
-def _inspect_npy(file: BinaryIO, path: str, key: str | None) -> Source:
-    if key is not None:
-        raise InvalidError(f"{path} is a .npy file, which holds one array and has no keys. Leave out key=.")
-    version = np.lib.format.read_magic(file)
-    read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, column_major, dtype = read_header(file)
-    source = Source(path, Spec(shape, dtype_name(dtype)), file.tell(), column_major, dtype.byteorder == ">")
-    _check_length(file, source)
-    return source
-
-
-def _inspect_safetensors(file: BinaryIO, path: str, key: str | None) -> Source:
-    # The library checks the header against the file, but tells no offsets, and its slices are copies.
-    with safetensors.safe_open(path, "numpy") as checked:
-        key = choose_key(path, checked.keys(), key)
-    length = int.from_bytes(file.read(8), "little")
-    about = json.loads(file.read(length))[key]
-    spec = Spec(tuple(about["shape"]), SAFETENSORS_DTYPES.get(about["dtype"], about["dtype"]))
-    return Source(path, spec, 8 + length + about["data_offsets"][0])
-
-
-def _check_length(file: BinaryIO, source: Source) -> None:
-    if (missing := source.offset + source.spec.nbytes - file.seek(0, 2)) > 0:
-        raise FileError(f"{source.path} is cut short: {missing:,} bytes of its {source.spec} tensor are missing.")
+    except Exception as error:  # Parsers raise all kinds.
+        reason = (str(error).splitlines() or [type(error).__name__])[0]
+        raise FileError(f"{path} is damaged or cut short: {reason:.300}") from None

@@ -1,4 +1,4 @@
-"""Which node holds which rows of a tensor, and where in its segment."""
+"""Which node holds which rows of a tensor, and where in its segment. For shards on GPUs, each rank counts as a node."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -3,12 +3,11 @@
 import mmap
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 
-from gpumuster_core.arrays import Array
+from gpumuster_core.arrays import DTYPES, Array, Spec
 
 _HEADER_BYTES = mmap.PAGESIZE
 _GENERATION, _WRITES = 0, 1  # The header's two uint64. A dropped segment has generation 0. Odd: a write is under way.
@@ -59,16 +58,18 @@ class Segment:
 class OwnedSegment(Segment):
     """The node server's mapping. Only it changes the header, so a client that dies blocks nobody."""
 
-    def __init__(self, generation: int, rows: int, row_bytes: int) -> None:
+    def __init__(self, generation: int, spec: Spec) -> None:
+        self.spec = spec
         self.descriptor = os.memfd_create(f"gpumuster-{generation}")
         try:
-            os.ftruncate(self.descriptor, _HEADER_BYTES + rows * row_bytes)
-            os.posix_fallocate(self.descriptor, 0, _HEADER_BYTES + rows * row_bytes)
-            super().__init__(self.descriptor, generation, row_bytes, writable=True)
+            os.ftruncate(self.descriptor, _HEADER_BYTES + spec.nbytes)
+            os.posix_fallocate(self.descriptor, 0, _HEADER_BYTES + spec.nbytes)
+            super().__init__(self.descriptor, generation, spec.row_bytes, writable=True)
         except BaseException:
             os.close(self.descriptor)
             raise
         self._header[_GENERATION] = generation
+        self._values = spec.view(self._bytes)
         self.lock = threading.Lock()
 
     def take(self, rows: Array, out: Array) -> bool:
@@ -78,18 +79,26 @@ class OwnedSegment(Segment):
         with self.lock:
             return self.try_take(rows, out)
 
-    @contextmanager
-    def writing(self) -> Iterator[bool]:
-        """Warn readers off. Yields False if the segment has been dropped."""
+    def change(self, numbers: Array, cells: Array, *, add: bool) -> bool:
+        """Set or add to rows, or set single values if `cells` are that small. False if the segment has been dropped."""
         with self.lock:
             if self.dropped:
-                yield False
-                return
-            self._header[_WRITES] += 1
+                return False
+            self._header[_WRITES] += 1  # This warns readers off.
             try:
-                yield True
+                if add:
+                    _add(self._values, numbers, self.spec.with_rows(len(numbers)).view(cells.view(np.uint8)))
+                else:
+                    self._bytes.view(cells.dtype).put(numbers, cells)
             finally:
                 self._header[_WRITES] += 1
+        return True
+
+    def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
+        """Have rows read straight into the segment, which nobody else knows yet."""
+        with self.lock:
+            if not self.dropped:
+                read(self._values[start:stop])
 
     def drop(self) -> None:
         """Free the memory. Closing would free nothing while anyone maps it, so a hole is punched."""
@@ -98,3 +107,26 @@ class OwnedSegment(Segment):
             self._header[_GENERATION] = 0
             self._memory.madvise(mmap.MADV_REMOVE, _HEADER_BYTES)
             os.close(self.descriptor)
+
+
+def _add(target: Array, rows: Array, values: Array) -> None:
+    """`np.add.at`, several times faster: each round adds to every row once, in the order given."""
+    if target.dtype == DTYPES["bfloat16"]:  # It is the upper half of a float32.
+        unique, places = np.unique(rows, return_inverse=True)
+        sums, terms = (
+            (part.view(np.uint16).astype(np.uint32) << 16).view(np.float32) for part in (target[unique], values)
+        )
+        _add(sums, places, terms)
+        exact = sums.view(np.uint32)
+        rounded = np.where(np.isnan(sums), 0x7FC0, (exact + 0x7FFF + (exact >> 16 & 1)) >> 16)  # Ties go to even.
+        target.view(np.uint16)[unique] = rounded
+        return
+    left = np.arange(len(rows))
+    with np.errstate(all="ignore"):
+        while len(left):
+            unique, first = np.unique(rows[left], return_index=True)
+            if len(unique) * 16 < len(left):
+                np.add.at(target, rows[left], values[left])
+                return
+            target[unique] += values[left[first]]
+            left = np.delete(left, first)

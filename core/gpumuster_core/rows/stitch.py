@@ -1,21 +1,26 @@
 """All ranks together make one tensor from the rows that each of them has."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+import torch
 
 from gpumuster_core import codec, text
 from gpumuster_core.arrays import Spec, dtype_name
 from gpumuster_core.collectives import require_joinable
 from gpumuster_core.errors import Error, InvalidError, MismatchError
 from gpumuster_core.meetings import Attendee
+from gpumuster_core.models import Device
 from gpumuster_core.names import TensorEntry
-from gpumuster_core.rows.create import creating
+from gpumuster_core.rows.create import creating, device_named
 from gpumuster_core.rows.table import Table
-from gpumuster_core.tensors import as_tensor, to_tensor
+from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.tensors import as_tensor
 
 
-def stitch(me: Attendee, name: str, rows: Any) -> Table:
+def stitch(me: Attendee, name: str, rows: Any, device: object) -> Table:
     """Each step ends in a meeting, so that an error on one rank is raised on all, and none is left waiting."""
 
     def together(step: Callable[[], object]) -> list[Any]:
@@ -25,28 +30,56 @@ def stitch(me: Attendee, name: str, rows: Any) -> Table:
             outcome = error
         return me.swap(outcome)
 
-    def describe() -> tuple[str, Spec]:
-        tensor = as_tensor(rows)
+    def describe() -> tuple[str, Spec, Device]:
+        nonlocal rows
+        tensor = rows = as_tensor(_own_rows(rows, len(me.link.shards)))
         if not tensor.ndim:
             raise InvalidError("stitch joins tensors by rows, and a scalar has none. Pass a vector.")
-        return text.check_name(name, "tensor"), Spec(tuple(tensor.shape), dtype_name(tensor.dtype))
+        place = device_named(("cuda" if tensor.is_cuda else "cpu") if device is None else device)
+        return text.check_name(name, "tensor"), Spec(tuple(tensor.shape), dtype_name(tensor.dtype)), place
 
     def allocate() -> TensorEntry | None:
         if me.rank:
             return None
         lengths = [spec.rows for spec in specs]
-        return stack.enter_context(creating(me.link, name, specs[0].with_rows(sum(lengths)), lengths)).entry
+        return stack.enter_context(
+            creating(me.link, name, specs[0].with_rows(sum(lengths)), offers[0][2], lengths)
+        ).entry
 
     def copy() -> None:
-        to_tensor(table.shard(me.rank)).copy_(as_tensor(rows))
+        if (shard := ShardedTensor(table).local.copy_(rows)).is_cuda:
+            torch.cuda.synchronize(shard.device)
 
-    offers = codec.decode(list[tuple[str, Spec]], together(describe))
-    if len(asked := dict.fromkeys(name for name, _ in offers)) > 1:
+    offers = codec.decode(list[tuple[str, Spec, Device]], together(describe))
+    if len(asked := dict.fromkeys(name for name, _, _ in offers)) > 1:
         raise MismatchError(f"The ranks are stitching different tensors at once: {text.some(map(repr, asked))}.")
-    specs = [spec for _, spec in offers]
+    on_gpus = [rank for rank, offer in enumerate(offers) if offer[2] == "cuda"]
+    if 0 < len(on_gpus) < len(offers):
+        raise MismatchError(f'Only {text.numbered("rank", on_gpus)} gave rows on a GPU. Pass device="cpu" or "cuda".')
+    specs = [spec for _, spec, _ in offers]
     require_joinable(specs, f"Stitching {name!r}")
     with ExitStack() as stack:
         table = Table(me.link, codec.decode(TensorEntry, together(allocate)[0]))
         together(copy)
         together(stack.close)
     return table
+
+
+def _own_rows(rows: Any, world_size: int) -> Any:
+    """This rank's part of a DTensor, which must be split by rows and in no other way."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or not isinstance(rows, module.DTensor):
+        return rows
+    mesh = rows.device_mesh
+    remedy = f"Make it on a mesh of shape ({world_size},) with the placement [Shard(0)], or redistribute it to that."
+    if (ranks := mesh.mesh.flatten().tolist()) != list(range(world_size)):
+        raise InvalidError(f"The DTensor's mesh has ranks {text.some(ranks)}, not all ranks in order. {remedy}")
+    for axis, (length, placement) in enumerate(zip(mesh.shape, rows.placements, strict=True)):
+        if length > 1 and not (type(placement) is module.Shard and placement.dim == 0):
+            idle = " An axis of length 1 splits nothing, whatever its placement." * (1 in mesh.shape)
+            raise InvalidError(
+                f"The DTensor is not sharded by rows: its mesh has shape {tuple(mesh.shape)}, and along axis {axis} it "
+                f"is {placement!r}.{idle} {remedy}"
+            )
+    local = rows.to_local()
+    return local if local.numel() else local.new_empty((len(local), *rows.shape[1:]))

@@ -1,7 +1,8 @@
 """The client's side of the row protocol: gathers and writes, on NumPy arrays."""
 
+import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from gpumuster_core import limits, recycling, text
 from gpumuster_core.arrays import DTYPES, Array, raw
 from gpumuster_core.errors import InvalidError, LimitError, NotFoundError, UnavailableError
-from gpumuster_core.link import Link, Peer
+from gpumuster_core.link import Link, Peer, Progress
 from gpumuster_core.models import Shard, TensorInfo
 from gpumuster_core.names import TensorEntry, listing
 from gpumuster_core.rows.layout import Layout, Share
@@ -20,6 +21,10 @@ from gpumuster_core.wire.frames import HEAD, Connection, Frame, Kind
 from gpumuster_core.wire.operations import request
 
 _FILL_BYTES = 8 << 20
+_WRITE_BYTES = 512 << 10
+
+# Looking for repeated rows costs a sort. It pays once this much would cross the network, in rows that are not tiny.
+_REPEATS_FROM_BYTES, _REPEATS_FROM_ROW_BYTES = 1 << 20, 256
 _GATHER, _ROWS = int(Kind.GATHER), int(Kind.ROWS)
 
 
@@ -29,7 +34,9 @@ class Table:
     def __init__(self, link: Link, entry: TensorEntry) -> None:
         self.link = link
         self.entry = entry
-        self.layout = Layout(entry.shard_rows, link.access.rank_nodes)
+        self.on_gpus = entry.device == "cuda"
+        self.holders = link.shards if self.on_gpus else link.nodes
+        self.layout = Layout(entry.shard_rows, range(len(link.shards)) if self.on_gpus else link.access.rank_nodes)
         self._dtype = DTYPES[entry.spec.dtype]
         self._row_shape = entry.spec.shape[1:]
         self._row_bytes = entry.spec.row_bytes
@@ -42,31 +49,44 @@ class Table:
 
     @property
     def info(self) -> TensorInfo:
-        nodes, spec = self.link.access.nodes, self.entry.spec
-        shards = (Shard(rank, nodes[s.node].id, s.start, s.stop) for rank, s in enumerate(self.layout.shards))
-        return TensorInfo(self.entry.name, spec.shape, spec.dtype, tuple(shards))
+        access, entry = self.link.access, self.entry
+        nodes = [access.nodes[position].id for position in access.rank_nodes]
+        shards = (Shard(rank, nodes[rank], span.start, span.stop) for rank, span in enumerate(self.layout.shards))
+        return TensorInfo(entry.name, entry.spec.shape, entry.spec.dtype, tuple(shards), entry.device)
 
     def gather(self, rows: Array, out: Array | None = None) -> Array:
         """The rows with these int64 numbers, in an array of shape `(*rows.shape, *row_shape)`."""
         count = rows.size
         if count > self._most_rows:
             self.check_count(count)
+        size = count * self._row_bytes
         if out is None:
-            size = count * self._row_bytes
             memory = recycling.block(size) if size in recycling.SIZES else None
             out = np.ndarray(rows.shape + self._row_shape, self._dtype, memory)
-        if not self._row_bytes:
-            self.layout.split(rows.ravel())  # There is nothing to fetch, but the rows must exist.
+        if not size:
+            self.layout.split(rows.ravel())  # There is nothing to fetch, but the rows and the tensor must exist.
+            self.require_listed()
             return out
-        cells = np.ndarray(count, self._cell, out)
+        rows, cells = rows.ravel(), np.ndarray(count, self._cell, out)
+        if size >= _REPEATS_FROM_BYTES and self._mostly_repeats(rows):
+            distinct, places = np.unique(self.layout.wrap(rows), return_inverse=True)
+            if len(distinct) < count:
+                raw(self.gather(distinct)).view(self._cell).take(places, None, cells, "clip")
+                return out
         try:
-            self._gather(self.layout.deal(rows.ravel(), self._home), cells, self._home)
+            self._gather(self.layout.deal(rows, self._home), cells, self._home)
         except UnavailableError as error:
             if not isinstance(error.__cause__, ConnectionError):
                 raise
             # An idle connection had gone stale, or the tensor was dropped meanwhile.
-            self._gather(self.layout.deal(rows.ravel(), self._home), cells, self._home)
+            self._gather(self.layout.deal(rows, self._home), cells, self._home)
         return out
+
+    def _mostly_repeats(self, rows: Array) -> bool:
+        if self._row_bytes < _REPEATS_FROM_ROW_BYTES or all(span.node == self._home for span in self.layout.spans):
+            return False
+        ordered = np.sort(rows.astype(np.uint32))  # Twice as fast as int64, and a false match only costs time.
+        return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) * 2 >= len(rows))
 
     def _gather(self, shares: Iterable[Share], cells: Array, home: int | None) -> None:
         """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send."""
@@ -76,7 +96,7 @@ class Table:
         peer, longest = "", 0
         try:
             for share in shares:
-                peer, longest = link.nodes[share[0]], max(longest, len(share[2]))
+                peer, longest = self.holders[share[0]], max(longest, len(share[2]))
                 if share[0] == home:
                     sources.insert(0, (peer, None, share))
                 else:
@@ -117,33 +137,69 @@ class Table:
             raise InvalidError("The node server did not reply with rows.")
         connection.fill(into.view(np.uint8), into.nbytes)
 
-    def write(self, rows: Array, values: Array, *, add: bool = False) -> None:
-        """Set or add to rows. `values` has the tensor's dtype and one row for each number in `rows`."""
-        self.check_count(rows.size)
-        shares = self.layout.split(rows.ravel())
-        if not self._row_bytes:
-            return
-        cells = raw(values).view(self._cell)
-        by_node: dict[Peer, list[tuple[Array, Array]]] = {}
-        for node, positions, theirs in shares:
-            part = cells if positions is None else cells.take(positions)
-            by_node.setdefault(self.link.nodes[node], []).append((theirs, part))
-        frames = {}
-        for peer, parts in by_node.items():
-            theirs, part = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-            frames[peer] = Frame(Kind.ADD if add else Kind.WRITE, theirs, [part.view(np.uint8)], self.entry.generation)
-        self.link.exchange(frames)
+    def write(self, rows: Array, values: Array, *, add: bool = False, columns: Array | None = None) -> None:
+        """Set or add to rows. `values` has the tensor's dtype and one row, perhaps broadcast, for each of `rows`.
 
-    def fill(self, read: Callable[[int, int], Array]) -> None:
-        """Write every row, a few MiB at a time, from a function that returns rows `start` to `stop`."""
-        step = _FILL_BYTES // max(self._row_bytes, 8) or 1
+        With `columns`, which count through a row, single values are set and the rest of each row is left alone.
+        """
+        if add and self.entry.spec.dtype.startswith("float8"):
+            raise InvalidError(f"{self.entry.spec.dtype} is for storage and cannot be added to. Use bfloat16.")
+        rows = rows.ravel()
+        shares = self.layout.split(rows)
+        if not (shares and self._row_bytes):
+            return self.require_listed()
+        kind, shape = (Kind.ADD if add else Kind.WRITE, self._row_shape) if columns is None else (Kind.PATCH, ())
+        if columns is not None:
+            within, width = columns.ravel(), math.prod(self._row_shape)
+            shares = [
+                (node, at, theirs * width + (within if at is None else within[at])) for node, at, theirs in shares
+            ]
+        self._write(kind, shares, values.reshape(len(rows), *shape))
+        return None
+
+    def _write(self, kind: Kind, shares: list[Share], values: Array) -> None:
+        """A chunk to each holder in turn, the next while it applies the last. So none needs room for all of it."""
+        link, step = self.link, _WRITE_BYTES // max(values[0].nbytes, 8) or 1
+        whole = values.flags.c_contiguous  # Otherwise `take` would first copy all of a broadcast array.
+        targets: list[tuple[Peer, Connection, Array | None, Array]] = []
+        peer = ""
+        try:
+            for node, positions, numbers in shares:  # Nothing is written unless every holder can be reached.
+                targets.append((peer := self.holders[node], link.take(peer), positions, numbers))
+            for start in range(0, max(len(share[2]) for share in shares), step):
+                for peer, connection, positions, numbers in targets:  # noqa: B007 - `peer` is blamed below
+                    if len(some := numbers[start : start + step]):
+                        if positions is None:
+                            part = values[start : start + step]
+                        else:
+                            at = positions[start : start + step]
+                            part = values.take(at, 0) if whole else values[at]
+                        if start:
+                            _confirm(connection)
+                        connection.send(Frame(kind, some, [raw(part)], self.entry.generation))
+            for peer, connection, _, _ in targets:  # noqa: B007
+                _confirm(connection)
+        except BaseException as error:
+            for _, connection, _, _ in targets:
+                connection.close()
+            if isinstance(error, OSError):
+                raise link.explain(peer, error) from None
+            raise
+        for peer, connection, _, _ in targets:
+            link.give_back(peer, connection)
+
+    def fill(
+        self, read: Callable[[int, int], Array], progress: Progress = bool, holders: Collection[Peer] | None = None
+    ) -> None:
+        """Write every row of these holders, or of all, from a function that returns rows `start` to `stop`."""
         for span in self.layout.spans if self._row_bytes else []:
-            for start in range(span.start, span.stop, step):
-                stop = min(start + step, span.stop)
-                self.write(np.arange(start, stop, dtype=np.int64), read(start, stop))
+            if holders is None or self.holders[span.node] in holders:
+                for start, stop in steps(span.start, span.stop, self._row_bytes):
+                    self.write(np.arange(start, stop, dtype=np.int64), read(start, stop))
+                    progress((stop - start) * self._row_bytes)
 
     def shard(self, rank: int) -> Array:
-        """A rank's shard as a writable view of the segment. Only for that rank."""
+        """A rank's shard as a writable view of the segment. Only for that rank, and for shards in host memory."""
         span = self.layout.shards[rank]
         spec = self.entry.spec.with_rows(span.stop - span.start)
         if not spec.nbytes:
@@ -165,7 +221,7 @@ class Table:
 
     @cached_property
     def _home(self) -> int | None:
-        return None if self.link.home is None else self.link.nodes.index(self.link.home)
+        return None if self.on_gpus or self.link.home is None else self.link.nodes.index(self.link.home)
 
     @cached_property
     def _segment(self) -> Segment:
@@ -184,3 +240,14 @@ class Table:
             return Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
         finally:
             os.close(descriptors[0])
+
+
+def steps(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
+    """A range of rows in pieces of a few MiB."""
+    step = _FILL_BYTES // max(row_bytes, 8) or 1
+    return [(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def _confirm(connection: Connection) -> None:
+    if (reply := connection.receive()).kind != Kind.JSON:
+        reply.json()

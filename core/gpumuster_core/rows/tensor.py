@@ -1,23 +1,33 @@
 """The handle to a sharded tensor that users hold."""
 
-from typing import Any
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
 import torch
 
 from gpumuster_core import text
-from gpumuster_core.arrays import Array
-from gpumuster_core.errors import BadIndexError, MismatchError, StateError
-from gpumuster_core.models import Shard
-from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.table import Table
+from gpumuster_core.arrays import Array, broadcast, raw
+from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError, StateError
+from gpumuster_core.models import Device, Shard
+from gpumuster_core.objects.futures import in_background
+from gpumuster_core.rows import saving
+from gpumuster_core.rows.device import DeviceStore, own_stores
+from gpumuster_core.rows.exchange import Select, exchange
+from gpumuster_core.rows.selection import Selection, numbers_in
+from gpumuster_core.rows.table import Table, steps
 from gpumuster_core.tensors import TORCH_DTYPES, as_tensor, to_array, to_tensor
 
-own_ranks: dict[str, int] = {}
-"""The rank that this process has in a group, by the group's id."""
+Where = torch.device | str | int | None
 
 
 class ShardedTensor:
     """A tensor whose rows are spread over the ranks of a group. Any process can index it, without the others' help.
+
+    It is also a dataset, from which a `DataLoader` takes each batch in one gather.
 
     >>> table = group.put("table", torch.rand(80, 5))
     >>> table[[0, 20, 30]].shape
@@ -28,7 +38,10 @@ class ShardedTensor:
         self._table = table
         self.name = table.entry.name
         self.shape = torch.Size(table.entry.spec.shape)
+        self.ndim = len(self.shape)
         self.dtype = TORCH_DTYPES[table.entry.spec.dtype]
+        self.nbytes = table.entry.spec.nbytes
+        self.device: Device = table.entry.device
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -38,53 +51,167 @@ class ShardedTensor:
     @property
     def local(self) -> torch.Tensor:
         """This rank's shard, without a copy. Readers are not warned of writes to it: fence those with a barrier."""
-        rank = own_ranks.get(self._table.link.access.group)
-        if rank is None:
-            raise StateError(f"Only the ranks of its group have a shard of {self.name!r}. From here, index it instead.")
-        return to_tensor(self._table.shard(rank))
+        table, store = self._table, self._store("have a shard of")
+        if not table.on_gpus:
+            return to_tensor(table.shard(store.rank))
+        if (spec := table.entry.spec.with_rows(table.entry.shard_rows[store.rank])).nbytes:
+            return store.rows_of(table.entry.generation).values
+        return torch.empty(spec.shape, dtype=self.dtype, device=store.device)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: Any) -> torch.Tensor:
-        return to_tensor(self._table.gather(self._numbers(rows)))
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        numbers = numbers_in(index, self._table)
+        if numbers is None:
+            return Selection.of(index, self._table).read()
+        return to_tensor(self._table.gather(numbers))
 
-    def gather(
-        self, rows: Any, out: torch.Tensor | None = None, device: torch.device | str | int | None = None
-    ) -> torch.Tensor:
+    def __getitems__(self, rows: Sequence[Any]) -> list[torch.Tensor]:
+        return list(self[rows if isinstance(rows, torch.Tensor | np.ndarray) else list(rows)])
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        for start, stop in steps(0, len(self), self._table.entry.spec.row_bytes):
+            yield from self[start:stop]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def gather(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> torch.Tensor:
         """The given rows, in memory of the caller's own: in `out` if that is given, else on `device`."""
+        target = _device(device) if out is None else out.device
+        if out is None and (own := self._from_own_gpu(rows, target)) is not None:
+            return own
         numbers = self._numbers(rows)
-        if out is None:
-            return to_tensor(self._table.gather(numbers)).to(device or "cpu")
         shape = (*numbers.shape, *self.shape[1:])
-        if out.shape != shape or out.dtype != self.dtype:
-            raise MismatchError(f"out must be {shape} {self.dtype}, but is {tuple(out.shape)} {out.dtype}.")
+        if out is not None and (out.shape != shape or out.dtype != self.dtype or out.requires_grad):
+            raise MismatchError(
+                f"out must be {shape} {self.dtype} without a gradient, but is {tuple(out.shape)} {out.dtype}."
+            )
+        if target.type == "cuda":  # From pinned memory the copy is faster, and goes on while the caller does.
+            self._table.check_count(numbers.size)
+            staged = torch.empty(shape, dtype=self.dtype, pin_memory=True)
+            self._table.gather(numbers, to_array(staged))
+            return staged.to(target, non_blocking=True) if out is None else out.copy_(staged, non_blocking=True)
+        if out is None:
+            return to_tensor(self._table.gather(numbers)).to(target)
+        if out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg()):
+            array = to_array(out)
+            self._table.gather(numbers.copy() if np.may_share_memory(numbers, array) else numbers, array)
+            return out
         return out.copy_(to_tensor(self._table.gather(numbers)))
 
-    def __setitem__(self, rows: Any, values: Any) -> None:
-        numbers = self._numbers(rows)
-        self._table.write(numbers, self._values(numbers, values))
+    def gather_future(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> Future[torch.Tensor]:
+        """Like `gather`, but returns at once. Use it to fetch the next batch while this one is worked on."""
+        numbers, target = self._numbers(rows).copy(), _device(device) if out is None else out.device
+
+        def work() -> torch.Tensor:
+            result = self.gather(numbers, out, target)
+            if result.is_cuda:
+                torch.cuda.current_stream(target).synchronize()
+            return result
+
+        return in_background(work, None)
+
+    def collective_gather(self, rows: Any) -> torch.Tensor:
+        """The rows that this rank asks for, on the device of its shard. Every rank must call it, each with its own."""
+        table, store = self._table, self._store("can gather collectively from")
+        device = store.device if table.on_gpus and store.device else torch.device("cpu")
+
+        def prepare() -> tuple[torch.Tensor, Select]:
+            shard = table.layout.shards[store.rank]
+            if table.on_gpus and shard.stop > shard.start and self.nbytes:
+                held = store.rows_of(table.entry.generation)
+                return self._checked(rows), lambda wanted: held.select(wanted.to(device))
+            return self._checked(rows), lambda wanted: torch.from_numpy(
+                raw(table.gather(wanted.numpy() + shard.start)).reshape(len(wanted), -1)
+            )
+
+        found, shape = exchange(table, store.rank, device, prepare)
+        return self._typed(found, shape)
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        numbers = numbers_in(index, self._table)
+        if numbers is None:
+            rows, columns = Selection.of(index, self._table).cells()
+            self._table.write(rows, self._values(values, rows.shape), columns=columns)
+        else:
+            self._table.write(numbers, self._values(values, (*numbers.shape, *self.shape[1:])))
+
+    def index_add_(self, rows: Any, values: Any, *, alpha: float = 1) -> Self:
+        """Add `alpha * values` to the given rows. Every addition counts, from repeated rows and from other writers."""
+        numbers, given = self._numbers(rows), as_tensor(values)
+        if not torch.can_cast(torch.result_type(given, alpha) if alpha != 1 else given.dtype, self.dtype):
+            raise MismatchError(f"{alpha} times {given.dtype} cannot be added to {self.dtype}. Convert the values.")
+        scaled = values if alpha == 1 else self._converted(values) * alpha
+        self._table.write(numbers, self._values(scaled, (*numbers.shape, *self.shape[1:])), add=True)
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder that `group.load` reopens on any number of ranks. An earlier save stays whole until then."""
+        saving.save(self._table, Path(path).expanduser().absolute())
+
+    def _store(self, doing: str) -> DeviceStore:
+        if (store := own_stores.get(self._table.link.access.group)) is None:
+            raise StateError(f"Only the ranks of its group {doing} {self.name!r}. From here, index it instead.")
+        return store
 
     def _numbers(self, rows: Any) -> Array:
-        if isinstance(rows, torch.Tensor):
-            if rows.dtype is torch.int64:
-                return rows.numpy(force=True)
-            rows = to_array(rows)
-        elif isinstance(rows, tuple):
-            raise BadIndexError("Give the rows as a list, and index the result for further dimensions.")
-        return row_numbers(rows, self._table)
+        if (numbers := numbers_in(list(rows) if isinstance(rows, tuple) else rows, self._table)) is None:
+            raise BadIndexError(f"This takes whole rows: integers, a slice or a flat mask, and not {rows!r:.80}.")
+        return numbers
 
-    def _values(self, numbers: Array, values: Any) -> Array:
-        shape = (*numbers.shape, *self.shape[1:])
-        given = as_tensor(values)
-        try:
-            return to_array(given.to("cpu", self.dtype).broadcast_to(shape))
-        except RuntimeError:
-            raise MismatchError(f"Values of shape {tuple(given.shape)} do not fit rows of shape {shape}.") from None
+    def _checked(self, rows: Any) -> torch.Tensor:
+        """Row numbers from 0 on. Those on a GPU stay there."""
+        if isinstance(rows, torch.Tensor) and rows.dtype is torch.int64 and rows.numel():
+            self._table.check_count(rows.numel())
+            self._table.layout.wrap(np.array(ends := torch.stack(rows.aminmax()).tolist()))
+            return rows % len(self) if ends[0] < 0 else rows
+        return torch.from_numpy(self._table.layout.wrap(self._numbers(rows)))
+
+    def _from_own_gpu(self, rows: Any, target: torch.device) -> torch.Tensor | None:
+        """Rows that this rank holds itself need not pass through the host."""
+        table = self._table
+        store = own_stores.get(table.link.access.group) if table.on_gpus and self.nbytes else None
+        if not (store and store.device == target and isinstance(rows, torch.Tensor) and rows.dtype is torch.int64):
+            return None
+        shard = table.layout.shards[store.rank]
+        least, most = torch.stack(rows.aminmax()).tolist() if rows.numel() else (-1, -1)
+        if not shard.start <= least <= most < shard.stop:
+            return None
+        within = rows.to(target).flatten() - shard.start if shard.start else rows.to(target).flatten()
+        return self._typed(store.rows_of(table.entry.generation).select(within), rows.shape)
+
+    def _typed(self, rows: torch.Tensor, index: torch.Size) -> torch.Tensor:
+        shape = (*index, *self.shape[1:])
+        return rows.view(self.dtype).view(shape) if rows.numel() else rows.new_empty(shape, dtype=self.dtype)
+
+    def _converted(self, values: Any) -> torch.Tensor:
+        """Python's numbers go straight to the dtype. By way of float32 they would lose digits."""
+        given = as_tensor(values, None if isinstance(values, torch.Tensor | np.ndarray | np.generic) else self.dtype)
+        if given.is_complex() and not self.dtype.is_complex:
+            raise MismatchError(f"{given.dtype} values do not fit a tensor of {self.dtype}.")
+        return given.to("cpu", self.dtype)
+
+    def _values(self, values: Any, shape: tuple[int, ...]) -> Array:
+        ready = type(values) is torch.Tensor and values.dtype is self.dtype and values.layout is torch.strided
+        return broadcast(to_array(values if ready else self._converted(values)), shape)
 
     def __repr__(self) -> str:
         access = self._table.link.access
+        place = "GPUs" if self._table.on_gpus else text.count(len(access.nodes), "node")
         return (
-            f"<ShardedTensor {self.name!r} {tuple(self.shape)} {self.dtype}, {text.size(self._table.entry.spec.nbytes)}"
-            f" in {text.count(len(access.rank_nodes), 'shard')} on {text.count(len(access.nodes), 'node')}>"
+            f"<ShardedTensor {self.name!r} {tuple(self.shape)} {self.dtype}, {text.size(self.nbytes)}"
+            f" in {text.count(len(access.rank_nodes), 'shard')} on {place}>"
         )
+
+
+def _device(device: Where) -> torch.device:
+    """With its number, since each thread has its own current GPU."""
+    try:
+        named = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise InvalidError(f"{device!r:.80} is not a device: {error}") from None
+    if named.type == "cuda" and not torch.cuda.is_available():
+        raise StateError(f"This process cannot use {named}. Inside a rank, pass gm.here().device.")
+    return torch.device("cuda", torch.cuda.current_device()) if named.type == "cuda" and named.index is None else named

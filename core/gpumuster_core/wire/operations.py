@@ -24,7 +24,8 @@ def operations_of(*owners: object) -> Handler:
     offered = {
         name: getattr(owner, name)
         for owner in owners
-        for name, member in vars(type(owner)).items()
+        for kind in type(owner).__mro__
+        for name, member in vars(kind).items()
         if getattr(member, "is_operation", False)
     }
 

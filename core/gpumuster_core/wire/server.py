@@ -17,7 +17,7 @@ from typing import Any
 from gpumuster_core import limits, network
 from gpumuster_core.errors import Error, InvalidError, LimitError
 from gpumuster_core.wire import handshake
-from gpumuster_core.wire.frames import Connection, Frame, tune
+from gpumuster_core.wire.frames import Connection, Frame, Kind, tune
 
 log = logging.getLogger("gpumuster")
 
@@ -46,6 +46,9 @@ class Session(Connection):
         self.send(Frame.of_json(None))
         self.read(1)
         socket.send_fds(self.socket, [b"\0"], descriptors)
+
+    def report(self, nbytes: int) -> None:
+        self.send(Frame(Kind.PROGRESS, key=nbytes))
 
     def send_promptly(self, frame: Frame) -> bytes:
         """Send for as long as the client keeps reading. Returns a copy of what is left."""

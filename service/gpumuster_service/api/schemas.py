@@ -15,7 +15,7 @@ from pydantic import (
 
 from gpumuster_core import limits
 from gpumuster_core.collectives import Collective, Op
-from gpumuster_core.models import TensorInfo
+from gpumuster_core.models import Device, TensorInfo
 from gpumuster_service.scheduler.demand import Strategy
 
 
@@ -124,6 +124,7 @@ class TensorRequest(Body):
     dtype: str | None = None
     path: Text | None = None
     key: str | None = None
+    device: Device = Field("cpu", description='"cuda" keeps each shard on the GPU of its rank.')
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -138,6 +139,14 @@ class TensorRequest(Body):
 
 class GatherRequest(Body):
     rows: Any = Field(description="Row numbers, which may be negative, repeated and nested.", examples=[[0, 20, 30]])
+
+
+class WriteRequest(GatherRequest):
+    values: Any = Field(description="One row for each of `rows`, or anything that broadcasts to that.", examples=[0])
+
+
+class SaveRequest(Body):
+    path: Text = Field(min_length=1, description="A folder on the cluster.", examples=["/shared/table"])
 
 
 class CallRequest(Body):

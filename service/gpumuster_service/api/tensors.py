@@ -5,25 +5,26 @@ import io
 import json
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from gpumuster_core import limits, names
-from gpumuster_core.arrays import Array, Spec, dtype_name, raw
-from gpumuster_core.errors import Error, InvalidError
+from gpumuster_core import limits, names, text
+from gpumuster_core.arrays import Array, Spec, broadcast, dtype_name, raw
+from gpumuster_core.errors import Error, FileError, InvalidError, LimitError, MismatchError
 from gpumuster_core.json_values import array_from_json, array_to_json
 from gpumuster_core.link import Link
-from gpumuster_core.models import TensorInfo
-from gpumuster_core.rows import create, files
+from gpumuster_core.models import Device, TensorInfo
+from gpumuster_core.rows import create, formats, loading, saving
 from gpumuster_core.rows.indexing import row_numbers
 from gpumuster_core.rows.table import Table
 from gpumuster_service.api import common
 from gpumuster_service.api.common import TheGroup, json_response
 from gpumuster_service.api.guard import too_large
-from gpumuster_service.api.schemas import GatherRequest, TensorJson, TensorRequest
+from gpumuster_service.api.schemas import GatherRequest, SaveRequest, TensorJson, TensorRequest, WriteRequest
 from gpumuster_service.group import Group
 
 router = APIRouter(prefix="/groups/{group}/tensors", tags=["tensors"])
@@ -46,6 +47,7 @@ async def put_tensor(
     group: TheGroup,
     name: str,
     key: Annotated[str | None, Query(description="Which tensor of a safetensors body.")] = None,
+    device: Annotated[Device, Query(description="Where the shards of a binary body go.")] = "cpu",
 ) -> TensorInfo:
     """Make a tensor, split evenly by rows: from JSON, a shape, a file's path, or a .npy or safetensors body."""
     link = group.started().link
@@ -59,8 +61,10 @@ async def put_tensor(
         size = body.tell()
         body.seek(0)
         # Told apart by content, since curl calls everything a form.
-        if body.read(1024).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] not in b"{[" or files.is_known(body.name):
-            return (await asyncio.to_thread(_from_upload, link, name, body.name, key)).info
+        if (kind := formats.format_of(body.name)) in ("npy", "safetensors"):
+            return (await asyncio.to_thread(_from_upload, link, name, body.name, key, device)).info
+        if kind != "json":
+            raise FileError('The body must be a JSON object, .npy or safetensors. Load a .pt file by its "path".')
         if size > limits.JSON_BYTES:
             raise too_large(limits.JSON_BYTES)
         body.seek(0)
@@ -87,13 +91,45 @@ def drop_tensor(group: TheGroup, name: str) -> None:
 def gather_rows(group: TheGroup, name: str, body: GatherRequest, accept: Annotated[str, Header()] = "") -> Response:
     """Rows of a tensor, as JSON or in the binary format that `Accept` names."""
     table = _table(group, name)
-    rows = table.gather(row_numbers(body.rows, table))
+    numbers = row_numbers(body.rows, table)
+    if (size := numbers.size * table.entry.spec.row_bytes) > limits.REST_RESULT_BYTES:
+        limit = text.size(limits.REST_RESULT_BYTES)
+        raise LimitError(f"These rows are {text.size(size)}, and a reply is limited to {limit}. Work in batches.")
+    rows = table.gather(numbers)
     asked = [kind.partition(";")[0].strip().lower() for kind in accept.split(",")]
     kind = next((kind for kind in asked if kind in _ENCODERS or kind == "application/json"), None)
     if kind not in _ENCODERS:
         return json_response(array_to_json(rows))
     headers = {"Tensor-Shape": json.dumps(rows.shape), "Tensor-Dtype": table.entry.spec.dtype}
     return Response(_ENCODERS[kind](rows), media_type=kind, headers=headers)
+
+
+@router.post("/{name}/write", status_code=204)
+def write_rows(group: TheGroup, name: str, body: WriteRequest) -> None:
+    """Set rows. Of repeated ones, the last wins. Every reader sees them once this has answered."""
+    _write(_table(group, name), body, add=False)
+
+
+@router.post("/{name}/add", status_code=204)
+def add_to_rows(group: TheGroup, name: str, body: WriteRequest) -> None:
+    """Add to rows. Every addition counts, from repeated rows and from other writers."""
+    _write(_table(group, name), body, add=True)
+
+
+@router.post("/{name}/save", status_code=204)
+async def save_tensor(group: TheGroup, name: str, body: SaveRequest) -> None:
+    """Write a folder that can be loaded on any number of ranks. An earlier save stays whole until this one is."""
+    if not Path(body.path).is_absolute():
+        raise InvalidError(f"The path {body.path!r:.200} is relative, and the nodes have no common working folder.")
+    with group.attended():
+        await asyncio.to_thread(lambda: saving.save(_table(group, name), Path(body.path), quiet=True))
+
+
+def _write(table: Table, body: WriteRequest, *, add: bool) -> None:
+    spec, numbers = table.entry.spec, row_numbers(body.rows, table)
+    if (given := Spec.of(values := array_from_json(body.values, spec.dtype, '"values"')).dtype) != spec.dtype:
+        raise MismatchError(f"The values are {given}, but the tensor is {spec.dtype}.")
+    table.write(numbers, broadcast(values, (*numbers.shape, *spec.shape[1:])), add=add)
 
 
 def _table(group: Group, name: str) -> Table:
@@ -108,16 +144,19 @@ def _table(group: Group, name: str) -> Table:
 def _from_json(link: Link, name: str, content: bytes) -> Table:
     body = common.parse(TensorRequest, content)
     if body.path is not None:
-        return create.load(link, name, body.path, body.key)
+        return loading.load_on_nodes(link, name, body.path, body.key, body.device)
     if body.data is None:
-        return create.zeros(link, name, Spec(tuple(body.shape or ()), dtype_name(body.dtype or "float32")))
+        return create.zeros(link, name, Spec(tuple(body.shape or ()), dtype_name(body.dtype or "float32")), body.device)
     array = array_from_json({"data": body.data, "shape": body.shape, "dtype": body.dtype})
-    return create.put(link, name, Spec.of(array), lambda start, stop: array[start:stop])
+    return create.put(link, name, Spec.of(array), body.device, lambda start, stop: array[start:stop])
 
 
-def _from_upload(link: Link, name: str, path: str, key: str | None) -> Table:
+def _from_upload(link: Link, name: str, path: str, key: str | None, device: Device) -> Table:
     try:
-        return create.stream(link, name, files.inspect(path, key))
+        source = formats.inspect(path, key)
+        with create.creating(link, name, source.spec, device) as table:
+            loading.send(table, source, table.holders)
+        return table
     except Error as error:
         raise Error.from_problem(error.to_problem() | {"detail": str(error).replace(path, "The body")}) from None
 
@@ -130,7 +169,7 @@ def _as_npy(rows: Array) -> bytes:
 
 
 def _as_safetensors(rows: Array) -> bytes:
-    return b"".join((files.safetensors_header("rows", Spec.of(rows)), raw(rows).data))
+    return b"".join((formats.safetensors_header("rows", Spec.of(rows)), raw(rows).data))
 
 
 _ENCODERS: dict[str | None, Callable[[Array], bytes | memoryview]] = {

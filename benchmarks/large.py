@@ -1,0 +1,72 @@
+"""Loading a 4 GiB table on 2 simulated nodes of 2 ranks: the memory that it takes, and what its size costs a gather."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import gpumuster as gm
+from benchmarks.timing import duration, race
+
+ROWS, COLUMNS = 8 << 20, 128
+
+
+def write_table(path: Path, rows: int) -> None:
+    """Each row holds its own number."""
+    np.lib.format.open_memmap(path, "w+", np.float32, (rows, COLUMNS))[:] = np.arange(rows, dtype=np.float32)[:, None]
+
+
+def memory_in_use() -> int:
+    """The private memory and page tables of this process and all below it, and the machine's shared memory."""
+    total = psutil.virtual_memory().shared
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(OSError):
+            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+            total += sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "VmPTE")))
+    return total
+
+
+def load_watched(group: gm.Group, path: Path) -> gm.ShardedTensor:
+    samples, done = [memory_in_use()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            samples.append(memory_in_use())
+
+    (watcher := threading.Thread(target=watch)).start()
+    start = time.perf_counter()
+    table = group.options(quiet=True).load("large", path)
+    seconds = time.perf_counter() - start
+    group.run(lambda: table[[0, -1]])  # Every rank maps its node's half.
+    done.set()
+    watcher.join()
+    print("| Loading 4 GiB | Idle cluster | Peak | Peak less idle, in tables |\n| --- | --- | --- | --- |")
+    idle, peak = samples[0], max(*samples, memory_in_use())
+    print(f"| {duration(seconds)} | {idle >> 20:,} MiB | {peak >> 20:,} MiB | {(peak - idle) / table.nbytes:.3f} |\n")
+    return table
+
+
+def main() -> None:
+    with gm.local(nodes=2, gpus_per_node=2, keep_warm=0) as cluster, tempfile.TemporaryDirectory() as folder:
+        write_table(Path(folder, "large"), ROWS)
+        write_table(Path(folder, "small"), ROWS // 10)
+        group = cluster.group(gpus=4)
+        large, small = load_watched(group, Path(folder, "large")), group.load("small", Path(folder, "small"))
+
+        def gathering(table: gm.ShardedTensor) -> Callable:
+            rows = iter(torch.randint(len(table), (16 * 200, 256)))  # New rows each time, so that none is in the cache.
+            return lambda _: (wanted := next(rows), table[wanted])
+
+        timings = race(
+            {"large": gathering(large), "small": gathering(small)},
+            range(200),
+            lambda _, got: torch.equal(got[1][:, -1].long(), got[0]),
+        )
+    print("| 256 rows of 4 GiB | Of a tenth of that | Ratio |\n| --- | --- | --- |")
+    print(f"| {timings['large']} | {timings['small']} | {timings['large'].median / timings['small'].median:.2f} |\n")

@@ -1,0 +1,131 @@
+"""Shards in GPU memory, which their rank holds and serves. On a simulated GPU the same code uses CPU tensors."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+
+from gpumuster_core import text
+from gpumuster_core.arrays import DTYPES, Array, Spec
+from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
+from gpumuster_core.memory import Budget
+from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.store import Store
+from gpumuster_core.tensors import TORCH_DTYPES
+
+own_stores: dict[str, "DeviceStore"] = {}
+"""This process's store in each group of which it is a rank, by the group's id."""
+
+
+class DeviceRows:
+    """Requests use a stream of their own, since the rank's may be waiting in a collective for the rank that asks."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self.spec = spec
+        self.device = device
+        self._lock = threading.Lock()
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        with self._working():
+            self.bytes = torch.zeros((spec.rows, spec.row_bytes), dtype=torch.uint8, device=device)
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self.bytes.view(TORCH_DTYPES[self.spec.dtype]).view(self.spec.shape)
+
+    def select(self, rows: torch.Tensor) -> torch.Tensor:
+        """Rows as bytes, for the rank itself and on its own stream."""
+        with self._lock:
+            selected = _wide(self.bytes).index_select(0, rows).view(torch.uint8)
+            if self._stream:
+                torch.cuda.current_stream(self.device).synchronize()  # A write must not begin before it is done.
+        return selected
+
+    def take(self, rows: Array, out: Array) -> bool:
+        with self._working():
+            if alive := len(self.bytes) > 0:
+                # A bad index would end the GPU's context.
+                numbers = torch.from_numpy(rows.clip(0, self.spec.rows - 1)).to(self.device)
+                _as_bytes(out).copy_(_wide(self.bytes).index_select(0, numbers).view(torch.uint8))
+        return alive
+
+    def change(self, numbers: Array, cells: Array, *, add: bool) -> bool:
+        if not add:  # On a GPU, any of repeated rows may win.
+            numbers, from_the_end = np.unique(numbers[::-1], return_index=True)
+            cells = cells[::-1][from_the_end]
+        with self._working():
+            if alive := len(self.bytes) > 0:
+                index, given = torch.from_numpy(numbers).to(self.device), _as_bytes(cells).to(self.device)
+                if add:
+                    # torch cannot add wide unsigned integers, and signed ones give the same bits.
+                    dtype = TORCH_DTYPES[self.spec.dtype.replace("uint", "int")]
+                    self.bytes.view(dtype).index_add_(0, index, given.view(dtype))
+                else:
+                    _wide(self.bytes.view(-1, cells.itemsize)).index_copy_(0, index, _wide(given))
+        return alive
+
+    def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
+        read(staged := np.empty((stop - start, *self.spec.shape[1:]), DTYPES[self.spec.dtype]))
+        with self._working():
+            if len(self.bytes):
+                self.bytes[start:stop] = torch.from_numpy(staged.reshape(stop - start, -1).view(np.uint8))
+
+    def drop(self) -> None:
+        with self._lock:
+            if self._stream:  # The rank's own stream may still be reading `local`.
+                self.bytes.record_stream(torch.cuda.default_stream(self.device))
+            self.bytes = self.bytes.new_empty((0, self.spec.row_bytes))
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            yield
+            if self._stream:
+                self._stream.synchronize()
+
+
+class DeviceStore(Store):
+    """`device` is None on a rank without a GPU."""
+
+    def __init__(self, rank: int, world_size: int, host: str, device: torch.device | None) -> None:
+        super().__init__(rank, range(world_size))
+        self.rank = rank
+        self.device = device
+        self._host = host
+
+    def rows_of(self, generation: int) -> DeviceRows:
+        rows = self.find(generation).rows
+        assert isinstance(rows, DeviceRows)
+        return rows
+
+    def missing(self) -> NotFoundError:
+        return NotFoundError(
+            f"The tensor is no longer on the GPU of rank {self.rank}: it has been dropped, or its shard was lost when "
+            "that rank was replaced. Drop it if it is still listed, and make it again."
+        )
+
+    def _make(self, entry: TensorEntry, spec: Spec) -> DeviceRows:
+        if self.device is None:
+            raise InvalidError(f'Rank {self.rank} has no GPU to keep {entry.name!r} on. Leave out device="cuda".')
+        if self.device.type == "cpu":
+            with Budget(self._host).spending(spec.nbytes, f"The tensor {entry.name!r}"):
+                return DeviceRows(spec, self.device)
+        try:
+            return DeviceRows(spec, self.device)
+        except torch.OutOfMemoryError:
+            free, total = map(text.size, torch.cuda.mem_get_info(self.device))
+            raise CapacityError(
+                f"The tensor {entry.name!r} needs {text.size(spec.nbytes)} on the GPU of rank {self.rank}, which has "
+                f"{free} free of {total}. Drop a tensor, use more GPUs, or keep it in host memory."
+            ) from None
+
+
+def _as_bytes(cells: Array) -> torch.Tensor:
+    return torch.from_numpy(cells.view(np.uint8).reshape(len(cells), cells.itemsize))
+
+
+def _wide(rows: torch.Tensor) -> torch.Tensor:
+    """A GPU's indexing kernels move one element in each thread, so rows of bytes are seen as the widest that fits."""
+    kinds = (torch.int64, torch.int32, torch.int16, torch.uint8)
+    return rows.view(next(kind for kind in kinds if rows.shape[1] % kind.itemsize == 0))

@@ -1,0 +1,47 @@
+"""The collective gather: every rank names the rows that it wants, and all-to-all moves them from GPU to GPU."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from gpumuster_core import text
+from gpumuster_core.errors import Error, MismatchError, RankError, StateError
+from gpumuster_core.rows.table import Table
+
+Select = Callable[[torch.Tensor], torch.Tensor]
+"""Gives rows of this rank's shard as bytes, by their numbers within it."""
+
+
+def exchange(
+    table: Table, rank: int, device: torch.device, prepare: Callable[[], tuple[torch.Tensor, Select]]
+) -> tuple[torch.Tensor, torch.Size]:
+    """The rows as bytes on `device`, and the shape of their index. If `prepare` fails on any rank, all ranks raise."""
+    shards, row_bytes = table.layout.shards, table.entry.spec.row_bytes
+    if not dist.is_initialized() or dist.get_world_size() != len(shards):
+        raise StateError("A collective gather needs the process group of all of the tensor's ranks.")
+    wire = device if "nccl" in dist.get_backend() else torch.device("cpu")  # gloo goes through the CPU anyway.
+    failure, rows = None, torch.empty(0, dtype=torch.int64)
+    try:
+        rows, select = prepare()
+    except Error as error:
+        failure = error
+    flat = rows.to(wire).flatten()
+    owners = torch.bucketize(flat, torch.tensor([shard.stop for shard in shards], device=wire), right=True)
+    counts = owners.bincount(minlength=len(shards))
+    mark = torch.full_like(counts, 0 if failure else table.entry.generation)
+    dist.all_to_all_single(heard := counts.new_empty(len(shards), 2), torch.stack([counts, mark], 1))
+    (asked, marks), asking = heard.T.tolist(), counts.tolist()
+    if failure:
+        raise failure
+    if failed := [other for other, mark in enumerate(marks) if not mark]:
+        raise RankError(f"The collective gather lost a peer: it failed on {text.numbered('rank', failed)}.", failed[0])
+    if len(set(marks)) > 1:
+        raise MismatchError("The ranks are gathering from different tensors at once.")
+    order = owners.argsort()
+    dist.all_to_all_single(wanted := flat.new_empty(sum(asked)), flat[order], asked, asking)
+    found = torch.empty((len(flat), row_bytes), dtype=torch.uint8, device=wire)
+    if row_bytes:
+        given = select(wanted - shards[rank].start).to(wire) if len(wanted) else found[:0]
+        dist.all_to_all_single(found, given, asking, asked)
+    return found.to(device).index_select(0, order.argsort().to(device)), rows.shape
