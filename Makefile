@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 READY = .venv/ready
 
-.PHONY: demo test test-slow test-gpu lint bench model
+.PHONY: demo test test-slow test-hosts test-gpu soak fuzz lint bench model
 
 demo: $(READY)
 	@$(BIN)/gpumuster demo
@@ -13,6 +13,17 @@ test: $(READY) model
 # Each of these starts clusters of its own.
 test-slow: $(READY)
 	$(BIN)/pytest tests/slow
+
+# Several hosts, as network namespaces. It needs root.
+test-hosts: $(READY)
+	$(BIN)/pytest tests/hosts
+
+soak: $(READY)
+	SOAK_SECONDS=$${SOAK_SECONDS:-600} $(BIN)/pytest -s tests/slow/test_soak.py
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python tests/support/fuzzing.py -max_total_time=600 -malloc_limit_mb=17000
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu

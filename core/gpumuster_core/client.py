@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from gpumuster_core import codec, limits
+from gpumuster_core import codec, limits, tls
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
 from gpumuster_core.network import is_loopback
 from gpumuster_core.settings import DEFAULT_PORT
@@ -75,6 +75,11 @@ class Client:
                 response = self._pool().request(method, self.url + path, content=content, params=query, headers=headers)
                 break
             except httpx.TransportError as error:
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                    raise AuthError(
+                        f"The certificate of {self.url} is not trusted: {error}. Set GPUMUSTER_CA_FILE to a copy of "
+                        "it or of its issuer's, and use a host name that it covers."
+                    ) from None
                 deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
                 unsent = isinstance(error, httpx.ConnectError)
                 if not (patient and self._answered and (repeatable or unsent) and time.monotonic() < deadline):
@@ -103,7 +108,7 @@ class Client:
                 timeout=httpx.Timeout(None, connect=10),
                 limits=httpx.Limits(max_connections=None, keepalive_expiry=limits.KEEP_ALIVE_SECONDS / 2),
                 trust_env=not is_loopback(urlsplit(self.url).hostname),
-                verify=self.url.startswith("https:"),  # Loading the certificates takes longer than starting a group.
+                verify=tls.client_context(self.url) or False,  # For http, loading certificates would only take time.
             )
         return self._pools[os.getpid()]
 

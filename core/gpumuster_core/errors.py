@@ -62,6 +62,12 @@ class AuthError(Error):
     status = 401
 
 
+class ForbiddenError(AuthError):
+    """The request comes from, or is meant for, another site."""
+
+    status = 403
+
+
 class NotFoundError(Error, LookupError):
     """There is no such thing."""
 

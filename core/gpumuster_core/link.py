@@ -216,7 +216,7 @@ class Link:
         if self.home == (peer if kind == "nodes" else self.nodes[self.access.rank_nodes[int(number)]]):
             return _dial_local(endpoint)
         sock = socket.create_connection((endpoint.address, endpoint.port), limits.CONNECT_SECONDS)
-        tune(sock)
+        tune(sock, limits.CUT_OFF_SECONDS if kind == "nodes" else limits.SILENCE_SECONDS)
         return sock
 
     def _introduce(self, peer: Peer, stream: Stream) -> Connection:

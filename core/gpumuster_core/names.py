@@ -139,15 +139,16 @@ def claiming(link: Link, name: str, holders: Sequence[Peer] = ()) -> Iterator[Cl
         yield Claim(link, connections, name)
 
 
-def listing(link: Link, kind: type[E], name: str | None = None) -> list[E]:
-    """The group's entries of one kind, from the first node that answers."""
+def everything(link: Link, name: str | None = None) -> list[Entry]:
+    """The group's entries, from the first node that answers."""
     for node in link.nodes[:-1]:
         with suppress(UnavailableError):
-            found = link.ask(node, "entries", name=name)
-            break
-    else:
-        found = link.ask(link.nodes[-1], "entries", name=name)
-    return [entry for entry in codec.decode(list[Entry], found) if isinstance(entry, kind)]
+            return codec.decode(list[Entry], link.ask(node, "entries", name=name))
+    return codec.decode(list[Entry], link.ask(link.nodes[-1], "entries", name=name))
+
+
+def listing(link: Link, kind: type[E], name: str | None = None) -> list[E]:
+    return [entry for entry in everything(link, name) if isinstance(entry, kind)]
 
 
 def look_up(link: Link, kind: type[E], name: str) -> E:

@@ -1,7 +1,9 @@
 """What the SDK tells the supervisor that it starts, and what it hears back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from gpumuster_core.models import Topology
 
 
 @dataclass(frozen=True)
@@ -19,5 +21,7 @@ class Orders:
 @dataclass(frozen=True)
 class Started:
     url: str
-    token: str
+    token: str = field(repr=False)
     token_file: str | None = None
+    topology: Topology | None = None
+    joinable: bool = False

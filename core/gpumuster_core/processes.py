@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any
 
 import psutil
@@ -19,6 +20,7 @@ from gpumuster_core.errors import DeadlineError, Error, UnavailableError
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 
 
 class Child:
@@ -91,14 +93,19 @@ class Parent:
 
     def tell(self, **message: object) -> bool:
         """Send `progress=`, `ready=` or `error=`. False if the parent has stopped listening."""
-        with suppress(BrokenPipeError):
-            return bool(os.write(self._pipe, codec.encode(message) + b"\n"))
+        with suppress(BrokenPipeError), os.fdopen(self._pipe, "wb", closefd=False) as pipe:
+            return bool(pipe.write(codec.encode(message) + b"\n"))
         return False
 
 
 def adopt_orphans() -> None:
     """Keep descendants whose parent has ended below this process, where they can be found and ended."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def tracing_by(pid: int) -> Callable[[], object]:
+    """A call that lets that process and its children read the caller's stack. By default only ancestors may."""
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
 def descendants(process: psutil.Process) -> list[psutil.Process]:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from gpumuster_core.errors import InvalidError
@@ -26,6 +26,10 @@ class Settings(BaseSettings):
     keep_warm: float | None = Field(None, ge=0)
     start_timeout: float = Field(300, gt=0)
     grace: float = Field(10, gt=0)
+    tensor_memory: ByteSize | None = None
+    allowed_hosts: str = ""
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
 
     @field_validator("token")
     @classmethod
@@ -45,6 +49,8 @@ class Settings(BaseSettings):
     def _check_combination(self) -> Self:
         if self.simulate and self.ray_address:
             raise ValueError("simulate needs a Ray cluster of its own, so leave out either it or ray_address")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key needs tls_cert")
         return self
 
     @classmethod

@@ -37,16 +37,23 @@ class StateDir:
 
 
 def find_server(url: str | None = None) -> tuple[str, str] | None:
-    """The URL and token of this user's server here: the one at `url`, else on the default port, else the newest."""
+    """The URL and token of this user's server here."""
+    home = find_home(url)
+    address, token = (home.read("url"), home.read("token")) if home else (None, None)
+    return (address, token) if address and token else None
+
+
+def find_home(url: str | None = None) -> StateDir | None:
+    """The folder of the server at `url`, else of the one on the default port, else of the newest."""
     chosen = os.environ.get("GPUMUSTER_STATE_DIR")
     found = []
     for file in [Path(chosen).expanduser() / "url"] if chosen else _root().glob("*/url"):
         folder = StateDir(file.parent)
-        address, token = folder.read("url"), folder.read("token")
-        if address and token and (_same_server(url, address) if url else _listening(address)):
+        address = folder.read("url")
+        if address and folder.read("token") and (_same_server(url, address) if url else _listening(address)):
             with suppress(FileNotFoundError):
-                found.append((urlsplit(address).port == DEFAULT_PORT, file.stat().st_mtime, address, token))
-    return max(found)[2:] if found else None
+                found.append((urlsplit(address).port == DEFAULT_PORT, file.stat().st_mtime, file.parent))
+    return StateDir(max(found)[2]) if found else None
 
 
 def _root() -> Path:

@@ -9,6 +9,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gpumuster_core.diagnosis import Diagnosis
 from gpumuster_core.errors import (
     AuthError,
     BadIndexError,
@@ -17,6 +18,7 @@ from gpumuster_core.errors import (
     DeadlineError,
     Error,
     FileError,
+    ForbiddenError,
     InvalidError,
     LimitError,
     MismatchError,
@@ -58,8 +60,10 @@ __all__ = [
     "CapacityError",
     "Cluster",
     "DeadlineError",
+    "Diagnosis",
     "Error",
     "FileError",
+    "ForbiddenError",
     "Gpu",
     "Group",
     "GroupInfo",

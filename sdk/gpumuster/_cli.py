@@ -35,21 +35,22 @@ def serve(
     keep_warm: Annotated[float | None, typer.Option(help="Seconds for which an idle GPU keeps a rank ready.")] = None,
     start_timeout: Annotated[float | None, typer.Option(help="Seconds that a node or group may take to start.")] = None,
     grace: Annotated[float | None, typer.Option(help="Seconds that an interrupted rank gets to come free.")] = None,
+    tensor_memory: Annotated[
+        str | None, typer.Option(help="The most that tensors may take here, such as 64GiB.")
+    ] = None,
+    allowed_hosts: Annotated[str | None, typer.Option(help="More names of this server, with commas between.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's key, if it is in another file.")] = None,
 ) -> None:
     """Start a cluster on this machine and serve it. Each option is also a GPUMUSTER_* variable."""
     settings = dict(locals())
-    from gpumuster._cluster import connect
-    from gpumuster_core.models import ClusterInfo
-
     server = _start(settings)
     try:
         url, token = server.started.url, server.started.token
-        with connect(url, token) as cluster:
-            print(f"{cluster.topology()}\n")
-            joinable = cluster._client.get(ClusterInfo, "/v1/cluster").ray_address
+        print(f"{server.started.topology}\n")
         print(f"Serving at {url}. The token is in {server.started.token_file}.")
         print("On this machine, gm.connect() finds both.")
-        if joinable and not is_loopback(urlsplit(url).hostname):
+        if server.started.joinable and not is_loopback(urlsplit(url).hostname):
             # Anything but a terminal is likely to be a log file.
             secret = (
                 shlex.quote(token) if sys.stdout.isatty() else f"$(cat {shlex.quote(server.started.token_file or '')})"

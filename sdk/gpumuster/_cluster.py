@@ -176,6 +176,8 @@ def local(
         "token": None,
         "ray_address": None,
         "simulate": simulate,
+        "tls_cert": None,
+        "tls_key": None,
     }
     if keep_warm is not None:
         settings["keep_warm"] = keep_warm

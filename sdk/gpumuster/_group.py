@@ -15,6 +15,7 @@ from gpumuster._lease import Leases
 from gpumuster._run import Options, Run, command_request, function_request
 from gpumuster._tensors import Tensors
 from gpumuster_core.client import Client
+from gpumuster_core.diagnosis import Diagnosis
 from gpumuster_core.errors import CancelledError, CapacityError, Error, NotFoundError, RankError
 from gpumuster_core.link import Access, Link
 from gpumuster_core.models import GroupInfo, LogLine, Rank
@@ -140,6 +141,10 @@ class Group(Collectives, Tensors, Objects):
     def logs(self) -> str:
         """What the ranks have printed lately, each line with its rank in front."""
         return "".join(f"{line}\n" for line in self._client.get(list[LogLine], f"{self._path}/logs"))
+
+    def diagnose(self) -> Diagnosis:
+        """Where every rank is at this moment, and which have not reached the collective that the others wait in."""
+        return self._client.get(Diagnosis, f"{self._path}/diagnosis")
 
     def restart(self, ranks: Iterable[int] = ()) -> None:
         """Replace dead ranks, and the given ones, on the same GPUs. Tensors in host memory are kept."""

@@ -34,6 +34,7 @@ from gpumuster_service.tasks import in_background
 log = logging.getLogger("gpumuster")
 
 _TICK_SECONDS = 0.25
+_SETTLE_SECONDS = 10  # After a crash, Ray takes a moment to free what a half-started group held.
 _REMEMBERED = 1000  # Groups that are gone, so that a client that asks for one hears why.
 _ATTEMPTS = 8  # At taking GPUs that other Ray jobs turn out to hold, for a request that may not wait any longer.
 
@@ -49,17 +50,24 @@ class Cluster:
         self._saved = saved
         self._slots = Slots(driver, self.nodes, settings.keep_warm_seconds)
         self._gone: dict[str, Error] = {}
+        self._starts = saved.starts + 1
 
     async def open(self) -> None:
         """Find the nodes, and take over the groups of an earlier service."""
         await self.nodes.refresh(self.settings.start_timeout)
         if not self.nodes.living:
             raise UnavailableError(next(iter(self.nodes.trouble.values()), "No Ray node has answered."))
+        requests = self._saved.requests
         for saved in self._saved.groups:
             await self._adopt(saved)
         self._clear_ray(keep_node_actors=True)
         await asyncio.gather(*(m.actor.call("close_groups_but", list(self.groups)) for m in self.nodes.living.values()))
         await self.tick()
+        for asked in requests:
+            try:
+                self.request(asked.demand, asked.name, max(asked.wait, _SETTLE_SECONDS), asked.ttl, asked.key, asked.id)
+            except Error as refusal:
+                self._gone[asked.id] = refusal
         self._save()
 
     async def keep_up(self) -> None:
@@ -83,14 +91,17 @@ class Cluster:
         if self.nodes.all != self._saved.nodes:
             self._save()
 
-    def request(self, demand: Demand, name: str | None, wait: float, ttl: float | None, key: str | None) -> Group:
-        id = f"g-{secrets.token_hex(6)}"
+    def request(
+        self, demand: Demand, name: str | None, wait: float, ttl: float | None, key: str | None, id: str = ""
+    ) -> Group:
+        id = id or f"g-{secrets.token_hex(6)}"
         name = id if name is None else text.check_name(name, "group")
         if any(name in (other.name, other.id) for other in self.groups.values()):
             raise NameTakenError(f"There is already a group named {name!r}. Choose another name, or release that one.")
         self.ledger.request(id, name, demand, wait, ttl, time.monotonic())
         group = self.groups[id] = Group(id, name, key, demand, ttl, self.settings, self._save)
         self._advance()
+        self._save()
         return group
 
     def find(self, name_or_id: str) -> Group:
@@ -121,6 +132,7 @@ class Cluster:
             if group.state == "waiting":
                 self.ledger.release(group.id)  # At once, so that it is not started meanwhile.
             group.become("releasing")
+            self._save()
             in_background(self._release(group, why))
 
     async def _release(self, group: Group, why: Error) -> None:
@@ -203,7 +215,8 @@ class Cluster:
         self._advance()
 
     async def _adopt(self, saved: state.SavedGroup) -> None:
-        group = Group(saved.id, saved.name, saved.key, saved.demand, saved.ttl, self.settings, self._save)
+        line = self._starts * 10**9  # Clients ask for the lines after the last that they have seen.
+        group = Group(saved.id, saved.name, saved.key, saved.demand, saved.ttl, self.settings, self._save, line)
         try:
             ranks = self._assemble(group, saved.ranks.places, saved.ranks.access)
             ranks.holding.adopt(saved.ranks, self._driver)
@@ -236,7 +249,13 @@ class Cluster:
             for group in self.groups.values()
             if group.ranks and group.state in ("ready", "failed")
         )
-        self._saved = state.State(state.VERSION, self._saved.namespace, self._driver.session, self.nodes.all, groups)
+        requests = tuple(
+            state.SavedRequest(g.id, g.name, g.key, g.demand, g.ttl, self.ledger.bookings[g.id].wait)
+            for g in self.groups.values()
+            if g.state in ("waiting", "starting") and g.id in self.ledger.bookings
+        )
+        namespace, session = self._saved.namespace, self._driver.session
+        self._saved = state.State(state.VERSION, namespace, session, self.nodes.all, groups, requests, self._starts)
         try:
             state.save(self._home, self._saved)
         except OSError as error:

@@ -42,6 +42,7 @@ class Group:
         ttl: float | None,
         settings: Settings,
         save: Callable[[], None],
+        first_line: int = 0,
     ) -> None:
         self.id = id
         self.name = name
@@ -52,7 +53,7 @@ class Group:
         self.error: Error | None = None
         self.gone: Error | None = None
         self.ranks: Ranks | None = None
-        self.logs = Logs()
+        self.logs = Logs(first_line)
         self.runs: dict[str, Run] = {}
         self.changes = Changes()
         self.attendants = 0
@@ -192,12 +193,12 @@ class Group:
             try:
                 ranks = self.working()
                 self._current = run
-                error = await run.perform(ranks, begin)
+                error = await run.perform(ranks, begin, self._settings.grace)
                 while ranks.dead and run.may_retry(error) and not ranks.lost_machines:
                     await run.come_free(self._settings.grace)
                     await self._mend(ranks, {*ranks.dead, *run.busy})
                     run.retry()
-                    error = await run.perform(self.working(), begin)
+                    error = await run.perform(self.working(), begin, self._settings.grace)
                 self._note_deaths(ranks)
                 run.finish(error)
             except Error as refusal:

@@ -90,10 +90,10 @@ def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: s
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     defaults = {
         "PYTHONUSERBASE": site.getuserbase(),
-        # A node that is lost shows after about 2 s instead of 15, and after 10 s if it is merely silent.
+        # A node that is lost shows after about 1 s instead of 15, and after 7 s if it is merely silent.
         "RAY_health_check_initial_delay_ms": "2000",
-        "RAY_health_check_period_ms": "500",
-        "RAY_health_check_timeout_ms": "2000",
+        "RAY_health_check_period_ms": "250",
+        "RAY_health_check_timeout_ms": "1500",
         "RAY_health_check_failure_threshold": "4",
         "RAY_gcs_rpc_server_reconnect_timeout_s": "20",
         # Ray never uses idle workers for GPU actors, and starting them only takes CPU time.

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import anyio.to_thread
 import uvicorn
 
 from gpumuster_core import codec, limits
@@ -23,6 +24,7 @@ from gpumuster_core.versions import versions
 from gpumuster_core.wire.relay import MESSAGE_BYTES
 from gpumuster_service import state
 from gpumuster_service.api.app import create_app
+from gpumuster_service.api.strangers import wary_protocol
 from gpumuster_service.cluster import Cluster
 from gpumuster_service.launch import ServiceOrders
 from gpumuster_service.ray_side.driver import Driver
@@ -42,15 +44,20 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     saved = state.load(home)
     driver = Driver(orders.ray_address, saved.namespace, orders.ray_address.rpartition(":")[0] if embedded else None)
     if saved.ray_session != driver.session:
-        saved = replace(saved, nodes=(), groups=())
+        saved = replace(saved, nodes=(), groups=(), requests=())
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     cluster = Cluster(driver, settings, home, saved)
     await cluster.open()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     about = ClusterInfo(orders.ray_address if embedded else None, versions())
+    app = create_app(cluster, about, home.read("token") or "")
+    anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
     config = uvicorn.Config(
-        create_app(cluster, about, home.read("token") or ""),
+        app,
+        http=wary_protocol(app.has_token),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
         log_config=None,
         access_log=False,
         server_header=False,
@@ -62,7 +69,7 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     )
     in_background(_WebServer(config).serve([socket.socket(fileno=orders.listener)]))
     keeping_up = in_background(cluster.keep_up())
-    parent.tell(ready=None)
+    parent.tell(ready=cluster.ledger.topology())
     _log_to(orders.terminal)
     await stop.wait()
     keeping_up.cancel()

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from gpumuster_core import codec, names, text
+from gpumuster_core.diagnosis import Diagnosis, Sighting, diagnose
 from gpumuster_core.errors import DeadlineError, Error, RankError, UnavailableError
 from gpumuster_core.link import Access, Link, NodeAccess
 from gpumuster_core.models import Rank
@@ -24,6 +26,7 @@ from gpumuster_workers.roster import News
 
 _NEWS_SECONDS = 2  # A node that has been cut off answers nothing until Ray gives it up.
 _ANSWER_SECONDS = 2
+_LOOK_SECONDS = 6
 
 
 def new_access(group: str, name: str, places: Iterable[Rank], machines: dict[int, Machine]) -> Access:
@@ -93,6 +96,8 @@ class Ranks:
             await asyncio.wait([call, end], return_when=asyncio.FIRST_COMPLETED)
             return call.result() if call.done() else end.result()
         except ActorLostError as error:
+            if "low on memory" in str(error):
+                self._mark_dead(rank, "was killed by Ray because its node was running out of memory", -9)
             for _ in range(20):
                 await self.collect_news()
                 if (await asyncio.wait([end], timeout=0.05))[0]:
@@ -115,6 +120,38 @@ class Ranks:
         if asked := [in_background(ask(rank)) for rank in ranks if not self._ends[rank].done()]:
             await asyncio.wait(asked, timeout=_ANSWER_SECONDS)
         return dict(sorted(answers.items()))
+
+    async def diagnose(self) -> Diagnosis:
+        """Ranks that do not answer are looked at by their node."""
+        answers = await self.tell(self.actors, "look")
+
+        async def sight(rank: int) -> Sighting:
+            if (end := self.dead.get(rank)) and end.failure:
+                return Sighting(rank, f"  {end.failure.what}")
+            node = self.link.nodes[self.link.access.rank_nodes[rank]]
+            try:
+                seen = answers.get(rank) or await asyncio.to_thread(
+                    self.link.ask, node, "look_at", _LOOK_SECONDS, rank=rank
+                )
+            except Error as error:
+                return Sighting(rank, f"  does not answer. {error}")
+            return codec.decode(Sighting, seen)
+
+        return diagnose(await asyncio.gather(*map(sight, range(len(self.places)))))
+
+    async def belongings(self, ranks: Collection[int]) -> str:
+        """A sentence on what lives in these ranks' processes, and so is lost with them."""
+        try:
+            async with asyncio.timeout(0.3):  # An error is waiting for this, and a node may be what has failed.
+                entries = await asyncio.to_thread(names.everything, self.link)
+        except (Error, TimeoutError):
+            return ""
+        lost = [
+            f"its {'instance' if entry.kind == 'object' else 'GPU shard'} of {entry.name!r}"
+            for entry in entries
+            if (entry.device == "cuda" if entry.kind == "tensor" else entry.rank is None or entry.rank in ranks)
+        ]
+        return f" Lost with it: {text.some(lost)}." if lost else ""
 
     async def collect_news(self, *, flush: bool = False) -> None:
         """Fetch what the ranks have printed, and learn of deaths."""
@@ -190,7 +227,7 @@ class Ranks:
                 self._nodes.lose(machine)
         for rank, code in news.dead.items():
             if self._ends[rank] is ends[rank]:  # Otherwise this is old news about a rank that has been replaced.
-                self._mark_dead(rank, _cause_of_death(code), code)
+                self._mark_dead(rank, _cause_of_death(code, starved=rank in news.starved), code)
         if machine in self.lost_machines:
             for place in (place for place in self.places if place.node == machine.id):
                 self._mark_dead(place.rank, f"was lost with its node, node {machine.id}")
@@ -209,6 +246,7 @@ class Ranks:
         await asyncio.gather(*(on(m) for m in self.holding.machines.values() if m not in self.lost_machines))
 
 
-def _cause_of_death(code: int | None) -> str:
-    hint = ", which is also what the kernel sends when memory runs out" if code == -9 else ""
-    return "died" if code is None else describe_exit(code) + hint
+def _cause_of_death(code: int | None, *, starved: bool) -> str:
+    if starved:
+        return "was killed by the kernel because memory ran out"
+    return "died" if code is None else describe_exit(code)

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from gpumuster_core import text
 from gpumuster_core.errors import CancelledError, DeadlineError, Error, RankError
 from gpumuster_core.models import LogLine, RunInfo, RunState
 from gpumuster_service.ranks import Ranks
-from gpumuster_service.scheduler.verdict import merge_stacks, verdict
+from gpumuster_service.scheduler.verdict import verdict
 from gpumuster_service.tasks import Changes, in_background
 from gpumuster_workers.jobs import Outcome, Turn
 
@@ -18,7 +19,7 @@ Begin = Callable[[Ranks, int], Awaitable[Outcome]]
 # After the first failure, the others get a moment to fail by themselves, so that equal errors can be merged.
 # Commands are processes that have just started, and may be seconds apart.
 _SETTLE_SECONDS = {False: 0.1, True: 3.0}
-_COME_FREE_SECONDS = {False: 1.0, True: 8.0}
+_COME_FREE_SECONDS = {False: 0.8, True: 8.0}
 
 
 class Run:
@@ -72,7 +73,7 @@ class Run:
             self.error = error
             self.state = "cancelled" if isinstance(error, CancelledError) else "failed" if error else "succeeded"
 
-    async def perform(self, ranks: Ranks, begin: Begin) -> Error | None:
+    async def perform(self, ranks: Ranks, begin: Begin, grace: float) -> Error | None:
         """Returns as soon as it is known how the run ends. After an error, some ranks may still be busy."""
         self.state, self._world_size = "running", len(ranks.places)
 
@@ -90,14 +91,24 @@ class Run:
             await self.come_free(_SETTLE_SECONDS[self.is_command])
         early = dict(self.outcomes)
         if isinstance(stop, DeadlineError):
-            stacks = merge_stacks(await ranks.tell(self.busy, "stack"))
-            stop = DeadlineError(f"{stop} Where the ranks that had not finished were:\n\n{stacks}")
+            stop = DeadlineError(f"{stop}\n\n{await ranks.diagnose()}")
         if self.busy:
             in_background(ranks.tell(self.busy, "interrupt", turn=self.turn.id))
             await self.come_free(_COME_FREE_SECONDS[self.is_command])
         await ranks.collect_news(flush=True)
         late = {rank: outcome for rank, outcome in self.outcomes.items() if rank not in early}
-        return stop or (verdict(ranks.places, early, late | ranks.dead) if _failed(early) else None)
+        error = stop or (verdict(ranks.places, early, late | ranks.dead) if _failed(early) else None)
+        notes = []
+        if error and (dead := list(ranks.dead)) and (lost := await ranks.belongings(dead)):
+            notes.append(f"{text.numbered('Rank', dead)} has to be replaced.{lost}")
+        if error and (busy := self.busy):
+            lost = await ranks.belongings(busy)
+            notes.append(
+                f"{text.numbered('Rank', busy)} did not stop. Unless it does in {grace:g} s, it is ended.{lost}"
+            )
+        if error and notes:
+            error.args = ("\n\n".join([str(error), *notes]),)
+        return error
 
     @property
     def busy(self) -> list[int]:

@@ -37,6 +37,18 @@ class SavedGroup:
 
 
 @dataclass(frozen=True)
+class SavedRequest:
+    """A group that is not ready yet. It is asked for again."""
+
+    id: str
+    name: str
+    key: str | None
+    demand: Demand
+    ttl: float | None
+    wait: float
+
+
+@dataclass(frozen=True)
 class State:
     """`ray_session` tells whether the Ray cluster is still the one on which the groups were made."""
 
@@ -45,6 +57,8 @@ class State:
     ray_session: str | None = None
     nodes: tuple[Node, ...] = ()
     groups: tuple[SavedGroup, ...] = ()
+    requests: tuple[SavedRequest, ...] = ()
+    starts: int = 0
 
 
 def load(home: StateDir) -> State:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import secrets
 import shutil
 import signal
@@ -20,7 +21,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from gpumuster_core import codec, network, processes
+from gpumuster_core import codec, network, processes, tls
 from gpumuster_core.client import Client
 from gpumuster_core.errors import Error, InvalidError, StateError, UnavailableError, VersionError
 from gpumuster_core.models import ClusterInfo, Topology
@@ -46,6 +47,8 @@ class Supervisor:
 
     def serve(self) -> NoReturn:
         settings = self._settings
+        if settings.tls_cert:
+            tls.check_own(settings.tls_cert, settings.tls_key)
         address = launch.own_address(settings.host)
         listener = self._stack.enter_context(_listen(settings, address))
         port = listener.getsockname()[1]
@@ -64,11 +67,16 @@ class Supervisor:
         self._parent.tell(progress="Finding the GPUs")
         descriptors = [listener.fileno(), *([] if terminal is None else [terminal])]
         start_service = partial(self._start, "gpumuster_service.main", "The service", orders, env, descriptors)
-        self._service, _ = start_service()
-        url = f"http://{network.host_and_port(address, port)}"
+        self._service, topology = start_service()
+        by_name = settings.tls_cert and settings.host not in launch.EVERYWHERE  # A certificate is for a name.
+        scheme = "https" if settings.tls_cert else "http"
+        url = f"{scheme}://{network.host_and_port(settings.host if by_name else address, port)}"
+        home.write(tls.CERTIFICATE, str(settings.tls_cert.absolute()) if settings.tls_cert else "")
         home.write("url", url)
         self._stack.callback((home.path / "url").unlink, missing_ok=True)
-        self._parent.tell(ready=Started(url, token, str(home.path / "token")))
+        self._parent.tell(
+            ready=Started(url, token, str(home.path / "token"), codec.decode(Topology, topology), bool(ray))
+        )
         while True:
             ended = _first_to_end(self._service, ray)
             if ended is ray:
@@ -125,6 +133,8 @@ class Supervisor:
         simulated = launch.simulated_hosts(self._settings.simulated_nodes, hosts_in_use or set())
         orders = launch.RayOrders(address, self._folder, head, simulated, os.environ.get("HOME", str(Path.home())))
         env = launch.embedded_variables(os.environ, orders, token)
+        if self._settings.tensor_memory is not None:
+            env["GPUMUSTER_TENSOR_MEMORY"] = str(int(self._settings.tensor_memory))
         return self._start("gpumuster_service.ray_side.embedded", "Ray", orders, env, [])
 
     def _start(
@@ -152,6 +162,8 @@ def main() -> None:
     parent = processes.Parent()
     orders = codec.decode(Orders, parent.orders)
     processes.adopt_orphans()
+    with suppress(ValueError):  # Every client's connection takes a descriptor.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop)
     threading.Thread(target=_stop_with, args=(parent,), daemon=True).start()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gpumuster as gm
-from support.programs import BIN
+from support.programs import BIN, output_of
 from support.servers import Command, Serve, segments, survivors
 from support.waiting import eventually
 
@@ -100,3 +100,28 @@ def test_what_keeps_a_server_from_starting_is_said_in_one_message(tmp_path):
     assert "Set GPUMUSTER_TOKEN" in refusal("join", f"127.0.0.1:{port}")
     assert "NODESxGPUS" in refusal("serve", "--simulate", "many")
     assert "No network interface" in refusal("serve", "--host", "192.0.2.1")
+
+
+def test_with_a_certificate_rest_and_the_relay_use_tls(tmp_path, monkeypatch):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
+    output_of("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", cert, "-keyout", key, *names)
+    assert "must be PEM files that belong together" in refusal("serve", "--port", 0, "--tls-cert", cert)
+    options = ["--simulate", "1", "--tls-cert", cert, "--tls-key", key, "--allowed-hosts", "gpus.example"]
+    with Serve(tmp_path, *options, "--tensor-memory", "1MiB") as server:
+        assert server.url.startswith("https://")
+        with pytest.raises(gm.AuthError, match="GPUMUSTER_CA_FILE"):
+            server.connect()
+        with pytest.raises(gm.UnavailableError):
+            gm.connect(server.url.replace("https", "http"), server.token)
+        monkeypatch.setenv("GPUMUSTER_STATE_DIR", str(server.state))
+        with gm.connect() as cluster:
+            cluster._client.request("GET", "/v1/topology", headers={"Host": "gpus.example"})
+        monkeypatch.delenv("GPUMUSTER_STATE_DIR")
+        monkeypatch.setenv("GPUMUSTER_CA_FILE", str(cert))
+        monkeypatch.setenv("GPUMUSTER_RELAY", "1")
+        with server.connect() as cluster:
+            group = cluster.group(gpus=1)
+            assert group.put("table", torch.arange(3))[[2]] == 2
+            with pytest.raises(gm.CapacityError, match="needs 1 MiB"):
+                group.zeros("second", 1 << 18)

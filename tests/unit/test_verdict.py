@@ -1,5 +1,5 @@
 from gpumuster_core.models import Rank
-from gpumuster_service.scheduler.verdict import merge_stacks, verdict
+from gpumuster_service.scheduler.verdict import verdict
 from gpumuster_workers.jobs import Failure, Outcome
 
 RANKS = [Rank(rank, rank % 2, 2, rank // 2, ("node-a", "node-b")[rank // 2], (rank,)) for rank in range(4)]
@@ -48,8 +48,3 @@ def test_a_lost_peer_is_blamed_only_when_nothing_else_went_wrong():
     assert error.rank == 3
     assert "gloo" not in str(error)
     assert verdict(RANKS, {2: LOST_PEER}, {1: INTERRUPTED}).rank == 2
-
-
-def test_equal_stacks_are_shown_once():
-    stacks = {0: "  in barrier\n", 1: "  in load\n", 2: "  in barrier\n", 3: ""}
-    assert merge_stacks(stacks) == "Ranks 0, 2:\n  in barrier\nRank 1:\n  in load\nRank 3:\n  not running a job"

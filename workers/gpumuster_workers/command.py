@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpumuster_core.processes import tracing_by
+
 _SECONDS_TO_CLEAN_UP = 3
 
 
 class Command:
     def __init__(self) -> None:
         self.exit_code: int | None = None
+        self.child: subprocess.Popen[bytes] | None = None
 
     def run(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         """Wait for the command. If the wait is interrupted, the command is ended with all that it started."""
@@ -21,7 +24,9 @@ class Command:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         env = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **variables}
         try:
-            child = subprocess.Popen(arguments, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+            child = self.child = subprocess.Popen(
+                arguments, env=env, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tracing_by(os.getpid())
+            )
         except OSError as error:
             print(f"Cannot run {arguments[0]}: {error.strerror}", file=sys.stderr)
             self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
@@ -29,6 +34,7 @@ class Command:
         try:
             self.exit_code = child.wait()
         finally:
+            self.child = None
             if self.exit_code is None:
                 for how in (signal.SIGTERM, signal.SIGKILL):
                     with suppress(ProcessLookupError, subprocess.TimeoutExpired):

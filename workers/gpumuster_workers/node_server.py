@@ -10,6 +10,7 @@ from gpumuster_core.memory import Budget
 from gpumuster_core.rows.loading import Loader
 from gpumuster_core.rows.saving import Saver
 from gpumuster_core.rows.store import NodeStore, Store
+from gpumuster_core.settings import Settings
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.operations import operation, operations_of
 from gpumuster_core.wire.server import Handler, Server, Session
@@ -44,9 +45,9 @@ class Tenant:
 
 
 class NodeServer:
-    def __init__(self, address: str, host: str | None = None, memory_budget: int | None = None) -> None:
+    def __init__(self, address: str, host: str | None = None) -> None:
         self._server = Server(address)
-        self._budget = Budget(host or socket.gethostname(), memory_budget)
+        self._budget = Budget(host or socket.gethostname(), Settings.read().tensor_memory)
         self.endpoint = self._server.endpoint
         self.tenants: dict[str, Tenant] = {}
 

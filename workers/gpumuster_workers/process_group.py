@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -62,6 +63,14 @@ def sever(meeting: Meeting | None, backend: str) -> None:
     if backend == NCCL and dist.is_initialized():
         # Aborting can hang too. The service then replaces the rank.
         threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True).start()
+
+
+def collectives_begun(world: Any) -> int | None:
+    """Each backend counts for itself."""
+    with suppress(RuntimeError, AttributeError):
+        backends = {world._get_backend(device) for device in world._device_types}
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    return None
 
 
 def gloo_sockets() -> set[int]:

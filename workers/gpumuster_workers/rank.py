@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager, suppress
@@ -11,11 +10,13 @@ from pathlib import Path
 from types import FrameType
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
 from gpumuster_core import network, pickling, processes
 from gpumuster_core.collectives import ONE_RESULT
+from gpumuster_core.diagnosis import Sighting
 from gpumuster_core.errors import NotFoundError, StateError
 from gpumuster_core.json_values import to_json
 from gpumuster_core.link import NODE_VARIABLE, Link
@@ -26,12 +27,12 @@ from gpumuster_core.tensors import to_array, to_tensor
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.operations import operation, request
 from gpumuster_core.wire.server import Handler, Server, Session
-from gpumuster_workers import collectives, environment, here, process_group
+from gpumuster_workers import collectives, environment, here, process_group, stacks
 from gpumuster_workers.command import Command, describe_exit
 from gpumuster_workers.interruption import Interruption
 from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome, Turn
 from gpumuster_workers.node_server import serving
-from gpumuster_workers.roster import RANK_VARIABLE
+from gpumuster_workers.roster import RANK_VARIABLE, peer_pid
 from gpumuster_workers.spawns import Spawns
 
 
@@ -48,6 +49,7 @@ class RankProcess:
         self._world: dist.ProcessGroup | None = None
         self._last_turn = Turn("")
         self._last_outcome = Outcome()
+        self._command = Command()
 
         server = Server(node.address)
         os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
@@ -89,7 +91,7 @@ class RankProcess:
         """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
         self._last_turn = turn
         here.begin_series(self._me, turn.id)
-        command = Command()
+        command = self._command = Command()
         value = failure = None
         try:
             value = self._interruption.guard(
@@ -119,10 +121,10 @@ class RankProcess:
             process_group.sever(self._meeting, self._backend)
 
     @operation
-    def stack(self, session: Session) -> str:
-        """Where the main thread is in the user's code."""
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        return "".join(traceback.StackSummary.extract(_users_frames(list(traceback.walk_stack(frame))[::-1])).format())
+    def look(self, session: Session) -> Sighting:
+        if child := self._command.child:
+            return stacks.from_outside(self._me.rank, psutil.Process(child.pid), is_command=True)
+        return stacks.from_inside(self._me.rank, process_group.collectives_begun(self._world))
 
     def _run(self, job: Code, command: Command) -> bytes | None:
         call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))
@@ -167,6 +169,7 @@ class RankProcess:
         with closing(self._link.connect(self._link.home)) as connection:
             connection.send(request("open_output", rank=rank))
             pipes = connection.receive_descriptors(2)
+            processes.tracing_by(peer_pid(connection.stream))()
         for target, pipe in enumerate(pipes, 1):
             os.dup2(pipe, target)
             os.close(pipe)

@@ -4,17 +4,21 @@ import fcntl
 import os
 import socket
 import struct
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import EllipsisType
+from typing import Any
 
 import psutil
 
 from gpumuster_core import processes
+from gpumuster_core.diagnosis import Sighting
 from gpumuster_core.errors import UnavailableError
 from gpumuster_core.wire.operations import operation
 from gpumuster_core.wire.server import Endpoint, Session
+from gpumuster_workers import stacks
 from gpumuster_workers.output import Line, Pipe
 
 RANK_VARIABLE = "GPUMUSTER_RANK_SOCKET"
@@ -29,10 +33,14 @@ _PIDFD_INFO = struct.Struct("Q52xi")  # mask, ids, exit status
 
 @dataclass(frozen=True)
 class News:
-    """Lines since the last time, and the exit codes of the ranks that are dead, where the kernel tells them."""
+    """Lines since the last time, and the ranks that are dead, with their exit codes where the kernel tells them.
+
+    `starved` ones were killed at a time when the kernel killed something for lack of memory.
+    """
 
     lines: list[Line] = field(default_factory=list)
     dead: dict[int, int | None] = field(default_factory=dict)
+    starved: frozenset[int] = frozenset()
 
 
 class _Member:
@@ -40,6 +48,7 @@ class _Member:
         self.process = psutil.Process(pid)
         self.endpoint = endpoint
         self.pipes: list[Pipe] = []
+        self.oom_kills = deque([_oom_kills()], maxlen=25)  # As of the last few seconds, since dying takes a while.
         self.pidfd: int | None = None
         with suppress(OSError, AttributeError):
             self.pidfd = os.pidfd_open(pid)
@@ -78,8 +87,7 @@ class Roster:
     @operation
     def register_rank(self, session: Session, rank: int, endpoint: Endpoint) -> None:
         # The kernel says who is calling, so no client can name somebody else's process to be ended.
-        pid, _, _ = struct.unpack("3i", session.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        self._members[rank] = _Member(pid, endpoint)
+        self._members[rank] = _Member(peer_pid(session.socket), endpoint)
 
     @operation
     def open_output(self, session: Session, rank: int) -> EllipsisType:
@@ -98,12 +106,23 @@ class Roster:
             return member.endpoint
         raise UnavailableError(f"Rank {rank} is not running.")
 
+    @operation
+    def look_at(self, session: Session, rank: int) -> Sighting:
+        if member := self._members.get(rank):
+            return stacks.from_outside(rank, member.process, is_command=False)
+        raise UnavailableError(f"Rank {rank} is not running.")
+
     def news(self, *, flush: bool) -> News:
-        members = dict(self._members)
+        members, oom_kills = dict(self._members), _oom_kills()
         dead = {rank: member.exit_code() for rank, member in members.items() if not processes.is_living(member.process)}
+        starved = frozenset(
+            rank for rank, code in dead.items() if code == -9 and members[rank].oom_kills[0] < oom_kills
+        )
+        for rank in members.keys() - dead.keys():
+            members[rank].oom_kills.append(oom_kills)
         lines, self._last_words = self._last_words, []
         lines += [line for member in members.values() for pipe in member.pipes for line in pipe.take(flush=flush)]
-        return News([line for line in lines if _NOISE not in line.text], dead)
+        return News([line for line in lines if _NOISE not in line.text], dead, starved)
 
     def end(self, ranks: list[int] | None = None) -> None:
         """End ranks, by default all, and everything that they started. Returns when those are gone."""
@@ -125,3 +144,13 @@ class Roster:
             self._last_words += [line for pipe in member.pipes for line in pipe.take(flush=True)]
             if member.pidfd is not None:
                 os.close(member.pidfd)
+
+
+def peer_pid(unix_socket: Any) -> int:
+    return int(struct.unpack("3i", unix_socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def _oom_kills() -> int:
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_text().partition("oom_kill ")[2].split()[0])
+    return 0

@@ -180,13 +180,14 @@ class Connection:
         self.stream.close()
 
 
-def tune(sock: socket.socket) -> None:
-    """Send at once, and notice within ten seconds when the other machine has gone."""
+def tune(sock: socket.socket, patience: float = 0) -> None:
+    """Send at once, and notice when the other machine has gone, even with data under way if `patience` is given."""
     if sock.family not in (socket.AF_INET, socket.AF_INET6):
         return
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 4), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 6)):
+    options = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 6, "TCP_USER_TIMEOUT": int(patience * 1000)}
+    for name, value in options.items():
         if hasattr(socket, name):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 

@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.protocol import State
 from websockets.sync.client import connect
 
-from gpumuster_core import limits
+from gpumuster_core import limits, tls
 from gpumuster_core.errors import NotFoundError
 from gpumuster_core.network import is_loopback
 from gpumuster_core.wire.frames import Buffer
@@ -31,6 +31,7 @@ class RelayStream:
                 "ws" + url.removeprefix("http"),
                 additional_headers={"Authorization": f"Bearer {relay_pass}"},
                 proxy=None if is_loopback(urlsplit(url).hostname) else True,
+                ssl=tls.client_context(url),
                 open_timeout=limits.HANDSHAKE_SECONDS,
                 close_timeout=0.1,
                 compression=None,

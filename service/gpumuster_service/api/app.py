@@ -40,4 +40,4 @@ def create_app(cluster: Cluster, about: ClusterInfo, token: str) -> Guard:
         return schema | {"security": [{"token": []}]}
 
     app.openapi = document  # type: ignore[method-assign]
-    return Guard(app, token)
+    return Guard(app, token, [cluster.settings.host, *cluster.settings.allowed_hosts.split(",")])

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
 from gpumuster_core import limits
+from gpumuster_core.diagnosis import Diagnosis
 from gpumuster_core.errors import Error
 from gpumuster_core.link import Access
 from gpumuster_core.models import GroupInfo, LogLine, Proposal, Topology
@@ -90,6 +91,12 @@ async def restart_group(cluster: TheCluster, group: TheGroup, body: RestartReque
     with group.attended():
         await group.restart(body.ranks if body else [])
     return await _current(cluster, group)
+
+
+@router.get("/groups/{group}/diagnosis")
+async def diagnose_group(group: TheGroup) -> Diagnosis:
+    """Every rank's Python stack, and which ranks have not reached the collective that the others wait in."""
+    return await group.started().diagnose()
 
 
 @router.get("/groups/{group}/access")

@@ -1,12 +1,19 @@
-"""Stands before every route: it checks the token and the size of the body."""
+"""Stands before every route: it checks the token, where a request comes from and is meant for, and its size."""
 
+import asyncio
 import hmac
+import ipaddress
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gpumuster_core import limits, text
-from gpumuster_core.errors import AuthError, Error, LimitError
+from gpumuster_core import codec, limits, text
+from gpumuster_core.errors import AuthError, Error, ForbiddenError, LimitError
 from gpumuster_core.wire.frames import MEDIA_TYPE
 from gpumuster_service.api.problems import problem_response
 
@@ -19,26 +26,27 @@ def bearer(headers: Headers) -> bytes:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, token: str, hosts: Iterable[str]) -> None:
         self._app = app
         self._token = token.encode()
+        self._hosts = {name.strip().lower() for name in ("localhost", socket.gethostname(), *hosts)}
+
+    def has_token(self, headers: Headers) -> bool:
+        return hmac.compare_digest(bearer(headers), self._token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)  # The relay checks a pass of its own.
         headers = MutableHeaders(scope=scope)
-        if scope["path"] not in _OPEN and not hmac.compare_digest(given := bearer(headers), self._token):
-            fault = "The token is wrong." if given else "There is no token."
-            remedy = 'Send "Authorization: Bearer TOKEN". "gpumuster serve" says which file holds it.'
-            return await problem_response(AuthError(f"{fault} {remedy}"))(scope, receive, send)
         if headers.get("Content-Type", "application/x-www-form-urlencoded") == "application/x-www-form-urlencoded":
             headers["Content-Type"] = "application/json"  # What `curl -d` sends when it is not told the type.
-        # A tensor's file goes to disk as it arrives, and its route sets the limit.
-        most = limits.FRAME_BYTES if headers["Content-Type"] == MEDIA_TYPE else limits.JSON_BYTES
-        if scope["method"] == "PUT":
-            return await self._app(scope, receive, send)
+        body: list[Message] = []
         try:
-            body = await _read(receive, int(headers.get("Content-Length", 0)), most)
+            if scope["path"] not in _OPEN:
+                self._check_token(headers)
+                await self._check_sites(headers)
+                if scope["method"] != "PUT":  # A tensor's file goes to disk as it arrives, under a limit of its own.
+                    body = await _read(receive, headers)
         except Error as error:
             return await problem_response(error)(scope, receive, send)
 
@@ -47,17 +55,55 @@ class Guard:
 
         return await self._app(scope, replay, send)
 
+    def _check_token(self, headers: Headers) -> None:
+        if not self.has_token(headers):
+            fault = "The token is wrong." if bearer(headers) else "There is no token."
+            raise AuthError(f'{fault} Send "Authorization: Bearer TOKEN". "gpumuster serve" says which file holds it.')
+
+    async def _check_sites(self, headers: Headers) -> None:
+        """A web page elsewhere can point a name of its own at this machine, but it cannot do that with an address."""
+        host, origin = headers.get("Host", "localhost").lower(), headers.get("Origin")
+        if origin and origin.lower().partition("://")[2] != host:
+            raise ForbiddenError(f"Requests from pages at {origin!r:.100} are not taken. Use the server's own page.")
+        name = _name_in(f"//{host}")
+        if not (self._hosts & {name, "*"} or _is_address(name) or name == await asyncio.to_thread(_full_name)):
+            raise ForbiddenError(
+                f"This server does not go by the name {name!r:.100}. Use its address, or add the name to "
+                "--allowed-hosts."
+            )
+
 
 def too_large(most: int) -> LimitError:
     return LimitError(f"The request is over the limit of {text.size(most)}. Send less at once, or a binary format.")
 
 
-async def _read(receive: Receive, announced: int, most: int) -> list[Message]:
+def _name_in(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(url).hostname or ""
+    return ""
+
+
+def _is_address(name: str) -> bool:
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    return False
+
+
+@cache
+def _full_name() -> str:
+    return socket.getfqdn().lower()
+
+
+async def _read(receive: Receive, headers: Headers) -> list[Message]:
     """The messages of a body, last first."""
+    is_frame = headers["Content-Type"] == MEDIA_TYPE
+    most, announced = limits.FRAME_BYTES if is_frame else limits.JSON_BYTES, int(headers.get("Content-Length", 0))
     messages: list[Message] = []
     size = 0
     while max(size, announced) <= most:
         if messages and not messages[-1].get("more_body"):
+            if not is_frame:
+                codec.check_depth(b"".join(message.get("body", b"") for message in messages))
             return messages[::-1]
         messages.append(await receive())
         size += len(messages[-1].get("body", b""))

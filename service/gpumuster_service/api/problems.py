@@ -25,7 +25,7 @@ class ProblemDetails(BaseModel):
 
 def problem_response(error: Error, status: int | None = None, headers: Mapping[str, str] | None = None) -> Response:
     problem = error.to_problem() | {"status": status or error.status}
-    headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, AuthError) else headers
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == AuthError.status else headers
     return Response(json.dumps(problem), problem["status"], headers, MEDIA_TYPE)
 
 

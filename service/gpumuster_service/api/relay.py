@@ -45,7 +45,7 @@ async def relay(
                 await writer.drain()
 
     with closing(writer), suppress(OSError, RuntimeError, WebSocketDisconnect):
-        tune(writer.get_extra_info("socket"))
+        tune(writer.get_extra_info("socket"), limits.CUT_OFF_SECONDS if kind == "nodes" else limits.SILENCE_SECONDS)
         await client.accept()
         pump = asyncio.create_task(inwards())
         try:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from gpumuster_core import limits, names, text
+from gpumuster_core import codec, limits, names, text
 from gpumuster_core.arrays import Array, Spec, broadcast, dtype_name, raw
 from gpumuster_core.errors import Error, FileError, InvalidError, LimitError, MismatchError
 from gpumuster_core.json_values import array_from_json, array_to_json
@@ -142,6 +142,7 @@ def _table(group: Group, name: str) -> Table:
 
 
 def _from_json(link: Link, name: str, content: bytes) -> Table:
+    codec.check_depth(content)
     body = common.parse(TensorRequest, content)
     if body.path is not None:
         return loading.load_on_nodes(link, name, body.path, body.key, body.device)

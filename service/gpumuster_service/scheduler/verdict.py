@@ -35,14 +35,6 @@ def verdict(ranks: Sequence[Rank], early: Mapping[int, Outcome], late: Mapping[i
     return RankError("\n".join(lines), rank, ranks[rank].host, sorted(alike[first.what]), outcomes[rank].exit_code)
 
 
-def merge_stacks(stacks: Mapping[int, str]) -> str:
-    """Every rank's stack, with equal ones shown once."""
-    alike: dict[str, list[int]] = defaultdict(list)
-    for rank, stack in stacks.items():
-        alike[stack.rstrip() or "  not running a job"].append(rank)
-    return "\n".join(f"{text.numbered('Rank', ranks)}:\n{stack}" for stack, ranks in alike.items())
-
-
 def _sentence(ranks: Sequence[Rank], failed: list[int], failure: Failure) -> str:
     hosts = text.some(dict.fromkeys(ranks[rank].host for rank in sorted(failed)))
     return f"{text.numbered('Rank', failed)} on {hosts} {failure.what}"

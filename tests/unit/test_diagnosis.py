@@ -1,0 +1,24 @@
+from gpumuster_core.diagnosis import Sighting, diagnose
+
+
+def test_equal_stacks_are_shown_once_below_who_waits_for_whom():
+    seen = [Sighting(0, "  a\n", "barrier", 2), Sighting(1, "  b\n", None, 1), Sighting(2, "  a\n", "barrier", 2)]
+    assert str(diagnose([*seen, Sighting(3, "", None, 1)])) == (
+        "Ranks 0, 2 are waiting in barrier. Ranks 1, 3 have not reached it.\n\n"
+        "Ranks 0, 2:\n  a\n\nRank 1:\n  b\n\nRank 3:\n  idle"
+    )
+
+
+def test_the_count_tells_where_no_stack_shows_a_collective():
+    found = diagnose([Sighting(0, "  backward", None, 8), Sighting(1, "  load", None, 7)])
+    assert (found.waiting, found.missing) == ((0,), (1,))
+
+
+def test_ranks_in_different_collectives_are_told_apart():
+    found = diagnose([Sighting(0, "", "barrier", 3), Sighting(1, "", "broadcast", 3)])
+    assert found.report.startswith("Rank 0 is waiting in barrier. Rank 1 is waiting in broadcast.\n")
+
+
+def test_busy_ranks_are_not_blamed_when_nobody_waits():
+    found = diagnose([Sighting(0, "  train", None, 3), Sighting(1, "  train", None, 3)])
+    assert (found.waiting, found.missing, found.report) == ((), (), "Ranks 0, 1:\n  train")
