@@ -63,6 +63,7 @@ class Link:
         self.relayed = self._relay_only = bool(access.relay) and os.environ.get("GPUMUSTER_RELAY") == "1"
         self.shipped: defaultdict[object, set[str]] = defaultdict(set)
         """The modules that each shared object's rank is known to have."""
+        self.mapped: dict[tuple[int, bool], Any] = {}
         self._idle: defaultdict[Peer, list[Connection]] = defaultdict(list)
         weakref.finalize(self, _close_all, self._idle)
 

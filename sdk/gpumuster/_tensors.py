@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from gpumuster._run import Options
 from gpumuster_core import names
 from gpumuster_core.arrays import Spec, dtype_name
@@ -37,13 +39,17 @@ class Tensors:
 
     def put(self, name: str, tensor: Any, *, device: torch.device | str = "cpu") -> ShardedTensor:
         """Copy a tensor or an array to the ranks."""
+        from gpumuster_core.rows.tensor import ShardedTensor
         from gpumuster_core.tensors import as_tensor, to_array
 
-        values = as_tensor(tensor)
+        # An array may be a mapped file, so it is converted piece by piece.
+        values: Any = tensor if isinstance(tensor, np.ndarray | ShardedTensor) else as_tensor(tensor)
         spec = Spec(tuple(values.shape), dtype_name(values.dtype))
         with showing(f"Sending {name!r}", spec.nbytes, quiet=self._options.quiet) as progress:
             place = create.device_named(device)
-            return _handle(create.put(self._link, name, spec, place, lambda a, b: to_array(values[a:b]), progress))
+            return _handle(
+                create.put(self._link, name, spec, place, lambda a, b: to_array(as_tensor(values[a:b])), progress)
+            )
 
     def zeros(
         self,

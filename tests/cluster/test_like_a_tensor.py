@@ -134,13 +134,13 @@ def test_writers_of_different_columns_do_not_undo_each_other(group):
     group.run(write)
 
 
-@on_both
-def test_a_gather_never_returns_a_half_written_row(group, device):
+@pytest.mark.parametrize(("device", "index"), [("cpu", np.s_[:]), ("cuda", np.s_[:]), ("cpu", np.s_[:, 0:])], ids=str)
+def test_a_gather_never_returns_a_half_written_row(group, device, index):
     table, stop = group.zeros("table", (4, 1 << 17), torch.int32, device=device), threading.Event()
 
     def write():
         for value in range(1, 10**9):
-            table[:] = value
+            table[index] = value
             if stop.is_set():
                 return
 
@@ -215,6 +215,27 @@ def test_a_row_that_is_asked_for_many_times_crosses_the_network_once(group):
     before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
     assert torch.equal(table[rows], whole[rows])
     assert psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before < whole[rows].nbytes / 10
+
+
+def test_the_limit_is_on_the_result_and_not_on_the_table(group, monkeypatch):
+    table = group.zeros("table", (100_000, 64))
+    monkeypatch.setattr(limits, "RESULT_BYTES", 10 << 20)
+    table[:], table[:, [1, 3]] = 1, torch.tensor([2, 3])
+    assert table[:, :4].unique(dim=0).tolist() == [[1, 2, 1, 3]]
+    with pytest.raises(gm.LimitError):
+        table[np.arange(100_000), 1:]
+
+
+def test_alpha_scales_before_the_values_are_narrowed(group):
+    assert group.zeros("table", 1, torch.float16).index_add_([0], torch.tensor([1e5]), alpha=1e-3)[0] == 100
+
+
+def test_autograd_notices_that_out_was_filled_again(group):
+    table, out = group.put("table", torch.tensor([1.0, 5.0])), torch.zeros(1)
+    loss = table.gather([0], out=out) * torch.ones(1, requires_grad=True)
+    table.gather([1], out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_result_over_the_limit_is_refused(group):

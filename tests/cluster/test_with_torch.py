@@ -74,6 +74,17 @@ def test_a_bad_index_in_a_collective_gather_fails_on_every_rank_and_hangs_none(g
         table.collective_gather([0])
 
 
+def test_a_collective_gather_from_a_dropped_tensor_fails_on_every_rank(group):
+    table = group.put("table", counting(8))
+    gm.drop(table)
+
+    def gather():
+        with pytest.raises(gm.NotFoundError):
+            table.collective_gather([0])
+
+    group.options(timeout=30).run(gather)
+
+
 def test_shards_on_gpus_are_the_ranks_own_and_serve_collectives_and_rest(group, http):
     table = group.zeros("table", (4, 2), torch.int64, device="cuda")
 
@@ -98,4 +109,6 @@ def test_a_shard_on_a_gpu_dies_with_its_rank_and_says_so(group):
     group.restart()
     with pytest.raises(gm.NotFoundError, match="lost when that rank was replaced"):
         table[[3]]
+    with pytest.raises(gm.NotFoundError):
+        table.index_add_([0, 3], 1)
     assert table[:3].tolist() == [0, 1, 2]

@@ -60,7 +60,8 @@ class Here(Objects):
 
         The rows are copied. They stay in GPU memory if they were there, unless `device` is "cpu" or "cuda".
         """
-        return ShardedTensor(stitch.stitch(self._attendee, name, rows, device))
+        own = str(device) == str(self.device) != "cpu"
+        return ShardedTensor(stitch.stitch(self._attendee, name, rows, "cuda" if own else device))
 
     def tensor(self, name: str) -> ShardedTensor:
         """The group's tensor with this name."""

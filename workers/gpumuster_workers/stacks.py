@@ -48,7 +48,10 @@ def from_outside(rank: int, process: psutil.Process, *, is_command: bool) -> Sig
 
 
 def _frames(thread: Mapping[str, list[dict[str, Any]]]) -> Stack:
-    return [FrameSummary(frame["filename"], frame["line"], frame["name"].rpartition(".")[2]) for frame in reversed(thread["frames"])]
+    return [
+        FrameSummary(frame["filename"], frame["line"], frame["name"].rpartition(".")[2])
+        for frame in reversed(thread["frames"])
+    ]
 
 
 def _users_part(stack: Stack) -> Stack:

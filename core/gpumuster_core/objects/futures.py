@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any
 
@@ -35,6 +35,13 @@ class CallFuture(Future[Any]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error: BaseException | None = self._wait(super().exception, timeout)
         return error
+
+    def done(self) -> bool:
+        """A method that polls this is waiting too, so callbacks get a moment."""
+        if context.call.gate and not super().done():
+            with suppress(TimeoutError, CancelledError):
+                self.exception(0.001)
+        return super().done()
 
     def _wait(self, wait: Callable[[float | None], Any], timeout: float | None) -> Any:
         call = context.call

@@ -45,10 +45,13 @@ class Objects:
         if not (isinstance(options.rank, int) and 0 <= options.rank < ranks):
             raise InvalidError(f"There is no rank {options.rank!r}. The group has ranks 0 to {ranks - 1}.")
         entry = _draft(text.check_name(name, "shared object"), factory, options.rank, options)
+        timeout = checked_timeout(options.timeout)
         if found := names.listing(link, ObjectEntry, name):
             return _handle(link, found[0], options)
         # The rank claims the name and publishes it, so that a caller that dies half-way leaves nothing odd.
-        made = Target(link, entry, entry.rank, flags=CREATE).call(".share", [((entry, factory, args, kwargs), {})])
+        made = Target(link, entry, entry.rank, (), timeout, CREATE).call(
+            ".share", [((entry, factory, args, kwargs), {})]
+        )
         return _handle(link, made, options)
 
     def object(self, name: str) -> Any:
@@ -72,7 +75,9 @@ def spawn(
         if claim.holder:
             raise names.taken(link, name, claim.holder.kind)
         try:
-            made = Target(link, entry, None, flags=CREATE).call(".spawn", [((entry, factory, args, kwargs), {})])[0]
+            made = Target(link, entry, None, (), checked_timeout(options.timeout), CREATE).call(
+                ".spawn", [((entry, factory, args, kwargs), {})]
+            )[0]
             claim.publish(made)
         except BaseException:
             _discard(link, entry)

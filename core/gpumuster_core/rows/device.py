@@ -1,8 +1,10 @@
 """Shards in GPU memory, which their rank holds and serves. On a simulated GPU the same code uses CPU tensors."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from gpumuster_core.arrays import DTYPES, Array, Spec
 from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
 from gpumuster_core.memory import Budget
 from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.segment import cell_dtype
 from gpumuster_core.rows.store import Store
 from gpumuster_core.tensors import TORCH_DTYPES
 
@@ -26,9 +29,10 @@ class DeviceRows:
         self.spec = spec
         self.device = device
         self._lock = threading.Lock()
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _serving_stream(device) if device.type == "cuda" else None
         with self._working():
             self.bytes = torch.zeros((spec.rows, spec.row_bytes), dtype=torch.uint8, device=device)
+        self.warm_up()
 
     @property
     def values(self) -> torch.Tensor:
@@ -37,6 +41,8 @@ class DeviceRows:
     def select(self, rows: torch.Tensor) -> torch.Tensor:
         """Rows as bytes, for the rank itself and on its own stream."""
         with self._lock:
+            if not len(self.bytes):
+                raise NotFoundError("The tensor has been dropped.")
             selected = _wide(self.bytes).index_select(0, rows).view(torch.uint8)
             if self._stream:
                 torch.cuda.current_stream(self.device).synchronize()  # A write must not begin before it is done.
@@ -76,6 +82,17 @@ class DeviceRows:
             if self._stream:  # The rank's own stream may still be reading `local`.
                 self.bytes.record_stream(torch.cuda.default_stream(self.device))
             self.bytes = self.bytes.new_empty((0, self.spec.row_bytes))
+        if self._stream:  # torch would keep the memory for this stream alone.
+            torch.cuda.empty_cache()
+
+    def warm_up(self) -> None:
+        """CUDA loads a kernel on first use, and that can wait for a collective that waits for the rank that asks."""
+        first, zeros = np.zeros(1, np.int64), np.zeros(1, cell_dtype(self.spec.row_bytes))
+        self.take(first, zeros)
+        self.change(first, zeros, add=False)
+        self.change(first, np.zeros(1, cell_dtype(DTYPES[self.spec.dtype].itemsize)), add=False)
+        if not self.spec.dtype.startswith("float8"):
+            self.change(first, zeros, add=True)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -91,6 +108,7 @@ class DeviceStore(Store):
     def __init__(self, rank: int, world_size: int, host: str, device: torch.device | None) -> None:
         super().__init__(rank, range(world_size))
         self.rank = rank
+        self.pid = os.getpid()  # A forked child has only a stale copy.
         self.device = device
         self._host = host
 
@@ -119,6 +137,12 @@ class DeviceStore(Store):
                 f"The tensor {entry.name!r} needs {text.size(spec.nbytes)} on the GPU of rank {self.rank}, which has "
                 f"{free} free of {total}. Drop a tensor, use more GPUs, or keep it in host memory."
             ) from None
+
+
+@cache
+def _serving_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch hands out its streams in turn, and few programs take those of high priority."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _as_bytes(cells: Array) -> torch.Tensor:

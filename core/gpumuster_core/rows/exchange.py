@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from gpumuster_core import text
-from gpumuster_core.errors import Error, MismatchError, RankError, StateError
+from gpumuster_core.errors import MismatchError, RankError, StateError
+from gpumuster_core.rows.device import DeviceStore
 from gpumuster_core.rows.table import Table
 
 Select = Callable[[torch.Tensor], torch.Tensor]
@@ -14,17 +15,19 @@ Select = Callable[[torch.Tensor], torch.Tensor]
 
 
 def exchange(
-    table: Table, rank: int, device: torch.device, prepare: Callable[[], tuple[torch.Tensor, Select]]
+    table: Table, store: DeviceStore, device: torch.device, prepare: Callable[[], tuple[torch.Tensor, Select]]
 ) -> tuple[torch.Tensor, torch.Size]:
     """The rows as bytes on `device`, and the shape of their index. If `prepare` fails on any rank, all ranks raise."""
     shards, row_bytes = table.layout.shards, table.entry.spec.row_bytes
     if not dist.is_initialized() or dist.get_world_size() != len(shards):
         raise StateError("A collective gather needs the process group of all of the tensor's ranks.")
-    wire = device if "nccl" in dist.get_backend() else torch.device("cpu")  # gloo goes through the CPU anyway.
+    backends = dist.get_backend_config()  # gloo goes through the CPU anyway, and a job may have nothing but NCCL.
+    by_nccl = "cuda:nccl" in backends and (device.type == "cuda" or "cpu:" not in backends)
+    wire = store.device if by_nccl and store.device else torch.device("cpu")
     failure, rows = None, torch.empty(0, dtype=torch.int64)
     try:
         rows, select = prepare()
-    except Error as error:
+    except Exception as error:
         failure = error
     flat = rows.to(wire).flatten()
     owners = torch.bucketize(flat, torch.tensor([shard.stop for shard in shards], device=wire), right=True)
@@ -42,6 +45,6 @@ def exchange(
     dist.all_to_all_single(wanted := flat.new_empty(sum(asked)), flat[order], asked, asking)
     found = torch.empty((len(flat), row_bytes), dtype=torch.uint8, device=wire)
     if row_bytes:
-        given = select(wanted - shards[rank].start).to(wire) if len(wanted) else found[:0]
+        given = select(wanted - shards[store.rank].start).to(wire) if len(wanted) else found[:0]
         dist.all_to_all_single(found, given, asking, asked)
     return found.to(device).index_select(0, order.argsort().to(device)), rows.shape

@@ -102,5 +102,5 @@ def opened(path: str) -> Iterator[BinaryIO]:
     except OSError as error:
         raise FileError(f"Cannot read {path} on {socket.gethostname()}: {error.strerror or error}.") from None
     except Exception as error:  # Parsers raise all kinds.
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
+        reason = " ".join(str(error).split()) or type(error).__name__
         raise FileError(f"{path} is damaged or cut short: {reason:.300}") from None

@@ -23,7 +23,7 @@ SAFETENSORS_DTYPES = {
 }
 
 _KNOWN = "safetensors, a Hugging Face index, .npy, torch's .pt and a folder from save() can be loaded"
-_IN_A_FOLDER = (manifest.FILE, "*.safetensors.index.json", "*.safetensors", "*.bin.index.json")
+_IN_A_FOLDER = (manifest.FILE, "*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
 _INDEX_BYTES = 256 << 20
 
 
@@ -91,7 +91,10 @@ def choose_key(path: str, keys: Collection[str], key: str | None) -> str:
 
 def _main_file(folder: Path) -> str:
     for pattern in _IN_A_FOLDER:
-        if len(found := sorted(folder.glob(pattern))) == 1:
+        found = sorted(folder.glob(pattern))
+        if pattern == manifest.FILE and found and manifest.FORMAT not in found[0].read_text(errors="replace"):
+            continue
+        if len(found) == 1 and not manifest.PART.fullmatch(found[0].name):
             return str(found[0])
         if found and manifest.PART.fullmatch(found[0].name):
             break

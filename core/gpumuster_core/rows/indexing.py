@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpumuster_core import limits
 from gpumuster_core.arrays import Array
 from gpumuster_core.errors import BadIndexError
 from gpumuster_core.rows.table import Table
@@ -21,12 +22,15 @@ def row_numbers(index: Any, table: Table) -> Array:
         for end in (index[0], index[-1]) if index else ():
             if not -rows <= end < rows:
                 raise table.layout.out_of_range(end)
-        table.check_count(len(index))
+        if len(index) > limits.ROWS_PER_REQUEST:
+            table.check_count(len(index))
         return np.arange(index.start, index.stop, index.step, dtype=np.int64)
     try:
         numbers = np.asarray(index)
     except (ValueError, TypeError, RuntimeError):
         raise BadIndexError("Rows must be integers, and nested lists of them must have equal lengths.") from None
+    if numbers.ndim > limits.DIMENSIONS:
+        raise BadIndexError(f"An index has {limits.DIMENSIONS} dimensions at most, not {numbers.ndim}.")
     if numbers.dtype == _INT64:
         return numbers
     if numbers.dtype.kind == "b":

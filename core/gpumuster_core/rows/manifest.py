@@ -47,7 +47,9 @@ def read(path: str) -> Manifest:
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise FileError(f"{path} is not the manifest of a saved tensor.")
         if content["version"] != VERSION:
-            raise FileError(f"{path} has format {content['version']}, and this gpumuster reads {VERSION}. Upgrade it.")
+            raise FileError(
+                f"{path} has format {content['version']!r}, and this gpumuster reads {VERSION}. Upgrade it."
+            )
         found = codec.decode(Manifest, content)
     starts, stops = [part.start for part in found.parts], [part.stop for part in found.parts]
     if [*starts, found.spec.rows] != [0, *stops]:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpumuster_core.arrays import Array
+from gpumuster_core.arrays import DTYPES, Array, Spec, broadcast
 from gpumuster_core.errors import BadIndexError
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.table import Table, steps
-from gpumuster_core.tensors import to_array, to_tensor
+from gpumuster_core.rows.table import Table, check_size, steps
+from gpumuster_core.tensors import as_tensor, to_array, to_tensor
 
 
 def numbers_in(index: Any, table: Table) -> Array | None:
@@ -22,10 +22,16 @@ def numbers_in(index: Any, table: Table) -> Array | None:
     if kind is list:
         return None if _is_wide_mask(index) else row_numbers(index, table)
     if isinstance(index, torch.Tensor):
-        if index.dtype is torch.int64:
+        if index.dtype is torch.int64 and not index.is_sparse:
             return index.numpy(force=True)
-        index = to_array(index)
-    elif isinstance(index, tuple | bool | np.bool_) or index is None or index is ...:
+        index = to_array(as_tensor(index))
+    elif index is ...:
+        index = slice(None)
+    elif isinstance(index, tuple):
+        rest = [item for item in index[1:] if item is not ...]
+        whole = all(isinstance(item, slice) and item == slice(None) for item in rest)
+        return numbers_in(index[0], table) if index and whole and len(rest) < len(table.entry.spec.shape) else None
+    elif isinstance(index, bool | np.bool_) or index is None:
         return None
     if isinstance(index, np.ndarray) and index.dtype == bool and index.ndim != 1:
         return None
@@ -58,8 +64,9 @@ class Selection:
             items[at : at + 1] = first.nonzero(as_tuple=True)
         first = items[at]
         rows = row_numbers(first.numpy() if isinstance(first, torch.Tensor) else first, table)
-        basic = not any(isinstance(item, torch.Tensor | bool) for item in items[at + 1 :])
-        if separable := basic and at == 0 and rows.ndim == 1:
+        # Two arrays in an index act together, and may move their dimension to the front.
+        arrays = sum(isinstance(item, torch.Tensor | bool) for item in items)
+        if separable := arrays <= 1 and at == 0 and rows.ndim == 1:
             items[at] = slice(None)
         else:
             items[at] = slice(None) if isinstance(first, slice) else torch.arange(rows.size).view(rows.shape)
@@ -68,19 +75,38 @@ class Selection:
 
     def read(self) -> torch.Tensor:
         """One column of a huge tensor needs room for that column only."""
-        blocks = steps(0, len(self.rows), self.table.entry.spec.row_bytes) if self.separable else []
-        parts = [
-            self._pick(to_tensor(self.table.gather(self.rows[start:stop]))).clone(memory_format=torch.contiguous_format)
-            for start, stop in blocks or [(0, len(self.rows))]
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        table, spec = self.table, self.table.entry.spec
+        if not (self.separable and len(self.rows)):
+            return self._pick(to_tensor(table.gather(self.rows))).clone(memory_format=torch.contiguous_format)
+        picked = Spec((len(self.rows), *self._columns(1).shape[1:]), spec.dtype)
+        check_size(picked.nbytes, f"This selection of {table.entry.name!r}")
+        out = to_tensor(np.empty(picked.shape, DTYPES[spec.dtype]))
+        for start, stop in steps(0, len(self.rows), max(spec.row_bytes, picked.row_bytes)):
+            out[start:stop] = self._pick(to_tensor(table.gather(self.rows[start:stop])))
+        return out
 
-    def cells(self) -> tuple[Array, Array]:
-        """For each value that is picked, its row, and its place in that row."""
-        shape = (len(self.rows), *self.table.entry.spec.shape[1:])
-        rows = torch.from_numpy(self.rows.copy()).view(len(self.rows), *[1] * (len(shape) - 1))
-        columns = torch.arange(math.prod(shape[1:])).view(shape[1:])
-        return self._pick(rows.expand(shape)).numpy(), self._pick(columns.expand(shape)).numpy()
+    def write(self, values: Array) -> None:
+        """Each value is sent with its place, which takes more room than it does. So large writes go in blocks."""
+        if not (self.separable and len(self.rows)):
+            self.table.check_count(len(self.rows))
+            columns = self._columns(len(self.rows))
+            rows = self._pick(self._spread(torch.from_numpy(self.rows.copy()))).numpy()
+            return self.table.write(rows, broadcast(values, columns.shape), columns=columns)
+        columns = self._columns(1)
+        values = broadcast(values, (len(self.rows), *columns.shape[1:]))
+        for start, stop in steps(0, len(self.rows), 64 * columns.size):
+            rows = self.rows[start:stop]
+            self.table.write(rows.repeat(columns.size), values[start:stop], columns=np.tile(columns.ravel(), len(rows)))
+        return None
+
+    def _columns(self, rows: int) -> Array:
+        """For each value that is picked from this many rows, its place in its row."""
+        row_shape = self.table.entry.spec.shape[1:]
+        return self._pick(torch.arange(math.prod(row_shape)).view(row_shape).expand(rows, *row_shape)).numpy()
+
+    def _spread(self, rows: torch.Tensor) -> torch.Tensor:
+        row_shape = self.table.entry.spec.shape[1:]
+        return rows.view(len(rows), *[1] * len(row_shape)).expand(len(rows), *row_shape)
 
     def _pick(self, rows: torch.Tensor) -> torch.Tensor:
         with _as_index_errors():

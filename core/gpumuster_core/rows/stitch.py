@@ -28,6 +28,8 @@ def stitch(me: Attendee, name: str, rows: Any, device: object) -> Table:
             outcome = step()
         except Error as error:
             outcome = error
+        except Exception as error:
+            outcome = Error(f"Stitching failed with {type(error).__name__}: {error}")
         return me.swap(outcome)
 
     def describe() -> tuple[str, Spec, Device]:

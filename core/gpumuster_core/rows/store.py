@@ -66,6 +66,10 @@ class Store:
             self.held[entry.generation] = Held(entry, self._make(entry, spec), spans, cell_dtype(spec.row_bytes))
             session.cleanup.callback(lambda: self.directory.lists(entry) or self._free(entry.generation))
 
+    @operation
+    def confirm(self, session: Session, generation: int) -> None:
+        self.find(generation)
+
     def find(self, generation: int) -> Held:
         try:
             return self.held[generation]

@@ -154,17 +154,23 @@ class Table:
             shares = [
                 (node, at, theirs * width + (within if at is None else within[at])) for node, at, theirs in shares
             ]
+        if self.on_gpus and len(shares) > 1:  # A rank that has been replaced is there, but its shard is not.
+            asking = request("confirm", generation=self.entry.generation)
+            self.link.exchange({self.holders[share[0]]: asking for share in shares})
         self._write(kind, shares, values.reshape(len(rows), *shape))
         return None
 
     def _write(self, kind: Kind, shares: list[Share], values: Array) -> None:
         """A chunk to each holder in turn, the next while it applies the last. So none needs room for all of it."""
         link, step = self.link, _WRITE_BYTES // max(values[0].nbytes, 8) or 1
+        if kind == Kind.PATCH:  # A reader must not come between the values of one row.
+            step = len(values)
         whole = values.flags.c_contiguous  # Otherwise `take` would first copy all of a broadcast array.
         targets: list[tuple[Peer, Connection, Array | None, Array]] = []
         peer = ""
         try:
-            for node, positions, numbers in shares:  # Nothing is written unless every holder can be reached.
+            for node, positions, numbers in shares:  # Nothing is written unless every holder is there.
+                link.prune(self.holders[node])
                 targets.append((peer := self.holders[node], link.take(peer), positions, numbers))
             for start in range(0, max(len(share[2]) for share in shares), step):
                 for peer, connection, positions, numbers in targets:  # noqa: B007 - `peer` is blamed below
@@ -205,7 +211,7 @@ class Table:
         if not spec.nbytes:
             return np.empty(spec.shape, self._dtype)
         if self._writable_segment.dropped:
-            self._map(writable=True)  # The node server says why.
+            self.link.ask(self.link.home or "", "confirm", generation=self.entry.generation)  # It says why.
         return spec.view(self._writable_segment.cells[span.offset : span.offset + spec.rows].view(np.uint8))
 
     def require_listed(self) -> None:
@@ -213,11 +219,11 @@ class Table:
             raise NotFoundError(f"The tensor {self.entry.name!r} has been dropped.")
 
     def check_count(self, rows: int) -> None:
-        if rows > self._most_rows:
+        if rows > limits.ROWS_PER_REQUEST:
             raise LimitError(
-                f"{rows:,} rows of {self.entry.name!r} are {text.size(rows * self._row_bytes)}, and one request is "
-                f"limited to {text.size(limits.RESULT_BYTES)} and {limits.ROWS_PER_REQUEST:,} rows. Work in batches."
+                f"{rows:,} rows are over the limit of {limits.ROWS_PER_REQUEST:,} at once. Work in batches."
             )
+        check_size(rows * self._row_bytes, f"A batch of {rows:,} rows of {self.entry.name!r}")
 
     @cached_property
     def _home(self) -> int | None:
@@ -232,14 +238,28 @@ class Table:
         return self._map(writable=True)
 
     def _map(self, *, writable: bool) -> Segment:
+        """Mapping takes long, so later handles to the same tensor find the mapping on the link."""
         assert self.link.home
+        known, key = self.link.mapped, (self.entry.generation, writable)
+        for other, segment in list(known.items()):
+            if segment.dropped:
+                known.pop(other, None)
+        if found := known.get(key):
+            return found  # type: ignore[no-any-return]
         with self.link.talking_to(self.link.home) as connection:
             connection.send(request("share_memory", generation=self.entry.generation))
             descriptors = connection.receive_descriptors(1)
         try:
-            return Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
+            known[key] = made = Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
+            return made
         finally:
             os.close(descriptors[0])
+
+
+def check_size(nbytes: int, what: str) -> None:
+    if nbytes > limits.RESULT_BYTES:
+        limit = text.size(limits.RESULT_BYTES)
+        raise LimitError(f"{what} is {text.size(nbytes)}, and a result is limited to {limit}. Work in batches.")
 
 
 def steps(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:

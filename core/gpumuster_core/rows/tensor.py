@@ -50,7 +50,7 @@ class ShardedTensor:
 
     @property
     def local(self) -> torch.Tensor:
-        """This rank's shard, without a copy. Readers are not warned of writes to it: fence those with a barrier."""
+        """This rank's shard, without a copy. Readers are not warned of writes to it: they are yours to fence."""
         table, store = self._table, self._store("have a shard of")
         if not table.on_gpus:
             return to_tensor(table.shard(store.rank))
@@ -79,7 +79,7 @@ class ShardedTensor:
 
     def gather(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> torch.Tensor:
         """The given rows, in memory of the caller's own: in `out` if that is given, else on `device`."""
-        target = _device(device) if out is None else out.device
+        target = _device(device, out)
         if out is None and (own := self._from_own_gpu(rows, target)) is not None:
             return own
         numbers = self._numbers(rows)
@@ -97,13 +97,14 @@ class ShardedTensor:
             return to_tensor(self._table.gather(numbers)).to(target)
         if out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg()):
             array = to_array(out)
+            torch.autograd.graph.increment_version(out)  # So that a backward pass that needs the old values says so.
             self._table.gather(numbers.copy() if np.may_share_memory(numbers, array) else numbers, array)
             return out
         return out.copy_(to_tensor(self._table.gather(numbers)))
 
     def gather_future(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> Future[torch.Tensor]:
         """Like `gather`, but returns at once. Use it to fetch the next batch while this one is worked on."""
-        numbers, target = self._numbers(rows).copy(), _device(device) if out is None else out.device
+        numbers, target = self._numbers(rows).copy(), _device(device, out)
 
         def work() -> torch.Tensor:
             result = self.gather(numbers, out, target)
@@ -123,27 +124,29 @@ class ShardedTensor:
             if table.on_gpus and shard.stop > shard.start and self.nbytes:
                 held = store.rows_of(table.entry.generation)
                 return self._checked(rows), lambda wanted: held.select(wanted.to(device))
+            if not table.on_gpus:
+                table.shard(store.rank)  # If the tensor has been dropped, all ranks can still be told.
             return self._checked(rows), lambda wanted: torch.from_numpy(
-                raw(table.gather(wanted.numpy() + shard.start)).reshape(len(wanted), -1)
+                raw(table.gather(wanted.numpy(force=True) + shard.start)).reshape(len(wanted), -1)
             )
 
-        found, shape = exchange(table, store.rank, device, prepare)
+        found, shape = exchange(table, store, device, prepare)
         return self._typed(found, shape)
 
     def __setitem__(self, index: Any, values: Any) -> None:
         numbers = numbers_in(index, self._table)
         if numbers is None:
-            rows, columns = Selection.of(index, self._table).cells()
-            self._table.write(rows, self._values(values, rows.shape), columns=columns)
+            Selection.of(index, self._table).write(to_array(self._converted(values)))
         else:
             self._table.write(numbers, self._values(values, (*numbers.shape, *self.shape[1:])))
 
     def index_add_(self, rows: Any, values: Any, *, alpha: float = 1) -> Self:
         """Add `alpha * values` to the given rows. Every addition counts, from repeated rows and from other writers."""
         numbers, given = self._numbers(rows), as_tensor(values)
-        if not torch.can_cast(torch.result_type(given, alpha) if alpha != 1 else given.dtype, self.dtype):
+        if not all(torch.can_cast(term.dtype, self.dtype) for term in [given, *[as_tensor(alpha)] * (alpha != 1)]):
             raise MismatchError(f"{alpha} times {given.dtype} cannot be added to {self.dtype}. Convert the values.")
-        scaled = values if alpha == 1 else self._converted(values) * alpha
+        wide = torch.complex128 if given.is_complex() else torch.float64 if "float" in str(given.dtype) else torch.int64
+        scaled = values if alpha == 1 else as_tensor(values, wide) * alpha
         self._table.write(numbers, self._values(scaled, (*numbers.shape, *self.shape[1:])), add=True)
         return self
 
@@ -173,7 +176,13 @@ class ShardedTensor:
         """Rows that this rank holds itself need not pass through the host."""
         table = self._table
         store = own_stores.get(table.link.access.group) if table.on_gpus and self.nbytes else None
-        if not (store and store.device == target and isinstance(rows, torch.Tensor) and rows.dtype is torch.int64):
+        if not (
+            store
+            and store.pid == os.getpid()
+            and store.device == target
+            and isinstance(rows, torch.Tensor)
+            and rows.dtype is torch.int64
+        ):
             return None
         shard = table.layout.shards[store.rank]
         least, most = torch.stack(rows.aminmax()).tolist() if rows.numel() else (-1, -1)
@@ -206,8 +215,12 @@ class ShardedTensor:
         )
 
 
-def _device(device: Where) -> torch.device:
+def _device(device: Where, out: torch.Tensor | None) -> torch.device:
     """With its number, since each thread has its own current GPU."""
+    if out is not None and not isinstance(out, torch.Tensor):
+        raise InvalidError(f"out must be a torch tensor, not a {type(out).__name__}.")
+    if out is not None:
+        return out.device
     try:
         named = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:

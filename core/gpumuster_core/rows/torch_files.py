@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import socket
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ import torch
 
 from gpumuster_core.arrays import Array, Spec, dtype_name
 from gpumuster_core.errors import FileError
+from gpumuster_core.memory import Budget
 from gpumuster_core.rows.files import Part, Reader, Source, opened
 from gpumuster_core.tensors import as_tensor, to_array
 
@@ -24,17 +26,23 @@ def tensors_in(path: str) -> dict[str, torch.Tensor]:
             if not any(member.filename.endswith("data.pkl") for member in members):
                 raise FileError(f"{path} is a zip or .npz archive, and not from torch.save. Unpack it first.")
             mappable = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        if not mappable:
+            with Budget(socket.gethostname()).spending(file.seek(0, 2), f"{path} can only be read whole, which"):
+                pass
         file.seek(0)
         try:
             # By its descriptor, because torch goes by a name's ending.
             opening: Any = f"/dev/fd/{file.fileno()}" if mappable else file
-            return dict(_flatten(torch.load(opening, "cpu", weights_only=True, mmap=mappable), ()))
+            pairs = list(_flatten(torch.load(opening, "cpu", weights_only=True, mmap=mappable), ()))
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
-            raise FileError(
-                f"{path} holds more than tensors and plain values{f' ({found[1]})' if found else ''}, and loading "
-                "that would run its code. Save the tensor by itself, or as safetensors."
-            ) from None
+            cause = "is damaged, or has a pickle protocol that torch cannot load safely"
+            if found:
+                cause = f"holds more than tensors and plain values ({found[1]}), and loading that would run its code"
+            raise FileError(f"{path} {cause}. Save the tensor by itself, or as safetensors.") from None
+    if len(tensors := dict(pairs)) < len(pairs):
+        raise FileError(f"In {path}, two tensors get one key when nested keys are joined with dots. Rename one.")
+    return tensors
 
 
 def source(path: str, tensors: Mapping[str, torch.Tensor], key: str) -> Source:

@@ -40,7 +40,8 @@ def install(app: FastAPI) -> None:
                 return problem_response(NotFoundError("There is no such route. /openapi.json lists them."))
             case HTTPException():
                 return problem_response(InvalidError(f"{error.detail}."), error.status_code, error.headers)
-        return problem_response(Error(f"The service failed with {type(error).__name__}. Its log says more."))
+        failure = Error(f"The service failed with {type(error).__name__}. Its log says more.")
+        return problem_response(failure, headers={"Connection": "close"})
 
     for kind in (Error, RequestValidationError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

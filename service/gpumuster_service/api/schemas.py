@@ -52,7 +52,7 @@ class Choice(Body):
     gpus: Annotated[Count | list[Count] | Literal["all"] | None, _or_say('Give a count, a list of ids, or "all"')] = (
         None
     )
-    gpus_per_rank: float | None = None
+    gpus_per_rank: float | None = Field(None, gt=-(10**9), lt=10**9)
     ranks: Count | None = None
     ranks_per_node: Count | None = None
     cpus_per_rank: Count | None = None

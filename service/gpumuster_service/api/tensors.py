@@ -129,7 +129,8 @@ def _write(table: Table, body: WriteRequest, *, add: bool) -> None:
     spec, numbers = table.entry.spec, row_numbers(body.rows, table)
     if (given := Spec.of(values := array_from_json(body.values, spec.dtype, '"values"')).dtype) != spec.dtype:
         raise MismatchError(f"The values are {given}, but the tensor is {spec.dtype}.")
-    table.write(numbers, broadcast(values, (*numbers.shape, *spec.shape[1:])), add=add)
+    shape = (*numbers.shape, *spec.shape[1:])
+    table.write(numbers, broadcast(values, shape) if numbers.size else values, add=add)
 
 
 def _table(group: Group, name: str) -> Table:
