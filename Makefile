@@ -34,7 +34,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The benchmarks go on without Monarch where it cannot be installed.
 bench: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]" || $(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks
 
 # A real embedding table, 90 MB. Without it, the one test that reads it is skipped.

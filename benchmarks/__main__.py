@@ -1,11 +1,21 @@
-"""`python -m benchmarks [NAME...]` prints the tables of docs/performance.md. Run nothing else meanwhile."""
+"""`python -m benchmarks` measures everything and rewrites docs/performance.md. With names, it prints only those.
+
+Run nothing else meanwhile.
+"""
 
 import importlib
 import sys
 
-NAMES = ("gather", "large", "calls", "start", "placement")
+from benchmarks import report
+
+NAMES = ("gather", "large", "calls", "control", "start", "growth", "gpu")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(NAMES)}.")
+rows = []
 for name in sys.argv[1:] or NAMES:
-    importlib.import_module(f"benchmarks.{name}").main()
+    measured = importlib.import_module(f"benchmarks.{name}").measure()
+    print(report.table(measured), end="\n\n", flush=True)
+    rows += measured
+if not sys.argv[1:]:
+    report.publish(rows)

@@ -1,6 +1,8 @@
 """Calls to objects on 2 simulated nodes of 2 ranks, made by rank 0, and two agents beside a plain loop."""
 
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import ray
@@ -11,13 +13,13 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, RemoteTensorDictReplayBuffer, TensorDictReplayBuffer
 
 import gpumuster as gm
-from benchmarks.peers import ray_actors, torch_rpc
-from benchmarks.timing import OURS, Timing, race, show
+from benchmarks.load import Spinner, spinning
+from benchmarks.peers import bare_socket, monarch_actors, ray_actors, torch_rpc
+from benchmarks.report import Row, faster, within
+from benchmarks.timing import OURS, race
 
 FAR = 2  # A rank on the other node.
 LAYERS, WIDTH = 50, 1024
-
-Results = dict[str, dict[str, Timing]]
 
 
 def nothing() -> None:
@@ -27,6 +29,9 @@ def nothing() -> None:
 class Idle:
     def nothing(self) -> None:
         pass
+
+    def count(self, values: torch.Tensor) -> int:
+        return values.nbytes
 
 
 def filled_buffer(kind: type) -> TensorDictReplayBuffer:
@@ -44,37 +49,57 @@ def sample(buffer: rpc.RRef, count: int) -> TensorDict:
     return buffer.local_value().sample(count)
 
 
-def is_batch(count: int, batch: TensorDict) -> bool:
+def is_batch(_: str, count: int, batch: TensorDict) -> bool:
     return len(batch) == count and torch.equal(batch["observation"] + 1, batch["next", "observation"])
 
 
-def measure(idle: gm.Spawn) -> Results:
-    ours = gm.here().options(rank=FAR).share("buffer", filled_buffer, TensorDictReplayBuffer)
-    theirs = rpc.remote(FAR, filled_buffer, (RemoteTensorDictReplayBuffer,))
-    with ray_actors(Idle, dict.fromkeys((1, 2, 3), ())) as actors:
+def empty_calls(idle: gm.Spawn) -> Iterator[Row]:
+    with ray_actors(Idle, dict.fromkeys((1, 2, 3), ())) as actors, monarch_actors(3) as mesh, bare_socket() as exchange:
         one = {
             OURS: lambda _: idle[FAR].nothing(),
             "torch RPC": lambda _: rpc.rpc_sync(FAR, nothing),
             "Ray actors": lambda _: ray.get(actors[FAR].nothing.remote()),
+            "bare socket": lambda _: exchange(0, 1) - 1 or None,
         }
         three = {
             OURS: lambda _: idle.nothing(),
             "torch RPC": lambda _: torch.futures.wait_all([rpc.rpc_async(rank, nothing) for rank in actors]),
             "Ray actors": lambda _: ray.get([actor.nothing.remote() for actor in actors.values()]),
         }
-        batches = {OURS: ours.sample, "torch RPC": lambda count: rpc.rpc_sync(FAR, sample, (theirs, count))}
-        return {
-            "Empty call": race(one, range(300), lambda _, got: got is None),
-            "Empty call to 3 ranks": race(three, range(200), lambda _, got: got == [None] * 3),
-            "Sample 256 from a TorchRL buffer": race(batches, [256] * 100, is_batch),
-        }
+        if mesh is not None:
+            single = mesh.slice(ranks=0)
+            one["Monarch"] = lambda _: single.nothing.call_one().get()
+            three["Monarch"] = lambda _: list(mesh.nothing.call().get().values())
+        yield faster("Empty call", race(one, range(300), lambda _, __, got: got is None), 5, plotted=True)
+        yield faster(
+            "Empty call to 3 ranks", race(three, range(200), lambda _, __, got: got == [None] * 3), 5, plotted=True
+        )
 
 
-def on_rank(folder: Path, idle: gm.Spawn) -> Results | None:
+def other_calls() -> Iterator[Row]:
+    far = gm.here().options(rank=FAR)
+    ours = far.share("buffer", filled_buffer, TensorDictReplayBuffer)
+    theirs = rpc.remote(FAR, filled_buffer, (RemoteTensorDictReplayBuffer,))
+    batches = {OURS: ours.sample, "torch RPC": lambda count: rpc.rpc_sync(FAR, sample, (theirs, count))}
+    yield faster("Sample 256 from a TorchRL buffer", race(batches, [256] * 100, is_batch), 1.8)
+
+    idle = far.share("idle", Idle)
+    with spinning([far.share("spinner", Spinner)]):
+        busy = {OURS: lambda _: idle.nothing(), "torch RPC": lambda _: rpc.rpc_sync(FAR, nothing)}
+        # The pause lets the rank take its interpreter back.
+        timings = race(busy, range(30), lambda _, __, got: time.sleep(0.002) or got is None)
+        yield within("Call to a rank that runs pure Python", timings, 1)
+    with bare_socket() as exchange:
+        large = {OURS: idle.count, "bare socket": lambda values: exchange(values.nbytes, 1) * values.nbytes}
+        timings = race(large, [torch.ones(16 << 20)] * 4, lambda _, __, got: got == 64 << 20)
+        yield within("Call that carries 64 MiB", timings, 1.3)
+
+
+def on_rank(folder: Path, idle: gm.Spawn) -> list[Row]:
     with torch_rpc(folder):
-        results = measure(idle) if gm.here().rank == 0 else None
+        rows = [*empty_calls(idle), *other_calls()] if gm.here().rank == 0 else []
         dist.barrier()
-    return results
+    return rows
 
 
 class Agent:
@@ -87,23 +112,19 @@ class Agent:
         return self.policy(state)
 
 
-def race_agents(group: gm.Group) -> Results:
-    """An agent has one core, as it would have one GPU. The loop is also shown with every core for each agent."""
+def race_agents(group: gm.Group) -> Row:
+    """An agent has one core, as it would have one GPU."""
     agents, own, state = group.spawn(Agent), [Agent(), Agent()], torch.ones(WIDTH)
     expected, cores = own[0].act(state), torch.get_num_threads()
-
-    def loop(threads: int) -> list[torch.Tensor]:
-        torch.set_num_threads(threads)
-        return [agent.act(state) for agent in own]
-
-    contenders = {OURS: agents.act, "Loop": lambda _: loop(1), f"Loop on {cores} threads": lambda _: loop(cores)}
-    work = f"Two agents, {LAYERS} layers of {WIDTH} × {WIDTH}"
-    return {work: race(contenders, [state] * 15, lambda _, got: torch.allclose(torch.stack(got), expected, atol=1e-5))}
+    contenders = {OURS: agents.act, "a loop": lambda state: [agent.act(state) for agent in own]}
+    torch.set_num_threads(1)
+    timings = race(contenders, [state] * 15, lambda _, __, got: torch.allclose(torch.stack(got), expected, atol=1e-5))
+    torch.set_num_threads(cores)
+    return faster(f"Two agents with {LAYERS} layers of {WIDTH} × {WIDTH}", timings, 1.6)
 
 
-def main() -> None:
+def measure() -> list[Row]:
     with gm.local(nodes=2, gpus_per_node=4, keep_warm=0) as cluster, tempfile.TemporaryDirectory() as folder:
         with cluster.group(gpus=[0, 1, 4, 5]) as callers, cluster.group(gpus=[2, 6, 7]) as called:
-            results = callers.options(quiet=True).run(on_rank, Path(folder), called.spawn(Idle))[0]
-        show("Calls", results, ["torch RPC", "Ray actors"])
-        show("Agents", race_agents(cluster.group(gpus=2, cpus_per_rank=1)), ["Loop"])
+            rows = callers.options(quiet=True).run(on_rank, Path(folder), called.spawn(Idle))[0]
+        return [*rows, race_agents(cluster.group(gpus=2, cpus_per_rank=1))]

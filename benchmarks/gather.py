@@ -1,22 +1,28 @@
-"""Random rows of a 1,000,000 × 128 float32 table on 2 simulated nodes of 2 ranks, read by rank 0."""
+"""Random rows of a 1,000,000 × 128 float32 table on 4 ranks of simulated nodes, read and written by rank 0."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import ray
 import torch
 import torch.distributed as dist
 import torch.distributed.rpc as rpc
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+from torch.nn.functional import embedding
 
 import gpumuster as gm
-from benchmarks.peers import ray_actors, torch_rpc
-from benchmarks.timing import OURS, Timing, race, show
+from benchmarks.load import Spinner, spinning, strangers
+from benchmarks.peers import bare_socket, ray_actors, torch_rpc
+from benchmarks.report import Row, faster, within
+from benchmarks.timing import OURS, race
 
 ROWS, COLUMNS, RANKS = 1_000_000, 128, 4
 SHARD = ROWS // RANKS
-BATCHES = {5: 200, 256: 100, 4096: 20, 65536: 4}  # Rows in a batch: batches in a round.
+BATCHES = {5: 100, 256: 60, 4096: 20, 65536: 4}  # Rows in a batch: batches in a round.
+ROUNDS = 12
 
 _shard = torch.empty(0)
 
@@ -53,9 +59,41 @@ def by_hand(rows: torch.Tensor, ask: Callable, collect: Callable) -> torch.Tenso
     return torch.from_numpy(out)
 
 
-def measure(table: gm.ShardedTensor) -> dict[str, dict[str, Timing]]:
-    whole = torch.from_numpy(np.concatenate([make_shard(rank) for rank in range(RANKS)]))
-    with ray_actors(Holder, {rank: (rank,) for rank in range(1, RANKS)}) as actors:
+def all_to_all(rows: torch.Tensor) -> torch.Tensor:
+    """Every rank must take part: swap the counts, then the row numbers, then the rows."""
+    owners = rows // SHARD
+    order, asking = owners.argsort(), owners.bincount(minlength=RANKS)
+    dist.all_to_all_single(asked := torch.empty_like(asking), asking)
+    dist.all_to_all_single(
+        wanted := rows.new_empty(int(asked.sum())), rows[order] % SHARD, asked.tolist(), asking.tolist()
+    )
+    dist.all_to_all_single(got := torch.empty(len(rows), COLUMNS), take(wanted), asking.tolist(), asked.tolist())
+    return torch.empty_like(got).index_copy_(0, order, got)
+
+
+def collective_peers() -> dict[str, Callable]:
+    mesh = init_device_mesh("cpu", (RANKS,))
+    weight = DTensor.from_local(_shard, mesh, [Shard(0)])
+    return {
+        "DTensor": lambda rows: embedding(DTensor.from_local(rows, mesh, [Replicate()]), weight).full_tensor(),
+        "all-to-all": lambda rows: all_to_all(rows[:0] if dist.get_rank() else rows),
+    }
+
+
+def batches(size: int) -> list[torch.Tensor]:
+    return list(torch.randint(ROWS, (BATCHES[size], size), generator=torch.Generator().manual_seed(size)))
+
+
+def whole_table() -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([make_shard(rank) for rank in range(RANKS)]))
+
+
+def against_peers(table: gm.ShardedTensor, whole: torch.Tensor) -> Iterator[Row]:
+    def is_right(name: str, rows: torch.Tensor, got: Any) -> bool:
+        return got == len(rows) * COLUMNS * 2 if name == "bare socket" else torch.equal(got, whole[rows])
+
+    out = torch.empty(max(BATCHES), COLUMNS)
+    with ray_actors(Holder, {rank: (rank,) for rank in range(1, RANKS)}) as actors, bare_socket() as exchange:
         contenders = {
             OURS: table.__getitem__,
             "torch RPC": lambda rows: by_hand(
@@ -64,28 +102,77 @@ def measure(table: gm.ShardedTensor) -> dict[str, dict[str, Timing]]:
                 torch.futures.wait_all,
             ),
             "Ray actors": lambda rows: by_hand(rows, lambda rank, wanted: actors[rank].take.remote(wanted), ray.get),
+            **collective_peers(),
+            "index_select": lambda rows: torch.index_select(whole, 0, rows, out=out[: len(rows)]),
+            "bare socket": lambda rows: exchange(0, len(rows) * COLUMNS * 2),  # The half that is on the other node.
         }
-        torch.manual_seed(0)
-        return {
-            f"{size:,} rows": race(
-                contenders, list(torch.randint(ROWS, (count, size))), lambda rows, got: torch.equal(got, whole[rows])
-            )
-            for size, count in BATCHES.items()
-        }
+        for size, target in zip(BATCHES, (15, 12, 4, 2.5), strict=True):
+            timings = race(contenders, batches(size), is_right, ROUNDS)
+            yield faster(f"Gather {size:,} rows across two nodes", timings, target, plotted=True)
 
 
-def on_rank(folder: Path) -> dict[str, dict[str, Timing]] | None:
+def while_busy(table: gm.ShardedTensor, whole: torch.Tensor) -> Row:
+    spinners = [gm.here().options(rank=rank).share(f"spinner{rank}", Spinner) for rank in range(1, RANKS)]
+    with strangers(len(spinners)) as running:
+        during = {OURS: lambda: spinning(spinners), "unrelated processes": running}
+        contenders = dict.fromkeys(during, table.__getitem__)
+        timings = race(contenders, batches(256) * 2, lambda _, rows, got: torch.equal(got, whole[rows]), 30, during)
+    return within("Gather 256 rows while the owners run pure Python", timings, 1)
+
+
+def writes(table: gm.ShardedTensor, whole: torch.Tensor) -> Iterator[Row]:
+    """Each batch is written with new values, and then gathered."""
+    for size in BATCHES:
+        work = [(rows, whole[rows]) for rows in batches(size)]
+
+        def is_right(name: str, given: tuple[torch.Tensor, torch.Tensor], got: Any) -> bool:
+            rows, values = given
+            if name == OURS:
+                whole[rows] = values
+                return bool(torch.equal(table[rows[-5:]], values.neg_()[-5:].neg()))
+            return torch.equal(got, whole[rows])
+
+        contenders = {OURS: lambda given: table.__setitem__(*given), "the gather": lambda given: table[given[0]]}
+        yield within(f"Write {size:,} rows across two nodes", race(contenders, work, is_right), 1.5)
+
+
+def stitched() -> gm.ShardedTensor:
     global _shard
-    me = gm.here()
-    _shard = torch.from_numpy(make_shard(me.rank))
-    table = me.stitch("table", _shard)
+    _shard = torch.from_numpy(make_shard(gm.here().rank))
+    return gm.here().stitch("table", _shard)
+
+
+def on_two_nodes(folder: Path) -> list[Row]:
+    table, rows = stitched(), []
     with torch_rpc(folder):
-        results = measure(table) if me.rank == 0 else None
+        if gm.here().rank:
+            following = collective_peers()
+            for size in BATCHES:
+                race(following, batches(size), lambda *_: True, ROUNDS)  # Rank 0 checks and times.
+        else:
+            rows += against_peers(table, whole := whole_table())
         dist.barrier()
-    return results
+    return [*rows, while_busy(table, whole), *writes(table, whole)] if rows else []
 
 
-def main() -> None:
-    with gm.local(nodes=2, gpus_per_node=2, keep_warm=0) as cluster, tempfile.TemporaryDirectory() as folder:
-        results = cluster.group(gpus=RANKS).options(quiet=True).run(on_rank, Path(folder))[0]
-    show("Gather", results, ["torch RPC", "Ray actors"])
+def on_one_node() -> list[Row]:
+    table, rows = stitched(), []
+    if gm.here().rank == 0:
+        whole = whole_table().clone()  # Memory from torch, as a user's tensor has.
+        contenders = {OURS: table.__getitem__, "index_select": lambda rows: whole.index_select(0, rows)}
+        for size in BATCHES:
+            timings = race(contenders, batches(size), lambda _, rows, got: torch.equal(got, whole[rows]), 30)
+            work, more = (
+                f"Gather {size:,} rows on one node",
+                (timings[OURS].median - timings["index_select"].median) * 1e6,
+            )
+            few = Row(work, f"{more:.1f} µs more than index_select", "under 15 µs", more < 15, timings)
+            rows.append(few if size == 5 else within(work, timings, 1.3))
+    return rows
+
+
+def measure() -> list[Row]:
+    with gm.local(nodes=2, gpus_per_node=4, keep_warm=0) as cluster, tempfile.TemporaryDirectory() as folder:
+        with cluster.group(gpus=RANKS, strategy="spread") as group:
+            rows = group.options(quiet=True).run(on_two_nodes, Path(folder))[0]
+        return rows + cluster.group(gpus=RANKS).run(on_one_node)[0]

@@ -2,7 +2,6 @@
 
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,8 @@ import psutil
 import torch
 
 import gpumuster as gm
-from benchmarks.timing import duration, race
+from benchmarks.report import Row, within
+from benchmarks.timing import OURS, race
 
 ROWS, COLUMNS = 8 << 20, 128
 
@@ -32,7 +32,7 @@ def memory_in_use() -> int:
     return total
 
 
-def load_watched(group: gm.Group, path: Path) -> gm.ShardedTensor:
+def load_watched(group: gm.Group, path: Path) -> tuple[gm.ShardedTensor, Row]:
     samples, done = [memory_in_use()], threading.Event()
 
     def watch() -> None:
@@ -40,33 +40,29 @@ def load_watched(group: gm.Group, path: Path) -> gm.ShardedTensor:
             samples.append(memory_in_use())
 
     (watcher := threading.Thread(target=watch)).start()
-    start = time.perf_counter()
     table = group.options(quiet=True).load("large", path)
-    seconds = time.perf_counter() - start
     group.run(lambda: table[[0, -1]])  # Every rank maps its node's half.
     done.set()
     watcher.join()
-    print("| Loading 4 GiB | Idle cluster | Peak | Peak less idle, in tables |\n| --- | --- | --- | --- |")
-    idle, peak = samples[0], max(*samples, memory_in_use())
-    print(f"| {duration(seconds)} | {idle >> 20:,} MiB | {peak >> 20:,} MiB | {(peak - idle) / table.nbytes:.3f} |\n")
-    return table
+    ratio = (max(*samples, memory_in_use()) - samples[0]) / table.nbytes
+    result = f"{ratio:.3f}× the table, above the idle cluster's {samples[0] / 2**30:.1f} GiB"
+    return table, Row("Peak memory while loading 4 GiB", result, "under 1.2×", ratio < 1.2)
 
 
-def main() -> None:
+def measure() -> list[Row]:
     with gm.local(nodes=2, gpus_per_node=2, keep_warm=0) as cluster, tempfile.TemporaryDirectory() as folder:
         write_table(Path(folder, "large"), ROWS)
         write_table(Path(folder, "small"), ROWS // 10)
         group = cluster.group(gpus=4)
-        large, small = load_watched(group, Path(folder, "large")), group.load("small", Path(folder, "small"))
+        (large, memory), small = load_watched(group, Path(folder, "large")), group.load("small", Path(folder, "small"))
 
         def gathering(table: gm.ShardedTensor) -> Callable:
             rows = iter(torch.randint(len(table), (16 * 200, 256)))  # New rows each time, so that none is in the cache.
             return lambda _: (wanted := next(rows), table[wanted])
 
         timings = race(
-            {"large": gathering(large), "small": gathering(small)},
+            {OURS: gathering(large), "a tenth of the table": gathering(small)},
             range(200),
-            lambda _, got: torch.equal(got[1][:, -1].long(), got[0]),
+            lambda _, __, got: torch.equal(got[1][:, -1].long(), got[0]),
         )
-    print("| 256 rows of 4 GiB | Of a tenth of that | Ratio |\n| --- | --- | --- |")
-    print(f"| {timings['large']} | {timings['small']} | {timings['large'].median / timings['small'].median:.2f} |\n")
+    return [memory, within("Gather 256 rows of a 4 GiB table", timings, 1.5)]

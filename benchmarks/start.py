@@ -1,17 +1,22 @@
-"""From asking for 4 ranks to the end of their first all-reduce, on simulated GPUs, beside torchrun."""
+"""From asking for 4 ranks to the end of their first all-reduce, on simulated GPUs, beside torchrun.
+
+Also the time that importing takes.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 import torch
 
 import gpumuster as gm
-from benchmarks.timing import OURS, Timing, show
+from benchmarks.report import Row, faster, within
+from benchmarks.timing import OURS, Timing, race
 
 ROUNDS = 5
 SCRIPT = """
@@ -46,7 +51,19 @@ def wait_until_idle() -> None:
         pass
 
 
-def main() -> None:
+def imports() -> list[Row]:
+    def python(*arguments: str) -> Callable[[object], int]:
+        return lambda _: subprocess.run([sys.executable, *arguments], capture_output=True).returncode
+
+    ways = {
+        "import gpumuster": python("-c", "import gpumuster"),
+        "gpumuster --help": python("-m", "gpumuster", "--help"),
+    }
+    timings = race(ways | {"import torch": python("-c", "import torch")}, [None], lambda _, __, code: code == 0, 7)
+    return [within(f"`{way}`", {OURS: timings[way], "import torch": timings["import torch"]}, 0.25) for way in ways]
+
+
+def measure() -> list[Row]:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "first.py")).write_text(SCRIPT)
@@ -59,4 +76,5 @@ def main() -> None:
                     samples["torchrun"].append(torchrun(script))
                     samples[OURS].append(ours(cluster))
             results[work] = {name: Timing.of(times) for name, times in samples.items()}
-    show("Start", results, ["torchrun"])
+    work = "From a request to the first all-reduce on 4 ranks"
+    return [faster(f"{work}, warm", results["Warm"], 20), within(f"{work}, cold", results["Cold"], 1.3), *imports()]

@@ -1,7 +1,8 @@
-"""Times contenders in turns, so that a machine that slows down slows them all, and prints Markdown tables."""
+"""Times contenders in turns, so that a machine that slows down slows them all."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,29 +34,22 @@ def duration(seconds: float) -> str:
 def race(
     contenders: Mapping[str, Callable[[Any], Any]],
     inputs: Sequence[Any],
-    is_right: Callable[[Any, Any], bool],
+    is_right: Callable[[str, Any, Any], bool],
     rounds: int = 15,
+    during: Mapping[str, Callable[[], AbstractContextManager[Any]]] | None = None,
 ) -> dict[str, Timing]:
     """Each contender gets all inputs in each round. Every result is checked, and the first round only warms up."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for round in range(rounds + 1):
         for name, contender in contenders.items():
-            for given in inputs:
-                start = time.perf_counter()
-                result = contender(given)
-                elapsed = time.perf_counter() - start
-                if not is_right(given, result):
-                    raise AssertionError(f"{name} gave a wrong result")
-                if round:
-                    samples[name].append(elapsed)
+            with (during or {}).get(name, nullcontext)():
+                for given in inputs:
+                    start = time.perf_counter()
+                    result = contender(given)
+                    elapsed = time.perf_counter() - start
+                    if not is_right(name, given, result):
+                        raise AssertionError(f"{name} gave a wrong result")
+                    del result  # Or the next call would pay for freeing it.
+                    if round:
+                        samples[name].append(elapsed)
     return {name: Timing.of(times) for name, times in samples.items()}
-
-
-def show(title: str, results: Mapping[str, Mapping[str, Timing]], peers: Sequence[str]) -> None:
-    """One row for each piece of work. The last column says how many times faster we are than the best peer."""
-    names = list(dict.fromkeys(name for timings in results.values() for name in timings))
-    rows = [[title, *names, "Times faster"], ["---"] * (len(names) + 2)]
-    for work, timings in results.items():
-        best = min(timings[peer].median for peer in peers if peer in timings)
-        rows.append([work, *(str(timings.get(name, "")) for name in names), f"{best / timings[OURS].median:.3g}"])
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n", flush=True)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import httpx
 
@@ -30,6 +30,11 @@ def normal_url(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise InvalidError(f"{url!r} is not the URL of a server. It should look like http://node-a:{DEFAULT_PORT}.")
     return f"{parts.scheme}://{parts.netloc}{port}{parts.path.rstrip('/')}"
+
+
+def page_link(url: str, token: str) -> str:
+    """Browsers send a fragment to no server."""
+    return f"{url}/#token={quote(token, safe='')}"
 
 
 class Client:

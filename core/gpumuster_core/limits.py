@@ -18,6 +18,7 @@ QUEUE_LENGTH = 1000
 RUNS_KEPT = 1000
 LOG_LINES = 10_000
 LOG_LINE_BYTES = 8192
+RAY_LOG_BYTES = 64 << 20  # Of each rank's output, copied for Ray's dashboard.
 
 CONNECT_SECONDS = 3.0
 HANDSHAKE_SECONDS = 30.0

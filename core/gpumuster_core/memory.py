@@ -1,11 +1,13 @@
 """How much memory a node has, and how much of it tensors may take."""
 
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from pydantic import ByteSize, TypeAdapter
 
 from gpumuster_core import text
 from gpumuster_core.errors import CapacityError
@@ -19,6 +21,14 @@ def memory(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cg
     machine = psutil.virtual_memory()
     found = [(machine.total, machine.available), *_cgroup_limits(proc, root)]
     return min(total for total, _ in found), min(available for _, available in found)
+
+
+def tensor_memory(env: Mapping[str, str] = os.environ) -> int | None:
+    """What the user allows, or else a share of what SLURM has granted, which it does not enforce everywhere."""
+    if chosen := env.get("GPUMUSTER_TENSOR_MEMORY"):
+        return int(TypeAdapter(ByteSize).validate_python(chosen))
+    by_cpus = int(env.get("SLURM_MEM_PER_CPU", 0)) * int(env.get("SLURM_CPUS_ON_NODE", 0))
+    return int((int(env.get("SLURM_MEM_PER_NODE", 0)) or by_cpus) * 2**20 * _FILL_UP_TO) or None
 
 
 def _cgroup_limits(proc: Path, root: Path) -> Iterator[tuple[int, int]]:

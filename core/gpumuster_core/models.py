@@ -1,5 +1,6 @@
 """What the service tells its clients: the topology, groups and runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +15,10 @@ HOW_TO_SIMULATE = (
 
 @dataclass(frozen=True)
 class Gpu:
-    """One GPU. `id` counts through the cluster, and `index` within the node."""
+    """One GPU. `id` counts through the cluster, and `index` within the node.
+
+    `free` is the part that no group holds and `utilization` how busy it is, both from 0 to 1.
+    """
 
     id: int
     node: int
@@ -27,6 +31,8 @@ class Gpu:
     nvlink_peers: tuple[int, ...] = ()
     free: float = 1.0
     groups: tuple[str, ...] = ()
+    utilization: float | None = None
+    memory_used: int | None = None
 
 
 @dataclass(frozen=True)
@@ -56,14 +62,23 @@ class Topology:
         return tuple(sorted((gpu for node in self.nodes for gpu in node.gpus), key=lambda gpu: gpu.id))
 
     def __repr__(self) -> str:
+        return "\n".join([text.table(self._rows()), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        return text.html_table(self._rows(), " ".join(self._notes()))
+
+    def _rows(self) -> list[list[object]]:
         rows: list[list[object]] = [["Node", "Host", "Address", "CPUs", "RAM", "GPU", "Model", "Memory", "State"]]
         for node in self.nodes:
             about: list[object] = [node.id, node.host, node.address, node.cpus, text.size(node.memory)]
             for gpu in node.gpus:
-                rows.append([*about, gpu.id, gpu.model, text.size(gpu.memory), _state(node, gpu)])
+                rows.append([*about, gpu.id, gpu.model, text.size(gpu.memory), _state(node, gpu) + _use(gpu)])
                 about = [""] * len(about)
             if not node.gpus:
                 rows.append([*about, "-", "", "", "" if node.alive else "lost"])
+        return rows
+
+    def _notes(self) -> list[str]:
         simulated = sum(gpu.simulated for gpu in self.gpus)
         summary = f"{text.count(len(self.gpus), 'GPU')} on {text.count(len(self.nodes), 'node')}"
         notes = [summary + (f", {simulated} of them simulated." if simulated else ".")]
@@ -72,7 +87,11 @@ class Topology:
             for node in self.nodes
             if node.foreign_gpus
         ]
-        return "\n".join([text.table(rows), *notes, *([] if self.gpus else [HOW_TO_SIMULATE])])
+        return notes if self.gpus else [*notes, HOW_TO_SIMULATE]
+
+
+def _use(gpu: Gpu) -> str:
+    return "" if gpu.utilization is None else f", {gpu.utilization:.0%} busy, {text.size(gpu.memory_used or 0)} used"
 
 
 def _state(node: Node, gpu: Gpu) -> str:
@@ -85,7 +104,7 @@ def _state(node: Node, gpu: Gpu) -> str:
 
 @dataclass(frozen=True)
 class Rank:
-    """Where one rank of a group runs. `gpus` holds GPU ids."""
+    """Where one rank of a group runs. `gpus` holds GPU ids, and `actor` is Ray's id of its process."""
 
     rank: int
     local_rank: int
@@ -94,6 +113,7 @@ class Rank:
     host: str
     gpus: tuple[int, ...]
     pid: int | None = None
+    actor: str | None = None
 
 
 GroupState = Literal["waiting", "starting", "ready", "failed", "releasing"]
@@ -115,6 +135,15 @@ class GroupInfo:
     place: int | None = None
     waiting_for: str | None = None
     error: Problem | None = None
+
+
+def rank_rows(ranks: Sequence[Rank]) -> list[Sequence[object]]:
+    """As a table, with its heading."""
+    rows = [
+        (r.rank, r.node, r.host, f"{r.local_rank} of {r.local_world_size}", text.some(r.gpus), r.pid or "")
+        for r in ranks
+    ]
+    return [("Rank", "Node", "Host", "Local rank", "GPUs", "Process"), *rows]
 
 
 @dataclass(frozen=True)
@@ -196,3 +225,4 @@ class ClusterInfo:
 
     ray_address: str | None
     versions: dict[str, str]
+    dashboard_url: str | None = None

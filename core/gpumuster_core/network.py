@@ -1,10 +1,14 @@
 """Addresses, interfaces and listening sockets."""
 
 import ipaddress
+import os
+import random
+import re
 import socket
+from contextlib import suppress
 
 from gpumuster_core import text
-from gpumuster_core.errors import InvalidError
+from gpumuster_core.errors import InvalidError, StateError
 
 
 def is_loopback(host: str | None) -> bool:
@@ -18,10 +22,23 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(address: str, port: int = 0) -> socket.socket:
-    """A TCP socket listening on one address only."""
+def port_range(ports: str | None) -> range:
+    """From `20000-20999`. Empty if it is anything else."""
+    found = re.fullmatch(r"(\d{1,5})-(\d{1,5})", ports or "")
+    return range(int(found[1]), int(found[2]) + 1) if found and 0 < int(found[1]) <= int(found[2]) < 65536 else range(0)
+
+
+def listen(address: str, port: int | None = None) -> socket.socket:
+    """A TCP socket listening on one address only. With no port, on a free one: Ray has the range's lower half."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    allowed = port_range(os.environ.get("GPUMUSTER_NODE_PORTS"))
+    if port is not None or not allowed:
+        return socket.create_server((address, port or 0), family=family, backlog=socket.SOMAXCONN)
+    ours = allowed[len(allowed) // 2 :]
+    for candidate in random.SystemRandom().sample(ours, len(ours)):
+        with suppress(OSError):
+            return listen(address, candidate)
+    raise StateError(f"No port from {ours[0]} to {ours[-1]} is free on {address}. Widen --node-ports.")
 
 
 def address_towards(host: str) -> str:

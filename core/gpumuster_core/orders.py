@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpumuster_core.models import Topology
+from gpumuster_core.models import ClusterInfo, Topology
 
 
 @dataclass(frozen=True)
 class Orders:
-    """Serve, or with `join` add this machine to the cluster at that URL.
+    """Serve, or with `join` add this machine to the cluster at that URL or in that connection file.
 
     A `private` server belongs to one script: it keeps no files, and logs nothing to the terminal.
     """
@@ -16,6 +16,7 @@ class Orders:
     settings: dict[str, Any]
     private: bool = False
     join: str | None = None
+    join_wait: float = 0
 
 
 @dataclass(frozen=True)
@@ -24,4 +25,4 @@ class Started:
     token: str = field(repr=False)
     token_file: str | None = None
     topology: Topology | None = None
-    joinable: bool = False
+    about: ClusterInfo | None = None

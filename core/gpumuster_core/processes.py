@@ -58,7 +58,7 @@ class Child:
         with self.process.stdout as pipe:
             poll = select.poll()
             poll.register(pipe, select.POLLIN)
-            while poll.poll(max(0, deadline - time.monotonic()) * 1000):
+            while poll.poll(max(0, deadline - time.monotonic()) * 1000 if timeout < 10**6 else None):
                 if not (line := pipe.readline()):
                     raise UnavailableError(f"{what} ended while it was starting.")
                 match json.loads(line):

@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from gpumuster_core.errors import InvalidError
+from gpumuster_core.network import port_range
 
 DEFAULT_PORT = 7411
 
@@ -30,6 +31,13 @@ class Settings(BaseSettings):
     allowed_hosts: str = ""
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    token_file: Path | None = None
+    connection_file: Path | None = None
+    dashboard: bool = True
+    dashboard_port: int | None = Field(None, ge=0, le=65535)
+    ray_port: int = Field(0, ge=0, le=65535)
+    node_ports: str | None = None
+    log_format: Literal["text", "json"] = "text"
 
     @field_validator("token")
     @classmethod
@@ -44,6 +52,13 @@ class Settings(BaseSettings):
         if simulate is not None and not re.fullmatch(r"([1-9]\d?x)?\d\d?", simulate):
             raise ValueError(f"{simulate!r} is not NODESxGPUS, such as 2x4 for two nodes of four GPUs (99x99 at most)")
         return simulate
+
+    @field_validator("node_ports")
+    @classmethod
+    def _check_node_ports(cls, ports: str | None) -> str | None:
+        if ports is not None and len(port_range(ports)) < 200:
+            raise ValueError(f"{ports!r} is not a range of 200 ports or more, such as 20000-20999")
+        return ports
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

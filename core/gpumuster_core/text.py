@@ -1,5 +1,6 @@
 """Wording shared by messages and tables."""
 
+import html
 import re
 from collections.abc import Iterable, Sequence
 
@@ -51,3 +52,14 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def html_table(rows: Sequence[Sequence[object]], caption: str) -> str:
+    """The same for a notebook. The first row is the heading."""
+
+    def cells(row: Sequence[object], tag: str) -> str:
+        return "".join(f'<{tag} style="text-align: left">{html.escape(str(cell))}</{tag}>' for cell in row)
+
+    body = "".join(f"<tr>{cells(row, 'td')}</tr>" for row in rows[1:])
+    head = f"<thead><tr>{cells(rows[0], 'th')}</tr></thead>"
+    return f"<p>{html.escape(caption)}</p><table>{head}<tbody>{body}</tbody></table>"

@@ -4,5 +4,5 @@ import platform
 from importlib.metadata import version
 
 
-def versions() -> dict[str, str]:
-    return {"python": platform.python_version(), "ray": version("ray"), "gpumuster": version("gpumuster")}
+def versions(*packages: str) -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in packages or ("ray", "gpumuster")}}

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from gpumuster._group import Group
     from gpumuster._handles import drop, fetch, owner
     from gpumuster._run import Run
+    from gpumuster_core.checkup import Finding
     from gpumuster_core.objects.proxy import SharedObject, Spawn
     from gpumuster_core.rows.tensor import ShardedTensor
     from gpumuster_workers.attach import attach
@@ -47,6 +48,7 @@ _LAZY = {
     "gpumuster._group": ("Group",),
     "gpumuster._handles": ("drop", "fetch", "owner"),
     "gpumuster._run": ("Run",),
+    "gpumuster_core.checkup": ("Finding",),
     "gpumuster_core.objects.proxy": ("SharedObject", "Spawn"),
     "gpumuster_workers.attach": ("attach",),
     "gpumuster_core.rows.tensor": ("ShardedTensor",),
@@ -63,6 +65,7 @@ __all__ = [
     "Diagnosis",
     "Error",
     "FileError",
+    "Finding",
     "ForbiddenError",
     "Gpu",
     "Group",

@@ -11,12 +11,14 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 from gpumuster._group import Group
 from gpumuster._lease import Leases
 from gpumuster._server import Server
-from gpumuster_core import text
-from gpumuster_core.client import Client, normal_url
+from gpumuster_core import credentials, text
+from gpumuster_core.checkup import Checkup, Finding, findings, unreachable
+from gpumuster_core.client import Client, normal_url, page_link
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
 from gpumuster_core.models import ClusterInfo, GroupInfo, Proposal, Topology
 from gpumuster_core.orders import Orders
 from gpumuster_core.state_dir import find_server
+from gpumuster_core.versions import versions
 
 Gpus = int | Iterable[int] | Literal["all"] | None
 
@@ -59,6 +61,21 @@ class Cluster:
     def topology(self) -> Topology:
         """Every node and GPU, as they are now."""
         return self._client.get(Topology, "/v1/topology")
+
+    @property
+    def page_url(self) -> str:
+        """A link to the web page that signs in. It holds the token."""
+        return page_link(self.url, self.token)
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """Where Ray's dashboard is, if there is one."""
+        return self._client.get(ClusterInfo, "/v1/cluster").dashboard_url
+
+    def doctor(self) -> list[Finding]:
+        """Check what usually breaks clusters, on and between all nodes. It takes no GPUs."""
+        checkup = self._client.get(Checkup, "/v1/checkup")
+        return findings(checkup, versions("gpumuster"), unreachable([node.endpoint for node in checkup.nodes]))
 
     def group(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Group:
         """Take GPUs as a torch process group, and wait until it is ready.
@@ -134,13 +151,20 @@ class Cluster:
         return f"<Cluster at {self.url}>"
 
 
-def connect(url: str | None = None, token: str | None = None) -> Cluster:
+def connect(url: str | os.PathLike[str] | None = None, token: str | None = None) -> Cluster:
     """Connect to a running cluster.
 
-    What is not given comes from GPUMUSTER_URL and GPUMUSTER_TOKEN, or else from this user's server on this machine.
+    `url` may be the path of a connection file. What is not given comes from GPUMUSTER_URL and GPUMUSTER_TOKEN or
+    GPUMUSTER_TOKEN_FILE, or else from this user's server on this machine.
     """
-    url = normal_url(given) if (given := url or os.environ.get("GPUMUSTER_URL")) else None
+    given = url or os.environ.get("GPUMUSTER_URL") or os.environ.get("GPUMUSTER_CONNECTION_FILE")
+    if given and credentials.is_connection_file(given):
+        given, listed = credentials.read_connection(given)
+        token = token or listed
+    url = normal_url(str(given)) if given else None
     token = token or os.environ.get("GPUMUSTER_TOKEN")
+    if not token and (file := os.environ.get("GPUMUSTER_TOKEN_FILE")):
+        token = credentials.read_token(file)
     if not (url and token) and (found := find_server(url)):
         url, token = url or found[0], token or found[1]
     if not url:
@@ -160,12 +184,13 @@ def local(
     gpus_per_node: int | None = None,
     *,
     keep_warm: float | None = None,
+    dashboard: bool = False,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Cluster:
     """Start a private cluster on this machine's GPUs, or with `nodes` and `gpus_per_node` on simulated ones.
 
     Simulated nodes are real Ray nodes with real ranks, which use CPU tensors and gloo. Idle GPUs keep a process
-    waiting for `keep_warm` seconds, and `progress` is told each step of the start.
+    waiting for `keep_warm` seconds, `dashboard` starts Ray's, and `progress` is told each step of the start.
     """
     simulate = None
     if nodes is not None or gpus_per_node is not None:
@@ -178,6 +203,10 @@ def local(
         "simulate": simulate,
         "tls_cert": None,
         "tls_key": None,
+        "token_file": None,
+        "connection_file": None,
+        "ray_port": 0,
+        "dashboard": dashboard,
     }
     if keep_warm is not None:
         settings["keep_warm"] = keep_warm

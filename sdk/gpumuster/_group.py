@@ -14,11 +14,12 @@ from gpumuster._collectives import Collectives
 from gpumuster._lease import Leases
 from gpumuster._run import Options, Run, command_request, function_request
 from gpumuster._tensors import Tensors
+from gpumuster_core import text
 from gpumuster_core.client import Client
 from gpumuster_core.diagnosis import Diagnosis
 from gpumuster_core.errors import CancelledError, CapacityError, Error, NotFoundError, RankError
 from gpumuster_core.link import Access, Link
-from gpumuster_core.models import GroupInfo, LogLine, Rank
+from gpumuster_core.models import GroupInfo, LogLine, Rank, rank_rows
 from gpumuster_core.objects import sharing
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.wire.frames import Frame
@@ -196,6 +197,9 @@ class Group(Collectives, Tensors, Objects):
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Group stays in its client. Inside a rank, use gm.here()")
+
+    def _repr_html_(self) -> str:
+        return text.html_table(rank_rows(self._shared.info.ranks), repr(self)[1:-1])
 
     def __repr__(self) -> str:
         info = self._shared.info

@@ -76,7 +76,7 @@ class Run:
         self.id = f"r-{secrets.token_hex(6)}"
         self._client = client
         self._runs = f"{group_path}/runs"
-        self._quiet = quiet
+        self._print: Callable[[LogLine], object] = bool if quiet else _print
         self._shown = 0
         self._info: RunInfo | None = None
         self._values: Sequence[Any] = ()
@@ -139,12 +139,15 @@ class Run:
         for line in lines:
             if line.number > self._shown:
                 self._shown = line.number
-                if not self._quiet:
-                    with suppress(UnicodeError):
-                        print(line, file=sys.stdout if line.stream == "stdout" else sys.stderr, flush=True)
+                self._print(line)
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
+
+
+def _print(line: LogLine) -> None:
+    with suppress(UnicodeError):
+        print(line, file=sys.stdout if line.stream == "stdout" else sys.stderr, flush=True)
 
 
 def _unpack(value: Any) -> Any:

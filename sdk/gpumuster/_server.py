@@ -23,7 +23,7 @@ class Server:
         self._process = child.process
         try:
             # It has deadlines of its own for Ray and for the service.
-            ready = child.await_ready("gpumuster", 3 * settings.start_timeout + 30, progress)
+            ready = child.await_ready("gpumuster", 3 * settings.start_timeout + 30 + orders.join_wait, progress)
         except BaseException:
             self.stop()
             raise

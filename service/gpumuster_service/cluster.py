@@ -20,7 +20,7 @@ from gpumuster_core.link import Access
 from gpumuster_core.models import GroupInfo, Rank
 from gpumuster_core.settings import Settings
 from gpumuster_core.state_dir import StateDir
-from gpumuster_service import state
+from gpumuster_service import journal, metrics, state
 from gpumuster_service.group import Group
 from gpumuster_service.holding import Holding
 from gpumuster_service.nodes import Nodes
@@ -98,7 +98,8 @@ class Cluster:
         name = id if name is None else text.check_name(name, "group")
         if any(name in (other.name, other.id) for other in self.groups.values()):
             raise NameTakenError(f"There is already a group named {name!r}. Choose another name, or release that one.")
-        self.ledger.request(id, name, demand, wait, ttl, time.monotonic())
+        with metrics.failures.labels("no_capacity").count_exceptions(CapacityError):
+            self.ledger.request(id, name, demand, wait, ttl, time.monotonic())
         group = self.groups[id] = Group(id, name, key, demand, ttl, self.settings, self._save)
         self._advance()
         self._save()
@@ -145,7 +146,7 @@ class Cluster:
             group.gone = self._gone[group.id] = why
             if len(self._gone) > _REMEMBERED:
                 del self._gone[next(iter(self._gone))]
-            log.info("%s", why)
+            journal.note(group.name, str(why))
             group.changes.announce()
             self._save()
             self._advance()
@@ -171,8 +172,10 @@ class Cluster:
                     group.become("starting")
                     group.task = in_background(self._start(group, places))
                 case Refuse(reason=reason):
+                    metrics.failures.labels("no_capacity").inc()
                     self._begin_release(group, CapacityError(reason))
                 case Expire():
+                    metrics.failures.labels("lease_expired").inc()
                     lapse = f"Group {group.name!r} was released because its lease of {group.ttl:g} s ran out."
                     self._begin_release(group, NotFoundError(f"{lapse} Renew it in time, or use detach."))
         booked = {gpu for booking in ledger.bookings.values() for rank in booking.ranks or () for gpu in rank.gpus}
@@ -180,7 +183,7 @@ class Cluster:
         ledger.slots = self._slots.gpus
 
     async def _start(self, group: Group, places: Sequence[Rank]) -> None:
-        limit = self.settings.start_timeout
+        limit, began = self.settings.start_timeout, time.monotonic()
         try:
             ranks = self._assemble(group, places)
             async with asyncio.timeout(limit + 5):  # The steps' own deadlines say more, so they come first.
@@ -189,10 +192,15 @@ class Cluster:
                     return
                 await ranks.start(limit)
         except Exception as caught:
-            self._begin_release(group, _as_error(caught, f"Group {group.name!r} did not start", limit))
+            journal.note_failure(
+                group.name, "start_failed", error := _as_error(caught, f"Group {group.name!r} did not start", limit)
+            )
+            self._begin_release(group, error)
             return
         group.become("ready")
-        log.info("Group %r is ready with %s.", group.name, group.demand)
+        metrics.queue_wait.observe(began - self.ledger.bookings[group.id].asked)
+        metrics.group_start.observe(time.monotonic() - began)
+        journal.note(group.name, f"Ready with {group.demand}.")
         self._save()
         await group.watch()
 

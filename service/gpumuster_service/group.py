@@ -1,7 +1,6 @@
 """One group in the service: its state, its queue of runs, and its recovery after one has failed."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
@@ -18,6 +17,7 @@ from gpumuster_core.errors import (
 )
 from gpumuster_core.models import GroupInfo, GroupState
 from gpumuster_core.settings import Settings
+from gpumuster_service import journal
 from gpumuster_service.logs import Logs
 from gpumuster_service.ranks import Ranks
 from gpumuster_service.run import Begin, Run
@@ -26,8 +26,6 @@ from gpumuster_service.scheduler.verdict import verdict
 from gpumuster_service.tasks import Changes, in_background
 from gpumuster_workers.jobs import Turn
 from gpumuster_workers.output import Line
-
-log = logging.getLogger("gpumuster")
 
 _WATCH_SECONDS = 0.2
 
@@ -200,6 +198,8 @@ class Group:
                     run.retry()
                     error = await run.perform(self.working(), begin, self._settings.grace)
                 self._note_deaths(ranks)
+                if isinstance(error, RankError | DeadlineError) and not ranks.dead:
+                    journal.note_failure(self.name, "raised" if isinstance(error, RankError) else "timeout", error)
                 run.finish(error)
             except Error as refusal:
                 run.finish(refusal)
@@ -221,7 +221,7 @@ class Group:
         failure = None
         try:
             if replaced:
-                log.info("Replacing %s of group %r.", text.numbered("rank", replaced), self.name)
+                journal.note(self.name, f"Replacing {text.numbered('rank', replaced)}.")
             await ranks.replace(sorted(replaced), self._settings.start_timeout)
         except Error as error:
             failure = error
@@ -233,7 +233,7 @@ class Group:
     def _note_deaths(self, ranks: Ranks) -> None:
         error: RankError | None = verdict(ranks.places, ranks.dead, {})
         if error and self.state == "ready":
-            log.warning("Group %r has failed. %s", self.name, error)
+            journal.note_failure(self.name, "rank_died", error)
             self.become("failed", error)
 
     def _time_out(self, run: Run, timeout: float) -> None:

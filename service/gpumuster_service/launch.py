@@ -3,7 +3,7 @@
 import site
 import socket
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class RayOrders:
     head: str | None
     simulated: dict[int, int]
     users_home: str
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The service's process: the only Ray driver, and the web server."""
 
 import asyncio
-import logging
 import os
 import signal
 import socket
@@ -13,6 +12,7 @@ from typing import Any
 
 import anyio.to_thread
 import uvicorn
+import uvloop
 
 from gpumuster_core import codec, limits
 from gpumuster_core.errors import Error
@@ -22,7 +22,7 @@ from gpumuster_core.settings import Settings
 from gpumuster_core.state_dir import StateDir
 from gpumuster_core.versions import versions
 from gpumuster_core.wire.relay import MESSAGE_BYTES
-from gpumuster_service import state
+from gpumuster_service import journal, state
 from gpumuster_service.api.app import create_app
 from gpumuster_service.api.strangers import wary_protocol
 from gpumuster_service.cluster import Cluster
@@ -50,7 +50,8 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     cluster = Cluster(driver, settings, home, saved)
     await cluster.open()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
-    about = ClusterInfo(orders.ray_address if embedded else None, versions())
+    dashboard = f"http://{driver.dashboard}" if driver.dashboard and settings.dashboard else None
+    about = ClusterInfo(orders.ray_address if embedded else None, versions(), dashboard)
     app = create_app(cluster, about, home.read("token") or "")
     anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
     config = uvicorn.Config(
@@ -62,6 +63,7 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
         access_log=False,
         server_header=False,
         lifespan="off",
+        proxy_headers=False,
         timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
         ws_max_size=MESSAGE_BYTES,
         ws_ping_interval=None,
@@ -69,8 +71,9 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     )
     in_background(_WebServer(config).serve([socket.socket(fileno=orders.listener)]))
     keeping_up = in_background(cluster.keep_up())
-    parent.tell(ready=cluster.ledger.topology())
-    _log_to(orders.terminal)
+    parent.tell(ready=(cluster.ledger.topology(), about))
+    terminal = sys.stderr if orders.terminal is None else os.fdopen(orders.terminal, "w")
+    journal.write_to(terminal, as_json=settings.log_format == "json")
     await stop.wait()
     keeping_up.cancel()
     await cluster.close(keep_groups=not embedded)
@@ -78,19 +81,11 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     os._exit(0)  # Threads may still be waiting on sockets, and Python would wait for them.
 
 
-def _log_to(terminal: int | None) -> None:
-    log = logging.getLogger("gpumuster")
-    log.setLevel(logging.INFO)
-    handler = logging.StreamHandler(sys.stderr if terminal is None else os.fdopen(terminal, "w"))
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    log.addHandler(handler)
-
-
 def main() -> None:
     parent = Parent()
     parent.share_fate()
     try:
-        asyncio.run(serve(parent, codec.decode(ServiceOrders, parent.orders)))
+        uvloop.run(serve(parent, codec.decode(ServiceOrders, parent.orders)))
     except Error as error:
         parent.tell(error=error.to_problem())
         sys.exit(1)

@@ -4,19 +4,24 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from gpumuster_core import text
+from gpumuster_core.checkup import Checkup
 from gpumuster_core.errors import Error, UnavailableError
-from gpumuster_core.models import Node
-from gpumuster_service import launch
+from gpumuster_core.models import Gpu, Node, Topology
+from gpumuster_service import journal, launch
 from gpumuster_service.ray_side.driver import Actor, Driver, RayNode
 from gpumuster_service.scheduler import numbering
+from gpumuster_service.tasks import in_background
 from gpumuster_workers.node_actor import NodeActor, NodeReport
 
 log = logging.getLogger("gpumuster")
 
 _RETRY_SECONDS = 10
+_USAGE_SECONDS = 1
+_EXAMINE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Nodes:
         self.living: dict[int, Machine] = {}
         self.trouble: dict[str, str] = {}
         self._driver = driver
+        self._usage: dict[str, tuple[float | None, int | None]] = {}
+        self._usage_due = 0.0
         self._probes: dict[RayNode, asyncio.Task[tuple[Actor, NodeReport]]] = {}
         self._shunned_until: dict[str, float] = {}
 
@@ -69,10 +76,40 @@ class Nodes:
                     self._shunned_until[node.id] = time.monotonic() + _RETRY_SECONDS
                     log.warning("%s", self.trouble[node.id])
 
+    async def with_usage(self, topology: Topology) -> Topology:
+        """Real GPUs are asked only while somebody is looking, and a slow node keeps its last answer."""
+
+        async def ask(machine: Machine) -> None:
+            with suppress(Error):
+                self._usage.update(await machine.actor.call("usage"))
+
+        real = [machine for machine in self.living.values() if not all(gpu.simulated for gpu in machine.report.gpus)]
+        if not real:
+            return topology
+        if time.monotonic() > self._usage_due:
+            self._usage_due = time.monotonic() + _USAGE_SECONDS
+            await asyncio.wait([in_background(ask(machine)) for machine in real], timeout=_USAGE_SECONDS / 4)
+
+        def used(gpu: Gpu) -> Gpu:
+            utilization, memory_used = self._usage.get(gpu.uuid, (None, None))
+            return replace(gpu, utilization=utilization, memory_used=memory_used)
+
+        return Topology(tuple(replace(n, gpus=tuple(map(used, n.gpus))) if n.alive else n for n in topology.nodes))
+
+    async def examine(self) -> Checkup:
+        machines = list(self.living.values())
+        peers = [machine.report.endpoint for machine in machines]
+        calls = (asyncio.wait_for(machine.actor.call("examine", peers), _EXAMINE_SECONDS) for machine in machines)
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        trouble = [*self.trouble.values(), *(f"{node.host} has been lost." for node in self.all if not node.alive)]
+        pairs = zip(machines, answers, strict=True)
+        trouble += [f"{m.report.host} did not answer: {got!r}" for m, got in pairs if isinstance(got, BaseException)]
+        return Checkup(tuple(got for got in answers if not isinstance(got, BaseException)), tuple(trouble))
+
     def lose(self, machine: Machine) -> None:
         """If only its node actor has died, the node comes back with a new one."""
         if self.living.get(machine.id) is machine:
-            log.warning("Node %d (%s) has been lost.", machine.id, machine.report.host)
+            journal.note_failure(None, "node_lost", f"Node {machine.id} ({machine.report.host}) has been lost.")
             del self.living[machine.id]
             self.all = numbering.lose(self.all, machine.id)
             machine.actor.kill()

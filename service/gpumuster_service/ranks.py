@@ -1,6 +1,7 @@
 """The processes of one group: starting them, forming their process group, noticing their deaths, and ending them."""
 
 import asyncio
+import pickle
 import secrets
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
@@ -20,7 +21,7 @@ from gpumuster_service.scheduler.verdict import verdict
 from gpumuster_service.state import SavedRanks
 from gpumuster_service.tasks import in_background
 from gpumuster_workers.command import describe_exit
-from gpumuster_workers.jobs import GLOO, NCCL, Assignment, Failure, Outcome
+from gpumuster_workers.jobs import GLOO, NCCL, Assignment, Failure, Job, Outcome, Turn
 from gpumuster_workers.output import Line
 from gpumuster_workers.roster import News
 
@@ -109,17 +110,27 @@ class Ranks:
         finally:
             call.cancel()
 
+    async def execute(self, rank: int, turn: Turn, job: Job, what: str) -> Outcome:
+        title = f"{self.link.access.name} rank {rank}: {what}"
+        reply = await self.call(rank, "execute", pickle.dumps((turn, job), 5), title=title)
+        outcome: Outcome = reply if isinstance(reply, Outcome) else pickle.loads(reply)  # The user's values stay bytes.
+        return outcome
+
     async def tell(self, ranks: Iterable[int], op: str, **args: object) -> dict[int, Any]:
         """Ask ranks on their sockets, which answer even while they are busy. Those that do not are left out."""
+        peers = {f"ranks/{rank}": rank for rank in ranks if not self._ends[rank].done()}
+        return {peers[peer]: answer for peer, answer in (await self._ask(peers, op, **args)).items()}
+
+    async def _ask(self, peers: Iterable[str], op: str, **args: object) -> dict[str, Any]:
         answers = {}
 
-        async def ask(rank: int) -> None:
+        async def ask(peer: str) -> None:
             with suppress(Error):
-                answers[rank] = await asyncio.to_thread(self.link.ask, f"ranks/{rank}", op, _ANSWER_SECONDS, **args)
+                answers[peer] = await asyncio.to_thread(self.link.ask, peer, op, _ANSWER_SECONDS, **args)
 
-        if asked := [in_background(ask(rank)) for rank in ranks if not self._ends[rank].done()]:
+        if asked := [in_background(ask(peer)) for peer in peers]:
             await asyncio.wait(asked, timeout=_ANSWER_SECONDS)
-        return dict(sorted(answers.items()))
+        return dict(answers)
 
     async def diagnose(self) -> Diagnosis:
         """Ranks that do not answer are looked at by their node."""
@@ -138,6 +149,11 @@ class Ranks:
             return codec.decode(Sighting, seen)
 
         return diagnose(await asyncio.gather(*map(sight, range(len(self.places)))))
+
+    async def served(self) -> dict[str, tuple[int, int]]:
+        """The rows and bytes that each holder has sent, if it has sent any."""
+        answers = await self._ask([*self.link.nodes, *self.link.shards], "served")
+        return {peer.replace("shards", "ranks"): (rows, size) for peer, (rows, size) in answers.items() if rows}
 
     async def belongings(self, ranks: Collection[int]) -> str:
         """A sentence on what lives in these ranks' processes, and so is lost with them."""
@@ -188,7 +204,7 @@ class Ranks:
             self._ends[rank] = asyncio.Future()
         pids = await self._all({rank: self.call(rank, "join", self._assignment(self.places[rank])) for rank in ranks})
         for rank, pid in zip(ranks, pids, strict=True):
-            self.places[rank] = replace(self.places[rank], pid=pid)
+            self.places[rank] = replace(self.places[rank], pid=pid, actor=self.actors[rank].id)
 
     def _assignment(self, place: Rank) -> Assignment:
         machine, demand = self.holding.machines[place.node], self._demand

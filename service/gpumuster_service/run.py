@@ -95,7 +95,8 @@ class Run:
         if self.busy:
             in_background(ranks.tell(self.busy, "interrupt", turn=self.turn.id))
             await self.come_free(_COME_FREE_SECONDS[self.is_command])
-        await ranks.collect_news(flush=True)
+        if self.busy or _failed(self.outcomes) or not all(outcome.silent for outcome in self.outcomes.values()):
+            await ranks.collect_news(flush=True)
         late = {rank: outcome for rank, outcome in self.outcomes.items() if rank not in early}
         error = stop or (verdict(ranks.places, early, late | ranks.dead) if _failed(early) else None)
         notes = []

@@ -34,9 +34,7 @@ class Slot:
         return actor
 
     def new_actor(self) -> Actor:
-        place = "CPU" if not self.reservation.gpus else "GPU" if self.gpu is None else f"GPU {self.gpu}"
-        name = f"{place} on {self.machine.report.host} {secrets.token_hex(4)}"
-        return Actor.in_reservation(GpuActor, name, self.reservation)
+        return Actor.in_reservation(GpuActor, f"{self.reservation.name} actor {secrets.token_hex(3)}", self.reservation)
 
 
 class Slots:

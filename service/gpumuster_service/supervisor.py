@@ -1,6 +1,7 @@
 """Starts Ray and the service, starts them again when they crash, and in the end leaves none of their processes."""
 
 import fcntl
+import math
 import os
 import resource
 import secrets
@@ -13,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -21,9 +22,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from gpumuster_core import codec, network, processes, tls
+from gpumuster_core import codec, credentials, network, processes, tls
 from gpumuster_core.client import Client
-from gpumuster_core.errors import Error, InvalidError, StateError, UnavailableError, VersionError
+from gpumuster_core.errors import AuthError, Error, StateError, UnavailableError, VersionError
 from gpumuster_core.models import ClusterInfo, Topology
 from gpumuster_core.orders import Orders, Started
 from gpumuster_core.settings import Settings
@@ -54,7 +55,7 @@ class Supervisor:
         port = listener.getsockname()[1]
         home = StateDir(self._folder if self._orders.private else settings.state_dir or StateDir.for_port(port).path)
         self._stack.enter_context(_locked(home))
-        token = settings.token or home.read("token") or secrets.token_urlsafe(32)
+        token = self._given_token() or home.read("token") or secrets.token_urlsafe(32)
         home.write("token", token)
         ray, ray_address, env = None, settings.ray_address, dict(os.environ)
         if ray_address is None:
@@ -67,15 +68,17 @@ class Supervisor:
         self._parent.tell(progress="Finding the GPUs")
         descriptors = [listener.fileno(), *([] if terminal is None else [terminal])]
         start_service = partial(self._start, "gpumuster_service.main", "The service", orders, env, descriptors)
-        self._service, topology = start_service()
+        self._service, told = start_service()
         by_name = settings.tls_cert and settings.host not in launch.EVERYWHERE  # A certificate is for a name.
         scheme = "https" if settings.tls_cert else "http"
         url = f"{scheme}://{network.host_and_port(settings.host if by_name else address, port)}"
         home.write(tls.CERTIFICATE, str(settings.tls_cert.absolute()) if settings.tls_cert else "")
         home.write("url", url)
         self._stack.callback((home.path / "url").unlink, missing_ok=True)
+        if settings.connection_file:
+            self._stack.enter_context(credentials.connection_file(settings.connection_file.expanduser(), url, token))
         self._parent.tell(
-            ready=Started(url, token, str(home.path / "token"), codec.decode(Topology, topology), bool(ray))
+            ready=Started(url, token, str(home.path / "token"), *codec.decode(tuple[Topology, ClusterInfo], told))
         )
         while True:
             ended = _first_to_end(self._service, ray)
@@ -85,21 +88,37 @@ class Supervisor:
             self._service, _ = start_service()
 
     def join(self, url: str) -> NoReturn:
-        if not self._settings.token:
-            raise InvalidError('Set GPUMUSTER_TOKEN to the token of the cluster. "gpumuster serve" prints the line.')
-        client = Client(url, self._settings.token)
-        ray = self._join_once(client)
+        ray, client = self._join_within(url, self._orders.join_wait)
         self._parent.tell(ready=Started(client.url, client.token))
         while True:
             _first_to_end(ray)
             _say("Lost the cluster. This machine joins again as soon as it answers.")
-            while True:
-                _end_descendants()
-                with suppress(UnavailableError):
-                    ray = self._join_once(client)
-                    break
-                time.sleep(2)
+            ray, _ = self._join_within(url, math.inf)
             _say("Joined again.")
+
+    def _join_within(self, given: str, seconds: float) -> tuple[subprocess.Popen[bytes], Client]:
+        deadline, told = time.monotonic() + seconds, None
+        while True:
+            _end_descendants()
+            try:
+                in_file = credentials.is_connection_file(given)
+                url, token = credentials.read_connection(given) if in_file else (given, self._given_token())
+                if not token:
+                    raise AuthError(
+                        'Set GPUMUSTER_TOKEN to the token of the cluster. "gpumuster serve" prints the line.'
+                    )
+                with closing(Client(url, token)) as client:
+                    return self._join_once(client), client
+            except UnavailableError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if told != (told := str(error)):
+                    _say(f"Waiting for the cluster. {error}")
+            time.sleep(1)
+
+    def _given_token(self) -> str | None:
+        file = self._settings.token_file
+        return self._settings.token or (credentials.read_token(file) if file else None)
 
     def _join_once(self, client: Client) -> subprocess.Popen[bytes]:
         cluster = client.get(ClusterInfo, "/v1/cluster")
@@ -131,10 +150,12 @@ class Supervisor:
     ) -> tuple[subprocess.Popen[bytes], str]:
         self._parent.tell(progress="Starting Ray")
         simulated = launch.simulated_hosts(self._settings.simulated_nodes, hosts_in_use or set())
-        orders = launch.RayOrders(address, self._folder, head, simulated, os.environ.get("HOME", str(Path.home())))
+        orders = launch.RayOrders(
+            address, self._folder, head, simulated, os.environ.get("HOME", str(Path.home())), self._orders.settings
+        )
         env = launch.embedded_variables(os.environ, orders, token)
-        if self._settings.tensor_memory is not None:
-            env["GPUMUSTER_TENSOR_MEMORY"] = str(int(self._settings.tensor_memory))
+        for_nodes = self._settings.model_dump(include={"tensor_memory", "node_ports"}, exclude_none=True)
+        env |= {f"GPUMUSTER_{name.upper()}": str(value) for name, value in for_nodes.items()}
         return self._start("gpumuster_service.ray_side.embedded", "Ray", orders, env, [])
 
     def _start(

@@ -40,8 +40,7 @@ def submit_code(group: Group, id: str, name: str, code: Code, timeout: float | N
             if isinstance(place := await meeting(ranks, run.turn), Outcome):
                 return place if rank == 0 else Outcome()
             job = replace(code, meeting=place)
-        outcome: Outcome = await ranks.call(rank, "execute", run.turn, job, title=f"{group.name} rank {rank}: {name}")
-        return outcome
+        return await ranks.execute(rank, run.turn, job, name)
 
     group.submit(run, begin, timeout)
     return run
@@ -83,9 +82,7 @@ async def run_collective(
     async def begin(ranks: Ranks, rank: int) -> Outcome:
         needed = given and (rank == root or kind not in FROM_ROOT)
         job = CollectiveJob(plan, given[rank % len(given)] if needed else None, target.entry if target else None)
-        title = f"{group.name} rank {rank}: {kind}"
-        outcome: Outcome = await ranks.call(rank, "execute", run.turn, job, title=title)
-        return outcome
+        return await ranks.execute(rank, run.turn, job, kind)
 
     with ExitStack() as stack:
         target = None

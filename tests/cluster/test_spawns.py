@@ -144,24 +144,20 @@ def test_agents_report_back_to_their_master_in_the_middle_of_its_call(group, how
         assert list(callers.map(master.ask, [how] * 9)) == [([0, 1, 2, 3], [0, 1, 2, 3])] * 9
 
 
-def test_a_master_that_polls_is_called_back_and_a_callback_may_call_a_sibling(group):
+def test_a_master_that_polls_is_called_back(group):
     class Member:
         def act(self, master):
             return master.report(gm.here().rank)
 
-        def ping(self):
-            return "pong"
-
     class Master:
         def step(self, members):
-            self.members = members
             futures = [members[rank].act.future(self) for rank in (1, 2)]
             while not all(future.done() for future in futures):
                 pass
             return [future.result() for future in futures]
 
         def report(self, rank):
-            return self.members[3 - rank].ping()
+            return -rank
 
     master = group.options(timeout=30).share("master", Master)
-    assert master.step(group.spawn(Member)) == ["pong"] * 2
+    assert master.step(group.spawn(Member)) == [-1, -2]

@@ -1,9 +1,14 @@
 """Requests that Schemathesis makes up from the OpenAPI document."""
 
+from collections import Counter
+from contextlib import suppress
+
 import pytest
 import schemathesis
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings
+from hypothesis.errors import Unsatisfiable
+from schemathesis.core.control import SkipTest
 
 from support.servers import Serve
 
@@ -17,16 +22,6 @@ def server(tmp_path_factory):
             yield server
             assert server.group.all_reduce([5]) == 5
         assert "Traceback" not in server.output
-
-
-@pytest.fixture(scope="module")
-def document(server):
-    return schemathesis.openapi.from_url(
-        f"{server.url}/openapi.json", headers={"Authorization": f"Bearer {server.token}"}
-    )
-
-
-schema = schemathesis.pytest.from_fixture("document")
 
 
 def make_harmless(case, server, folder):
@@ -51,9 +46,22 @@ def make_harmless(case, server, folder):
         (case.query or {}).pop(waiting, None)
 
 
-@schema.parametrize()
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-def test_no_request_gets_a_server_error(case, server):
-    make_harmless(case, server, server.state)
-    response = case.call(headers={"Authorization": f"Bearer {server.token}", "Prefer": "wait=0"}, timeout=60)
-    assert response.status_code < 500, response.text
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)
+def test_no_request_gets_a_server_error(server, mode):
+    headers = {"Authorization": f"Bearer {server.token}", "Prefer": "wait=0"}
+    operations = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=headers).get_all_operations()
+    answered = Counter()
+    for operation in (found.ok() for found in operations):
+
+        @settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+        @given(operation.as_strategy(generation_mode=mode))
+        def send(case):
+            make_harmless(case, server, server.state)
+            response = case.call(headers=headers, timeout=60)
+            answered[response.status_code] += 1
+            assert response.status_code < 500, response.text
+
+        with suppress(Unsatisfiable, SkipTest):  # Some routes take nothing that could be wrong.
+            send()
+    assert answered.total() > 300
+    assert answered[422]

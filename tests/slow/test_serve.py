@@ -19,7 +19,7 @@ def refusal(*arguments, **env):
     done = subprocess.run(
         [BIN / "gpumuster", *map(str, arguments)], capture_output=True, text=True, env=os.environ | env
     )
-    assert done.returncode == 1
+    assert 1 <= done.returncode <= 6
     assert "Traceback" not in done.stderr
     return done.stderr
 

@@ -57,7 +57,17 @@ class Command:
 class Serve(Command):
     def __init__(self, folder, *options, env=None, prefix=()):
         self.state = folder / "state"
-        arguments = [*prefix, BIN / "gpumuster", "serve", "--state-dir", self.state, "--port", 0, *options]
+        arguments = [
+            *prefix,
+            BIN / "gpumuster",
+            "serve",
+            "--state-dir",
+            self.state,
+            "--port",
+            0,
+            "--no-dashboard",
+            *options,
+        ]
         super().__init__(arguments, "gm.connect()", folder / "serve.log", env)
         self.url = re.search(r"Serving at (\S+)\. ", self.output)[1]
         self.token = (self.state / "token").read_text().strip()

@@ -3,11 +3,12 @@
 import gc
 import importlib
 import os
+import pickle
 from typing import TYPE_CHECKING
 
 import ray
 
-from gpumuster_workers.jobs import Assignment, Job, Meeting, Outcome, Turn
+from gpumuster_workers.jobs import Assignment, Meeting, Outcome
 
 if TYPE_CHECKING:
     from gpumuster_workers.rank import RankProcess
@@ -41,8 +42,9 @@ class GpuActor:
     def form(self, meeting: Meeting, timeout: float) -> None:
         self._rank.form(meeting, timeout)
 
-    def execute(self, turn: Turn, job: Job) -> Outcome:
-        return self._rank.execute(turn, job)
+    def execute(self, turn_and_job: bytes) -> bytes:
+        """Ray passes bytes on as they are, and takes several times as long over anything else."""
+        return pickle.dumps(self._rank.execute(*pickle.loads(turn_and_job)), 5)
 
     def outcome_of(self, turn: str) -> Outcome:
         return self._rank.outcome_of(turn)

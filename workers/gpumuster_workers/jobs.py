@@ -85,9 +85,13 @@ class Failure:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a job ended on one rank. `intact` is False if the process group has to be formed again."""
+    """How a job ended on one rank. `intact` is False if the process group has to be formed again.
+
+    `silent` says that it has printed nothing, which saves asking its node.
+    """
 
     value: Buffer | None = None
     failure: Failure | None = None
     exit_code: int | None = None
     intact: bool = True
+    silent: bool = False

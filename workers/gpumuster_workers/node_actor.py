@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import ray
 
+from gpumuster_core.checkup import NodeFacts
 from gpumuster_core.link import Access
 from gpumuster_core.memory import memory
 from gpumuster_core.wire.server import Endpoint
-from gpumuster_workers import probe
+from gpumuster_workers import examination, probe
 from gpumuster_workers.node_server import NodeServer
 from gpumuster_workers.roster import News
 
@@ -40,6 +41,12 @@ class NodeActor:
 
     def report(self) -> NodeReport:
         return self._report
+
+    def usage(self) -> dict[str, tuple[float | None, int | None]]:
+        return probe.usage([gpu.uuid for gpu in self._report.gpus if not gpu.simulated])
+
+    def examine(self, peers: list[Endpoint]) -> NodeFacts:
+        return examination.examine(self._report.host, self._report.endpoint, self._report.gpus, peers)
 
     def open_group(self, access: Access, node: int) -> None:
         self._server.open(access.group, access.secret, node, access.rank_nodes)

@@ -6,11 +6,10 @@ import tempfile
 from pathlib import Path
 
 from gpumuster_core.meetings import Meetings
-from gpumuster_core.memory import Budget
+from gpumuster_core.memory import Budget, tensor_memory
 from gpumuster_core.rows.loading import Loader
 from gpumuster_core.rows.saving import Saver
 from gpumuster_core.rows.store import NodeStore, Store
-from gpumuster_core.settings import Settings
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.operations import operation, operations_of
 from gpumuster_core.wire.server import Handler, Server, Session
@@ -47,7 +46,7 @@ class Tenant:
 class NodeServer:
     def __init__(self, address: str, host: str | None = None) -> None:
         self._server = Server(address)
-        self._budget = Budget(host or socket.gethostname(), Settings.read().tensor_memory)
+        self._budget = Budget(host or socket.gethostname(), tensor_memory())
         self.endpoint = self._server.endpoint
         self.tenants: dict[str, Tenant] = {}
 

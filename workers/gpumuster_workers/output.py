@@ -26,7 +26,7 @@ class Pipe:
         self._rank = rank
         self._stream = stream
         self._lines: deque[bytes] = deque(maxlen=limits.LOG_LINES)
-        self._count = 0
+        self._count = self._size = 0
         self._partial = b""
         self._lock = threading.Lock()
         self._reader, self.writer = os.pipe()
@@ -50,6 +50,12 @@ class Pipe:
         shown = (line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace") for line in lines)
         return [Line(self._rank, self._stream, text) for text in shown]
 
+    def size(self) -> int:
+        """How many bytes have ever been written to it."""
+        with self._lock:
+            self._read()
+            return self._size
+
     def _follow(self) -> None:
         poll = select.poll()
         poll.register(self._reader, select.POLLIN)
@@ -64,7 +70,7 @@ class Pipe:
             return
         with suppress(BlockingIOError):
             data = os.read(self._reader, 1 << 18)  # More than a pipe holds, so this empties it.
-            self._open = bool(data)
+            self._open, self._size = bool(data), self._size + len(data)
             lines = (self._partial + data).split(b"\n")
             *ended, self._partial = (piece for line in lines for piece in _cut(line))
             self._lines += ended

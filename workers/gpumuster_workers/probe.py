@@ -75,6 +75,34 @@ def real_gpus(ray_ids: Sequence[str]) -> list[FoundGpu] | None:
         pynvml.nvmlShutdown()
 
 
+def usage(uuids: Sequence[str]) -> dict[str, tuple[float | None, int | None]]:
+    """How busy each GPU is, from 0 to 1, and the bytes in use on it."""
+    if not _start_nvml():
+        return {}
+    try:
+        handles = {name: _try(pynvml.nvmlDeviceGetHandleByUUID, name) for name in uuids}
+        return {name: _usage_of(handle) for name, handle in handles.items() if handle is not None}
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def driver() -> tuple[str | None, int | None]:
+    """The driver's version, and the newest major version of CUDA that it runs."""
+    if not _start_nvml():
+        return None, None
+    try:
+        return _try(pynvml.nvmlSystemGetDriverVersion), (
+            _try(pynvml.nvmlSystemGetCudaDriverVersion) or 0
+        ) // 1000 or None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _usage_of(handle: Any) -> tuple[float | None, int | None]:
+    rates, memory = _try(pynvml.nvmlDeviceGetUtilizationRates, handle), _try(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return None if rates is None else rates.gpu / 100, None if memory is None else memory.used
+
+
 def _start_nvml() -> bool:
     return bool(_try(lambda: pynvml.nvmlInit() or True))
 

@@ -50,6 +50,7 @@ class RankProcess:
         self._last_turn = Turn("")
         self._last_outcome = Outcome()
         self._command = Command()
+        self._printed = 0
 
         server = Server(node.address)
         os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
@@ -104,7 +105,9 @@ class RankProcess:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        self._last_outcome = Outcome(value, failure, command.exit_code, intact=dist.group.WORLD is self._world)
+        before, self._printed = self._printed, self._link.ask(self._link.home or "", "output_size", rank=self._me.rank)
+        intact = dist.group.WORLD is self._world
+        self._last_outcome = Outcome(value, failure, command.exit_code, intact, silent=before == self._printed)
         return self._last_outcome
 
     def outcome_of(self, turn: str) -> Outcome:
@@ -167,7 +170,7 @@ class RankProcess:
     def _send_output_to_node(self, rank: int) -> None:
         assert self._link.home
         with closing(self._link.connect(self._link.home)) as connection:
-            connection.send(request("open_output", rank=rank))
+            connection.send(request("open_output", rank=rank, label=f"{self._link.access.name} rank {rank}"))
             pipes = connection.receive_descriptors(2)
             processes.tracing_by(peer_pid(connection.stream))()
         for target, pipe in enumerate(pipes, 1):

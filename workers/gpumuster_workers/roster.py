@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import EllipsisType
-from typing import Any
+from typing import Any, TextIO
 
 import psutil
 
-from gpumuster_core import processes
+from gpumuster_core import limits, processes
 from gpumuster_core.diagnosis import Sighting
 from gpumuster_core.errors import UnavailableError
 from gpumuster_core.wire.operations import operation
@@ -48,10 +48,26 @@ class _Member:
         self.process = psutil.Process(pid)
         self.endpoint = endpoint
         self.pipes: list[Pipe] = []
+        self.ray_log: TextIO | None = None
+        self._label, self._copied = "", 0
         self.oom_kills = deque([_oom_kills()], maxlen=25)  # As of the last few seconds, since dying takes a while.
         self.pidfd: int | None = None
         with suppress(OSError, AttributeError):
             self.pidfd = os.pidfd_open(pid)
+
+    def copy_output(self, label: str) -> None:
+        """To where Ray had sent it, which is what its dashboard shows as the actor's log."""
+        with suppress(OSError):
+            self.ray_log = Path(f"/proc/{self.process.pid}/fd/1").open("a", encoding="utf-8")  # noqa: SIM115
+        self._label = label
+
+    def take_output(self, *, flush: bool) -> list[Line]:
+        lines = [line for pipe in self.pipes for line in pipe.take(flush=flush) if _NOISE not in line.text]
+        if lines and self.ray_log and self._copied < limits.RAY_LOG_BYTES:
+            with suppress(OSError, ValueError):
+                self._copied += self.ray_log.write("".join(f"[{self._label}] {line.text}\n" for line in lines))
+                self.ray_log.flush()
+        return lines
 
     def exit_code(self) -> int | None:
         """Ray is the parent and does not pass this on. A zombie shows it, and from Linux 6.15 a pidfd keeps it."""
@@ -90,8 +106,9 @@ class Roster:
         self._members[rank] = _Member(peer_pid(session.socket), endpoint)
 
     @operation
-    def open_output(self, session: Session, rank: int) -> EllipsisType:
+    def open_output(self, session: Session, rank: int, label: str) -> EllipsisType:
         """Hand the rank pipes for its standard output and error."""
+        self._members[rank].copy_output(label)
         pipes = self._members[rank].pipes = [Pipe(rank, "stdout"), Pipe(rank, "stderr")]
         try:
             session.send_descriptors([pipe.writer for pipe in pipes])
@@ -99,6 +116,10 @@ class Roster:
             for pipe in pipes:
                 os.close(pipe.writer)
         return ...
+
+    @operation
+    def output_size(self, session: Session, rank: int) -> int:
+        return sum(pipe.size() for pipe in self._members[rank].pipes)
 
     @operation
     def find_rank(self, session: Session, rank: int) -> Endpoint:
@@ -121,8 +142,8 @@ class Roster:
         for rank in members.keys() - dead.keys():
             members[rank].oom_kills.append(oom_kills)
         lines, self._last_words = self._last_words, []
-        lines += [line for member in members.values() for pipe in member.pipes for line in pipe.take(flush=flush)]
-        return News([line for line in lines if _NOISE not in line.text], dead, starved)
+        lines += [line for member in members.values() for line in member.take_output(flush=flush)]
+        return News(lines, dead, starved)
 
     def end(self, ranks: list[int] | None = None) -> None:
         """End ranks, by default all, and everything that they started. Returns when those are gone."""
@@ -141,7 +162,10 @@ class Roster:
             found.update(processes.descendants(member.process))
         processes.end_all(find)
         for member in members:
-            self._last_words += [line for pipe in member.pipes for line in pipe.take(flush=True)]
+            self._last_words += member.take_output(flush=True)
+            if member.ray_log:
+                with suppress(OSError):
+                    member.ray_log.close()
             if member.pidfd is not None:
                 os.close(member.pidfd)
 

@@ -42,7 +42,7 @@ class Gate:
     def enter(self, call: Call, has_left: Callable[[], bool]) -> None:
         """Wait for the call's turn. If its caller has left by then, it is not carried out."""
         with self._lock:
-            while self._inside and not (self._inside[-1].waits and any(c.id in call.chain for c in self._inside)):
+            while self._inside and not (self._inside[-1].waits and self._inside[-1].id in call.chain):
                 self._sleep()
                 if has_left():
                     raise ConnectionResetError

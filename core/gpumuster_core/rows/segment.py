@@ -16,9 +16,6 @@ _GENERATION, _WRITES = 0, 1  # The header's two uint64. A dropped segment has ge
 # 0.1 s and 2 MiB of page tables for every GiB, so beyond this size readers take the faults as they come.
 _POPULATE_UP_TO = 16 << 30
 
-_CACHE_BYTES = 16 << 20
-_PREFETCHED_ROW_BYTES = range(128, 2049)
-
 
 def cell_dtype(row_bytes: int) -> np.dtype[np.void]:
     """A whole row as one opaque item, which NumPy moves with one `memcpy` whatever it holds."""
@@ -36,7 +33,6 @@ class Segment:
         self._generation = generation
         self.cells = np.frombuffer(self._memory, cell_dtype(row_bytes), offset=_HEADER_BYTES)
         self._bytes = self.cells.view(np.uint8)
-        self._prefetches = size > _CACHE_BYTES and row_bytes in _PREFETCHED_ROW_BYTES
 
     @property
     def dropped(self) -> bool:
@@ -48,9 +44,6 @@ class Segment:
         writes = header[_WRITES]
         if writes & 1:
             return False
-        if self._prefetches and len(rows) >= 64:
-            # Reading one byte of each row lets the processor wait for many of them at once. It saves a fifth.
-            self._bytes.take(rows * self.cells.itemsize, None, None, "clip")
         self.cells.take(rows, None, out, "clip")  # The default mode would go through a buffer.
         return header[_WRITES] == writes
 

@@ -70,6 +70,10 @@ class Store:
     def confirm(self, session: Session, generation: int) -> None:
         self.find(generation)
 
+    @operation
+    def served(self, session: Session) -> tuple[int, int]:
+        return self.rows_served, self.bytes_served
+
     def find(self, generation: int) -> Held:
         try:
             return self.held[generation]

@@ -25,6 +25,7 @@ _WRITE_BYTES = 512 << 10
 
 # Looking for repeated rows costs a sort. It pays once this much would cross the network, in rows that are not tiny.
 _REPEATS_FROM_BYTES, _REPEATS_FROM_ROW_BYTES = 1 << 20, 256
+_MIXER = np.int64(0x61C8864680B583EB)
 _GATHER, _ROWS = int(Kind.GATHER), int(Kind.ROWS)
 
 
@@ -85,8 +86,9 @@ class Table:
     def _mostly_repeats(self, rows: Array) -> bool:
         if self._row_bytes < _REPEATS_FROM_ROW_BYTES or all(span.node == self._home for span in self.layout.spans):
             return False
-        ordered = np.sort(rows.astype(np.uint32))  # Twice as fast as int64, and a false match only costs time.
-        return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) * 2 >= len(rows))
+        # All copies of one row in sixteen, which tell as much as all rows and sort faster. The mixing defeats strides.
+        sample = np.sort(rows[rows * _MIXER >> 60 == 0] if len(rows) > 1024 else rows)
+        return bool(np.count_nonzero(sample[1:] == sample[:-1]) * 2 >= len(sample))
 
     def _gather(self, shares: Iterable[Share], cells: Array, home: int | None) -> None:
         """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send."""
@@ -170,7 +172,8 @@ class Table:
         peer = ""
         try:
             for node, positions, numbers in shares:  # Nothing is written unless every holder is there.
-                link.prune(self.holders[node])
+                if len(shares) > 1 and node != self._home:
+                    link.prune(self.holders[node])
                 targets.append((peer := self.holders[node], link.take(peer), positions, numbers))
             for start in range(0, max(len(share[2]) for share in shares), step):
                 for peer, connection, positions, numbers in targets:  # noqa: B007 - `peer` is blamed below

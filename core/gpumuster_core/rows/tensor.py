@@ -206,6 +206,10 @@ class ShardedTensor:
         ready = type(values) is torch.Tensor and values.dtype is self.dtype and values.layout is torch.strided
         return broadcast(to_array(values if ready else self._converted(values)), shape)
 
+    def _repr_html_(self) -> str:
+        rows = [(shard.rank, shard.node, shard.start, shard.stop, shard.rows) for shard in self.shards]
+        return text.html_table([("Rank", "Node", "Start", "Stop", "Rows"), *rows], repr(self)[1:-1])
+
     def __repr__(self) -> str:
         access = self._table.link.access
         place = "GPUs" if self._table.on_gpus else text.count(len(access.nodes), "node")

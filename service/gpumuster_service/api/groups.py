@@ -26,7 +26,7 @@ _QUEUE_PATIENCE_SECONDS = 5
 @router.get("/topology", response_model=Topology)
 async def topology(cluster: TheCluster) -> Response:
     """Every node and GPU, and who holds each."""
-    return json_response(cluster.ledger.topology())
+    return json_response(await cluster.nodes.with_usage(cluster.ledger.topology()))
 
 
 @router.post("/dry-run")
@@ -58,10 +58,10 @@ async def create_group(
     return json_response(info, 201 if _settled(group) else 202, {"Location": f"/v1/groups/{group.id}"})
 
 
-@router.get("/groups")
-async def list_groups(cluster: TheCluster) -> list[GroupInfo]:
+@router.get("/groups", response_model=list[GroupInfo])
+async def list_groups(cluster: TheCluster) -> Response:
     """All groups, and the requests in the queue."""
-    return [cluster.info(group) for group in cluster.groups.values() if group.state != "releasing"]
+    return json_response([cluster.info(group) for group in cluster.groups.values() if group.state != "releasing"])
 
 
 @router.get("/groups/{group}", response_model=GroupInfo)

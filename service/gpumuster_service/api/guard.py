@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import socket
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -15,9 +16,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gpumuster_core import codec, limits, text
 from gpumuster_core.errors import AuthError, Error, ForbiddenError, LimitError
 from gpumuster_core.wire.frames import MEDIA_TYPE
+from gpumuster_service import metrics
 from gpumuster_service.api.problems import problem_response
-
-_OPEN = {"/healthz"}
+from gpumuster_service.api.server import OPEN
 
 
 def bearer(headers: Headers) -> bytes:
@@ -37,12 +38,12 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)  # The relay checks a pass of its own.
-        headers = MutableHeaders(scope=scope)
+        headers, began = MutableHeaders(scope=scope), time.monotonic()
         if headers.get("Content-Type", "application/x-www-form-urlencoded") == "application/x-www-form-urlencoded":
             headers["Content-Type"] = "application/json"  # What `curl -d` sends when it is not told the type.
         body: list[Message] = []
         try:
-            if scope["path"] not in _OPEN:
+            if scope["path"] not in OPEN:
                 self._check_token(headers)
                 await self._check_sites(headers)
                 if scope["method"] != "PUT":  # A tensor's file goes to disk as it arrives, under a limit of its own.
@@ -53,7 +54,13 @@ class Guard:
         async def replay() -> Message:
             return body.pop() if body else await receive()
 
-        return await self._app(scope, replay, send)
+        async def timed(message: Message) -> None:
+            await send(message)
+            if message["type"] == "http.response.start" and (route := scope.get("route")):
+                known = scope["method"] if scope["method"] in route.methods else "other"
+                metrics.requests.labels(known, route.name, message["status"]).observe(time.monotonic() - began)
+
+        return await self._app(scope, replay, timed)
 
     def _check_token(self, headers: Headers) -> None:
         if not self.has_token(headers):

@@ -40,6 +40,10 @@ class Actor:
         self.name = name
         self._handle = handle
 
+    @property
+    def id(self) -> str:
+        return str(self._handle._actor_id.hex())
+
     @classmethod
     def on_node(cls, kind: type, name: str, node: RayNode, *args: object) -> "Actor":
         return cls._start(kind, name, args, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False))
@@ -106,7 +110,7 @@ class Driver:
         _require_listener(address)
         hidden: dict[str, Any] = {"_node_ip_address": node_address} if node_address else {}
         try:
-            ray.init(
+            context: Any = ray.init(
                 address,
                 namespace=namespace,
                 log_to_driver=False,
@@ -119,6 +123,7 @@ class Driver:
                 "Run gpumuster on one of its nodes, with the same versions and the same RAY_AUTH_TOKEN."
             ) from None
         self.session: str = ray.get_runtime_context().get_session_name()
+        self.dashboard: str | None = context.dashboard_url or None
         self._prefix = f"{namespace} "
         self._reservations: dict[str, Reservation] = {}
         self._seen: set[str] = set()

@@ -13,11 +13,17 @@ from ray._private.parameter import RayParams
 
 from gpumuster_core import codec
 from gpumuster_core.memory import memory
+from gpumuster_core.network import port_range
 from gpumuster_core.processes import Parent
+from gpumuster_core.settings import Settings
 from gpumuster_service.launch import SIMULATED_LABEL, RayOrders
 from gpumuster_workers import probe
 
 _LEAST_SIMULATED_CPUS = 8  # So that a laptop can try `cpus_per_rank` too.
+_PORTS = (
+    *("node_manager_port", "object_manager_port", "runtime_env_agent_port"),
+    *("dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port"),
+)
 
 
 def granted_cpus() -> int:
@@ -27,8 +33,8 @@ def granted_cpus() -> int:
     return max(1, min(allowed + ([int(slurm)] if slurm.isdigit() else [])))
 
 
-def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | None) -> Node:
-    cpus = granted_cpus()
+def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | None, ports: range) -> Node:
+    cpus, settings = granted_cpus(), Settings.read(**orders.settings)
     params = RayParams(
         node_ip_address=orders.address,
         gcs_address=head,
@@ -49,7 +55,13 @@ def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | 
         no_monitor=True,
     )
     if head is None:
-        params.update(include_dashboard=False, gcs_server_port=0, dashboard_port=0)
+        params.update(include_dashboard=settings.dashboard, gcs_server_port=settings.ray_port)
+        params.update(
+            dashboard_host=orders.address, dashboard_port=settings.dashboard_port if settings.dashboard else 0
+        )
+    if ports:
+        params.update(**dict(zip(_PORTS, ports, strict=False)))
+        params.update(min_worker_port=ports[len(_PORTS)], max_worker_port=ports[-1])
     return Node(params, head=head is None, shutdown_at_exit=True, spawn_reaper=True)
 
 
@@ -59,8 +71,10 @@ def main() -> None:
     orders = codec.decode(RayOrders, parent.orders)
     wanted: dict[int | None, int] = dict(orders.simulated.items()) or {None: probe.count_gpus()}
     head, nodes = orders.head, []
-    for simulated, gpus in wanted.items():
-        nodes.append(start_node(orders, head, gpus, simulated))
+    ports = port_range(Settings.read(**orders.settings).node_ports)
+    each = len(ports) // 2 // len(wanted)
+    for number, (simulated, gpus) in enumerate(wanted.items()):
+        nodes.append(start_node(orders, head, gpus, simulated, ports[number * each :][:each]))
         head = head or nodes[0].gcs_address
     parent.tell(ready=head)
     # A head goes on without its simulated companions, so that losing one is like losing a machine.

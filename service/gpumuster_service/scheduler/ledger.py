@@ -140,6 +140,9 @@ class Ledger:
             foreign = self.foreign.get(node.id, Foreign())
             unslotted = [gpu.id for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in taken]
             theirs = unslotted if foreign.gpus >= len(unslotted) else foreign.known
+            if node.alive and not theirs and len(unslotted) == len(node.gpus) and not foreign.gpus:
+                nodes.append(node)
+                continue
             gpus = tuple(
                 replace(
                     gpu,

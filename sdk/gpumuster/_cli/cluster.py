@@ -1,0 +1,68 @@
+"""The commands that look at a whole cluster: topology, doctor and bench."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+import gpumuster as gm
+from gpumuster._cli.terminal import Json, Url, show
+from gpumuster_core import text
+
+
+def topology(
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again whenever it changes.")] = False,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """Show every node and GPU, and who holds each."""
+    with gm.connect(url) as cluster:
+        shown = None
+        while True:
+            if shown != (shown := cluster.topology()):
+                if watch and sys.stdout.isatty() and not as_json:
+                    print("\x1b[H\x1b[2J", end="")
+                show(shown, as_json, shown._rows(), *shown._notes())
+            if not watch:
+                return
+            time.sleep(1)
+
+
+def doctor(as_json: Json = False, url: Url = None) -> None:
+    """Check what usually breaks clusters, on and between all nodes. Exits with 1 if there is a problem."""
+    with gm.connect(url) as cluster:
+        findings = cluster.doctor()
+    rows = [(finding.check, finding.level, f"{finding.detail} {finding.remedy}") for finding in findings]
+    show(findings, as_json, [("Check", "State", "Finding"), *rows])
+    raise typer.Exit(any(finding.level == "problem" for finding in findings))
+
+
+def bench(
+    gpus: Annotated[str, typer.Option(help="A count, ids such as 1,2,6, or all.")] = "all",
+    largest: Annotated[int, typer.Option(min=1, help="The largest message, in MiB.")] = 64,
+    wait: Annotated[float, typer.Option(help="Seconds to wait if the GPUs are taken.")] = 0,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """Measure all-reduce and all-gather by size, and gathers between each pair of nodes."""
+    from gpumuster._cli.groups import parse_gpus
+    from gpumuster_workers import speed
+
+    with gm.connect(url) as cluster, cluster.group(parse_gpus(gpus), wait=wait, strategy="spread") as group:
+        collectives = group.run(speed.collectives, largest << 20)[0]
+        links = [link for found in group.run(speed.links, largest << 20) for link in found]
+        about = f"{group.world_size} ranks, {'simulated GPUs, ' * group.info().simulated}backend {group.info().backend}"
+    by_size = [
+        (c.collective, text.size(c.bytes), f"{c.seconds * 1e6:,.0f}", f"{c.algorithm_gbps:.3f}", f"{c.bus_gbps:.3f}")
+        for c in collectives
+    ]
+    by_pair = [(link.reader, link.holder, f"{link.gbps:.3f}", "slow" * link.slow) for link in speed.mark_slow(links)]
+    show(
+        {"about": about, "collectives": collectives, "links": speed.mark_slow(links)},
+        as_json,
+        f"{about}\n",
+        [("Collective", "Size", "Time (µs)", "Algorithm (GB/s)", "Bus (GB/s)"), *by_size],
+        "",
+        [("Reader", "Rows on", "Gather (GB/s)", ""), *by_pair],
+    )

@@ -1,0 +1,213 @@
+"""The commands for groups, and `run`, which makes one for a single command."""
+
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import gpumuster as gm
+from gpumuster._cli.terminal import GroupName, Json, Url, integers, show
+from gpumuster_core import text
+from gpumuster_core.models import GroupInfo, LogLine, rank_rows
+
+app = typer.Typer(help="Take GPUs as a group, look at it, and release it.", no_args_is_help=True)
+
+Gpus = Annotated[str | None, typer.Option(help='A count, ids such as 1,2,6 or 0-3, or all. For one id, write "3,".')]
+GpusPerRank = Annotated[float | None, typer.Option(help="2 or more, or a fraction such as 0.25.")]
+Ranks = Annotated[int | None, typer.Option(help="The number of ranks. Alone, it makes a group without GPUs.")]
+RanksPerNode = Annotated[int | None, typer.Option(help="The most ranks on one node.")]
+CpusPerRank = Annotated[int | None, typer.Option(help="CPUs to book for each rank.")]
+Model = Annotated[str | None, typer.Option(help="Only GPUs with this in the name of their model.")]
+MinMemory = Annotated[str | None, typer.Option(help="Only GPUs with this much memory, such as 40GiB.")]
+Strategy = Annotated[str | None, typer.Option(metavar="pack|spread", help="Use the fewest nodes, or the most.")]
+Wait = Annotated[float | None, typer.Option(help="Seconds to spend in the queue if the GPUs are taken.")]
+Name = Annotated[str | None, typer.Option(help="What others can find the group by.")]
+
+
+@app.command()
+def create(
+    gpus: Gpus = None,
+    name: Name = None,
+    gpus_per_rank: GpusPerRank = None,
+    ranks: Ranks = None,
+    ranks_per_node: RanksPerNode = None,
+    cpus_per_rank: CpusPerRank = None,
+    model: Model = None,
+    min_memory: MinMemory = None,
+    strategy: Strategy = None,
+    wait: Wait = None,
+    ttl: Annotated[
+        float | None, typer.Option(help="Release it after this many idle seconds. By default, never.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say where it would go, or why not.")] = False,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """Take GPUs, and keep them after this command has ended."""
+    terms = _terms(locals()) | ({"detach": True} if ttl is None else {"ttl": ttl})
+    with gm.connect(url) as cluster:
+        if dry_run:
+            proposal = cluster.dry_run(**terms)
+            show(proposal, as_json, proposal.reason or rank_rows(proposal.ranks))
+            raise typer.Exit(0 if proposal.fits else 4)
+        group = cluster.group(**terms)
+        cluster._leases.drop(group.id)
+        _show_group(group.info(), as_json)
+
+
+@app.command("list")
+def list_groups(as_json: Json = False, url: Url = None) -> None:
+    """List all groups, and the requests in the queue."""
+    with gm.connect(url) as cluster:
+        infos = [group._shared.info for group in cluster.groups()]
+    rows = [(i.name, i.state, i.world_size, _gpus(i) if i.ranks else "", _remark(i).partition("\n")[0]) for i in infos]
+    show(infos, as_json, [("Name", "State", "Ranks", "GPUs", ""), *rows] if rows else "There are no groups.")
+
+
+@app.command("show")
+def show_group(group: GroupName, as_json: Json = False, url: Url = None) -> None:
+    """Show a group's state and ranks."""
+    with gm.connect(url) as cluster:
+        _show_group(cluster.find(group).info(), as_json)
+
+
+@app.command()
+def logs(
+    group: GroupName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the group is released.")] = False,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """Show what the ranks have printed. As JSON, each line is one object."""
+    with gm.connect(url) as cluster:
+        path, after = f"/v1/groups/{cluster.find(group).id}/logs", 0
+        while True:
+            try:
+                lines = cluster._client.get(list[LogLine], path, after=after, wait=30 * follow)
+            except gm.NotFoundError:
+                return
+            for line in lines:
+                show(line, as_json, str(line))
+                after = line.number
+            if not follow:
+                return
+
+
+@app.command()
+def diagnose(group: GroupName, as_json: Json = False, url: Url = None) -> None:
+    """Show every rank's stack, and who has not reached the collective that the others wait in."""
+    with gm.connect(url) as cluster:
+        diagnosis = cluster.find(group).diagnose()
+    show(diagnosis, as_json, diagnosis.report)
+
+
+@app.command()
+def restart(
+    group: GroupName,
+    ranks: Annotated[str, typer.Option(help="Living ranks to replace too, such as 1,2.")] = "",
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
+    """Replace dead ranks on the same GPUs. Tensors in host memory are kept."""
+    with gm.connect(url) as cluster:
+        (found := cluster.find(group)).restart(integers(ranks, "--ranks"))
+        _show_group(found.info(), as_json)
+
+
+@app.command()
+def release(group: GroupName, url: Url = None) -> None:
+    """End a group's ranks and free its GPUs, or take its request out of the queue."""
+    with gm.connect(url) as cluster:
+        cluster.find(group).close()
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(help="What each rank runs, such as: -- python train.py")],
+    gpus: Gpus = None,
+    group: Annotated[str | None, typer.Option(help="Use this group, and leave it there afterwards.")] = None,
+    name: Name = None,
+    gpus_per_rank: GpusPerRank = None,
+    ranks: Ranks = None,
+    ranks_per_node: RanksPerNode = None,
+    cpus_per_rank: CpusPerRank = None,
+    model: Model = None,
+    min_memory: MinMemory = None,
+    strategy: Strategy = None,
+    wait: Wait = None,
+    timeout: Annotated[float | None, typer.Option(help="Stop it after this many seconds.")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable. May be repeated.")
+    ] = None,
+    working_dir: Annotated[
+        Path | None, typer.Option(help="Start in this folder, copied to nodes that lack it.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each line, and then the outcome, as JSON.")] = False,
+    url: Url = None,
+) -> None:
+    """Run a torchrun script on GPUs of the cluster. Exits with the code of the first rank that failed."""
+    terms = _terms(locals())
+    if group and terms:
+        raise gm.InvalidError(f"--group has its GPUs already, so leave out --{min(terms).replace('_', '-')}.")
+    if odd := [pair for pair in env or () if "=" not in pair]:
+        raise gm.InvalidError(f"--env takes NAME=VALUE, and not {odd[0]!r}.")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    variables = {pair.partition("=")[0]: pair.partition("=")[2] for pair in env or ()}
+    with gm.connect(url) as cluster:
+        chosen = cluster.find(group) if group else cluster.group(**terms)
+        started = chosen.options(timeout=timeout, env=variables, working_dir=working_dir).launch(command, wait=False)
+        if as_json:
+            started._print = lambda line: show(line, True)
+        try:
+            started.result()
+        finally:
+            if not started.done():
+                started.cancel()
+        info = started.info()
+    show(replace(info, lines=()), as_json)
+    if info.error:
+        print(f"gpumuster: {info.error['detail']}", file=sys.stderr)
+        code = info.error["exit_code"]
+        raise typer.Exit(code if code > 0 else 128 - code)
+
+
+def parse_gpus(given: str) -> Any:
+    if given == "all":
+        return given
+    return int(given) if given.lstrip("-").isdecimal() else integers(given, "--gpus")
+
+
+def _terms(options: dict[str, Any]) -> dict[str, Any]:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    known = "gpus name gpus_per_rank ranks ranks_per_node cpus_per_rank model min_memory strategy wait"
+    terms = {name: options[name] for name in known.split() if options[name] is not None}
+    if "gpus" in terms:
+        terms["gpus"] = parse_gpus(terms["gpus"])
+    if "min_memory" in terms:
+        try:
+            terms["min_memory"] = int(TypeAdapter(ByteSize).validate_python(terms["min_memory"]))
+        except ValidationError:
+            raise gm.InvalidError(f"--min-memory takes a size such as 40GiB, not {terms['min_memory']!r}.") from None
+    return terms
+
+
+def _gpus(info: GroupInfo) -> str:
+    return text.some(info.gpus) + " (simulated)" * info.simulated
+
+
+def _remark(info: GroupInfo) -> str:
+    return (
+        info.error["detail"]
+        if info.error
+        else f"Number {info.place} in the queue. {info.waiting_for}"
+        if info.place
+        else ""
+    )
+
+
+def _show_group(info: GroupInfo, as_json: bool) -> None:
+    summary = f"Group {info.name} is {info.state}. GPUs: {_gpus(info)}. {_remark(info)}".strip()
+    show(info, as_json, summary, *[rank_rows(info.ranks)] * bool(info.ranks))

@@ -1,0 +1,150 @@
+// The first view: nodes as cards, GPUs as tiles, the groups and the queue.
+
+import { h } from "./dom.js";
+import { action, badge, colour, count, empty, field, groupLink, quoted, section, size, table } from "./parts.js";
+import { changed, state } from "./state.js";
+
+const MANY_NODES = 12;
+const LEASES = { "an idle hour": { ttl: 3600 }, "an idle day": { ttl: 86400 }, never: { detach: true } };
+
+export function clusterView() {
+  const { nodes } = state.topology;
+  const gpus = nodes.flatMap((node) => node.gpus);
+  const many = nodes.length > MANY_NODES;
+  const filter = field("filter", "Filter by host, model or group", { type: "search" });
+  const matches = (node) =>
+    [node.host, ...node.gpus.flatMap((gpu) => [gpu.model, ...gpu.groups])].some((word) =>
+      word.toLowerCase().includes(filter.value.toLowerCase()),
+    );
+  const shown = many ? nodes.filter(matches) : nodes;
+  const holders = holdersByGpu();
+  const free = gpus.filter((gpu) => gpu.free === 1).length;
+  const simulated = gpus.filter((gpu) => gpu.simulated).length;
+  return [
+    h("h1", `${count(gpus.length, "GPU")} on ${count(nodes.length, "node")}`),
+    h("p.hint", `${free.toLocaleString("en")} free`, simulated > 0 && `, ${simulated.toLocaleString("en")} simulated`),
+    h(
+      "div.columns",
+      h(
+        "div.stack",
+        many ? filter.view : "",
+        gpus.length ? "" : empty("There are no GPUs here. To try gpumuster without any: ", h("code", "gpumuster serve --simulate 2x4")),
+        h("div.nodes", { class: many && "compact", onkeydown: moveFocus }, shown.map((node) => nodeCard(node, holders))),
+        shown.length ? "" : empty("No node matches."),
+      ),
+      h("div.stack", section("New group", newGroup(gpus.length)), groupList(), queue()),
+    ),
+  ];
+}
+
+function holdersByGpu() {
+  const holders = new Map();
+  for (const group of state.groups)
+    for (const rank of group.ranks)
+      for (const gpu of rank.gpus) holders.set(gpu, [...(holders.get(gpu) ?? []), { name: group.name, rank: rank.rank }]);
+  return holders;
+}
+
+function nodeCard(node, holders) {
+  const facts = [`node ${node.id}`, node.address, count(node.cpus, "CPU"), size(node.memory)];
+  if (node.foreign_gpus) facts.push(`other Ray jobs hold ${count(node.foreign_gpus, "GPU")}`);
+  return h(
+    "section.card",
+    { key: node.id, "aria-label": node.host },
+    h("h2", node.host, " ", !node.alive && badge("lost"), node.simulated && badge("simulated")),
+    h("p.hint", facts.join(" · ")),
+    h("div.tiles", node.gpus.map((gpu, place) => tile(node, gpu, holders.get(gpu.id) ?? [], place))),
+  );
+}
+
+function tile(node, gpu, holders, place) {
+  const [first, ...others] = holders;
+  const held = first && `${first.name} · rank ${first.rank}${others.length ? ` and ${others.length} more` : ""}`;
+  const status = !node.alive ? "lost" : (held ?? (gpu.free ? "free" : "another Ray job"));
+  const memory = gpu.memory_used == null ? size(gpu.memory) : `${size(gpu.memory_used)} of ${size(gpu.memory)}`;
+  const busy = gpu.utilization == null ? "no readings" : `${Math.round(gpu.utilization * 100)}% busy`;
+  const about = `GPU ${gpu.id}, ${gpu.model}, ${memory}, ${busy}, ${status}`;
+  return h(
+    "button.tile",
+    {
+      class: first ? "held" : status !== "free" && "away",
+      style: first && colour(first.name),
+      title: about,
+      "aria-label": about,
+      "aria-pressed": String(state.selected.has(gpu.id)),
+      tabindex: place ? -1 : 0, // Tab goes from node to node, and the arrows from GPU to GPU.
+      disabled: !node.alive,
+      onclick() {
+        state.selected.delete(gpu.id) || state.selected.add(gpu.id);
+        changed();
+      },
+    },
+    h("strong", h("span.extra", "GPU "), gpu.id),
+    h("span.extra.hint", gpu.model),
+    h("span.extra.hint", `${memory} · ${busy}`),
+    h("span.meter", h("span", { style: `width: ${(gpu.utilization ?? 0) * 100}%` })),
+    h("span.status", status),
+  );
+}
+
+function moveFocus(event) {
+  const step = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 }[event.key];
+  if (!step) return;
+  const tiles = [...event.currentTarget.querySelectorAll(".tile:enabled")];
+  tiles[tiles.indexOf(event.target) + step]?.focus();
+  event.preventDefault();
+}
+
+function newGroup(most) {
+  const chosen = [...state.selected].sort((a, b) => a - b);
+  const amount = field("amount", most ? "How many GPUs" : "How many ranks", { initial: 1, type: "number", min: 1, required: true });
+  const name = field("name", "Name", { placeholder: "optional" });
+  const each = field("each", "GPUs for each rank", { initial: 1, type: "number", min: 0, step: "any", required: true });
+  const wait = field("wait", "Seconds to queue", { initial: 0, type: "number", min: 0, required: true });
+  const lease = field("lease", "Release after", { choices: Object.keys(LEASES) });
+  const body = {
+    [most ? "gpus" : "ranks"]: chosen.length ? chosen : Number(amount.value),
+    ...(name.value && { name: name.value }),
+    ...(Number(each.value) !== 1 && { gpus_per_rank: Number(each.value) }),
+    ...(Number(wait.value) && { wait: Number(wait.value) }),
+    ...LEASES[lease.value],
+  };
+  const terms = Object.entries(body).map(([key, value]) => `${key}=${value === true ? "True" : quoted(value)}`);
+  const clear = () => (state.selected.clear(), changed());
+  return [
+    chosen.length
+      ? h("p", `GPU${chosen.length > 1 ? "s" : ""} ${chosen.join(", ")} `, h("button", { onclick: clear }, "Clear"))
+      : h("p.hint", most ? "Pick tiles, or give a count." : "Its ranks will have CPUs only."),
+    action("create", "Create group", {
+      fields: [!chosen.length && amount, name, most && each, wait, lease],
+      method: "POST",
+      path: "/v1/groups",
+      body,
+      python: `group = gm.connect().group(${terms.join(", ")})`,
+      done(group) {
+        state.selected.clear();
+        delete state.fields.name;
+        if (group.state !== "waiting") location.hash = `#/groups/${group.id}`;
+      },
+    }),
+  ];
+}
+
+function groupList() {
+  const rows = state.groups
+    .filter((group) => group.state !== "waiting")
+    .map((group) => [
+      h("span", h("span.swatch", { style: colour(group.name) }), groupLink(group)),
+      badge(group.state),
+      group.world_size,
+      group.gpus.length > 8 ? count(group.gpus.length, "GPU") : group.gpus.join(", ") || "none",
+    ]);
+  return section("Groups", rows.length ? table(["Name", "State", "Ranks", "GPUs"], rows) : empty("No groups yet."));
+}
+
+function queue() {
+  const rows = state.groups
+    .filter((group) => group.state === "waiting")
+    .map((group) => [group.place, groupLink(group), group.waiting_for]);
+  return section("Queue", rows.length ? table(["Place", "Name", "Waiting for"], rows) : empty("Nobody is waiting."));
+}
