@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 READY = .venv/ready
 
-.PHONY: demo test test-slow test-hosts test-gpu soak fuzz lint bench model
+.PHONY: demo test test-slow test-hosts test-gpu soak fuzz lint bench screenshot model
 
 demo: $(READY)
 	@$(BIN)/gpumuster demo
@@ -38,6 +38,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]" || $(BIN)/pip install --quiet matplotlib
 	$(BIN)/python -m benchmarks
+
+screenshot: $(READY)
+	$(BIN)/python docs/screenshots.py
 
 # A real embedding table, 90 MB. Without it, the one test that reads it is skipped.
 model: .venv/model

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,18 +17,26 @@ _FILL_UP_TO = 0.9
 
 
 def memory(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
-    """The total and the available bytes, under the tightest of the machine's and the cgroups' limits."""
+    """The total and the available bytes, under the tightest limit: the machine's, a cgroup's or SLURM's."""
     machine = psutil.virtual_memory()
     found = [(machine.total, machine.available), *_cgroup_limits(proc, root)]
+    if granted := _slurm_grant():
+        found.append((granted, granted))
     return min(total for total, _ in found), min(available for _, available in found)
 
 
-def tensor_memory(env: Mapping[str, str] = os.environ) -> int | None:
+def tensor_memory() -> int | None:
     """What the user allows, or else a share of what SLURM has granted, which it does not enforce everywhere."""
-    if chosen := env.get("GPUMUSTER_TENSOR_MEMORY"):
+    if chosen := os.environ.get("GPUMUSTER_TENSOR_MEMORY"):
         return int(TypeAdapter(ByteSize).validate_python(chosen))
-    by_cpus = int(env.get("SLURM_MEM_PER_CPU", 0)) * int(env.get("SLURM_CPUS_ON_NODE", 0))
-    return int((int(env.get("SLURM_MEM_PER_NODE", 0)) or by_cpus) * 2**20 * _FILL_UP_TO) or None
+    return int(_slurm_grant() * _FILL_UP_TO) or None
+
+
+def _slurm_grant() -> int:
+    whole, each, cpus = (
+        int(os.environ.get(f"SLURM_{name}") or 0) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    return (whole or each * cpus) << 20
 
 
 def _cgroup_limits(proc: Path, root: Path) -> Iterator[tuple[int, int]]:

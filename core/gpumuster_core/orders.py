@@ -11,12 +11,14 @@ class Orders:
     """Serve, or with `join` add this machine to the cluster at that URL or in that connection file.
 
     A `private` server belongs to one script: it keeps no files, and logs nothing to the terminal.
+    With `only_head`, Ray is started and the service is not.
     """
 
     settings: dict[str, Any]
     private: bool = False
     join: str | None = None
     join_wait: float = 0
+    only_head: bool = False
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Settings(BaseSettings):
     port: int = Field(DEFAULT_PORT, ge=0, le=65535)
     token: str | None = Field(None, repr=False)
     ray_address: str | None = None
+    head: str | None = None
     simulate: str | None = None
     state_dir: Path | None = None
     keep_warm: float | None = Field(None, ge=0)
@@ -38,6 +39,12 @@ class Settings(BaseSettings):
     ray_port: int = Field(0, ge=0, le=65535)
     node_ports: str | None = None
     log_format: Literal["text", "json"] = "text"
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, port: object) -> object:
+        """Kubernetes sets GPUMUSTER_PORT to a URL in every pod beside a Service named gpumuster."""
+        return DEFAULT_PORT if str(port).startswith("tcp://") else port
 
     @field_validator("token")
     @classmethod
@@ -64,6 +71,8 @@ class Settings(BaseSettings):
     def _check_combination(self) -> Self:
         if self.simulate and self.ray_address:
             raise ValueError("simulate needs a Ray cluster of its own, so leave out either it or ray_address")
+        if self.head and self.ray_address:
+            raise ValueError("head and ray_address both name a Ray cluster, so give one of them")
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
         return self

@@ -200,6 +200,7 @@ def local(
         "port": 0,
         "token": None,
         "ray_address": None,
+        "head": None,
         "simulate": simulate,
         "tls_cert": None,
         "tls_key": None,

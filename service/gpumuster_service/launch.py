@@ -14,6 +14,7 @@ from gpumuster_core.errors import InvalidError
 from gpumuster_core.network import interface_of, is_loopback
 
 EVERYWHERE = ("0.0.0.0", "::")
+_BRIDGES = ("docker", "br-", "virbr", "cni", "lxc")  # They lead to containers, and not to other machines.
 
 SIMULATED_LABEL = "gpumuster/simulated"
 """Marks a simulated Ray node. Its value is the number at the end of the node's host name."""
@@ -45,9 +46,15 @@ class ServiceOrders:
 def own_address(host: str) -> str:
     """The address under which other machines know this one, given the host that it listens on."""
     if host in EVERYWHERE:
-        up = [entries for name, entries in psutil.net_if_addrs().items() if psutil.net_if_stats()[name].isup]
-        found = [entry.address for entries in up for entry in entries if entry.family == socket.AF_INET]
-        return min(found, key=is_loopback, default="127.0.0.1")
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        outward, states = {route[0] for route in routes if route[1] == "00000000"}, psutil.net_if_stats()
+        found = [
+            (is_loopback(entry.address), name not in outward, name.startswith(_BRIDGES), entry.address)
+            for name, entries in psutil.net_if_addrs().items()
+            for entry in entries
+            if entry.family == socket.AF_INET and name in states and states[name].isup
+        ]
+        return min(found)[-1] if found else "127.0.0.1"
     try:
         resolved = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -97,6 +104,8 @@ def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: s
         "RAY_health_check_timeout_ms": "1500",
         "RAY_health_check_failure_threshold": "4",
         "RAY_gcs_rpc_server_reconnect_timeout_s": "20",
+        # Ranks lower their own priority. Ray would lower the node server's too, and so delay readers.
+        "RAY_worker_niceness": "0",
         # Ray never uses idle workers for GPU actors, and starting them only takes CPU time.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",

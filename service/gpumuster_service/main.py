@@ -76,7 +76,7 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     journal.write_to(terminal, as_json=settings.log_format == "json")
     await stop.wait()
     keeping_up.cancel()
-    await cluster.close(keep_groups=not embedded)
+    await cluster.close(keep_groups=bool(settings.head or settings.ray_address))
     await asyncio.sleep(0.05)  # Clients that were waiting get their answers.
     os._exit(0)  # Threads may still be waiting on sockets, and Python would wait for them.
 

@@ -24,7 +24,7 @@ import psutil
 
 from gpumuster_core import codec, credentials, network, processes, tls
 from gpumuster_core.client import Client
-from gpumuster_core.errors import AuthError, Error, StateError, UnavailableError, VersionError
+from gpumuster_core.errors import AuthError, Error, InvalidError, StateError, UnavailableError, VersionError
 from gpumuster_core.models import ClusterInfo, Topology
 from gpumuster_core.orders import Orders, Started
 from gpumuster_core.settings import Settings
@@ -58,7 +58,12 @@ class Supervisor:
         token = self._given_token() or home.read("token") or secrets.token_urlsafe(32)
         home.write("token", token)
         ray, ray_address, env = None, settings.ray_address, dict(os.environ)
-        if ray_address is None:
+        if settings.head:
+            if not self._given_token():
+                raise AuthError("Give the token that the head has, in GPUMUSTER_TOKEN or with --token-file.")
+            ray_address = self._await_head(settings.head)
+            env = launch.ray_variables(env, urlsplit(f"//{ray_address}").hostname or "", token)
+        elif ray_address is None:
             (home.path / state.FILE).unlink(missing_ok=True)
             ray, ray_address = self._start_ray(address, token)
             env = launch.ray_variables(env, address, token)
@@ -86,6 +91,27 @@ class Supervisor:
                 raise UnavailableError(f"Ray's head has ended, and the cluster with it.{self._last_words()}")
             _say("The service has crashed. Starting it again.")
             self._service, _ = start_service()
+
+    def head(self) -> NoReturn:
+        if not (token := self._given_token()):
+            raise AuthError("Give the head and the service one token, in GPUMUSTER_TOKEN or with --token-file.")
+        ray, address = self._start_ray(launch.own_address(self._settings.host), token)
+        self._parent.tell(ready=Started(address, token))
+        _first_to_end(ray)
+        raise UnavailableError(f"Ray's head has ended, and the cluster with it.{self._last_words()}")
+
+    def _await_head(self, given: str) -> str:
+        """Its address as other nodes know it. It is on this machine, since Ray's drivers must be on a node."""
+        host, _, port = given.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 65536):
+            raise InvalidError(f'The head is {given!r}. Give the HOST:PORT that "gpumuster head" printed.')
+        address, deadline = launch.own_address(host.strip("[]")), time.monotonic() + self._settings.start_timeout
+        self._parent.tell(progress="Waiting for Ray's head")
+        while time.monotonic() < deadline:
+            with suppress(OSError), socket.create_connection((address, int(port)), 1):
+                break
+            time.sleep(0.5)
+        return network.host_and_port(address, int(port))
 
     def join(self, url: str) -> NoReturn:
         ray, client = self._join_within(url, self._orders.join_wait)
@@ -197,6 +223,8 @@ def main() -> None:
             supervisor = Supervisor(parent, orders, folder, stack)
             if orders.join:
                 supervisor.join(orders.join)
+            if orders.only_head:
+                supervisor.head()
             supervisor.serve()
     except Error as error:
         if not parent.tell(error=error.to_problem()):

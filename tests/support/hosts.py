@@ -7,8 +7,10 @@ import ctypes
 import os
 import shutil
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from support.waiting import require
 
@@ -28,6 +30,11 @@ class Host:
 
     def shell(self, script):
         subprocess.run([*self.prefix, "sh", "-ec", script], check=True)
+
+    def ports_of(self, pid):
+        """The TCP ports on which a process listens."""
+        lines = subprocess.check_output([*self.prefix, "ss", "-Hltnp"], text=True).splitlines()
+        return [int(line.split()[3].rpartition(":")[2]) for line in lines if f"pid={pid}," in line]
 
     @contextmanager
     def entered(self):
@@ -63,6 +70,19 @@ class Rig(ExitStack):
         host.shell(f"ip address add {host.address}/24 dev wlan0; ip link set wlan0 up; mount --bind {names} /etc/hosts")
         self.connect(host)
         return host
+
+    def resolve(self, addresses):
+        """From now on all hosts know these names, as they would from a container network's DNS."""
+        for names in self.folder.glob("*.hosts"):
+            names.write_text("127.0.0.1 localhost\n" + "".join(f"{at} {name}\n" for name, at in addresses.items()))
+
+    def end_all_on(self, *hosts):
+        """As when a container ends. Only what a test has started is in these namespaces."""
+        theirs = {Path(f"/proc/{host.pid}/ns/net").readlink() for host in hosts}
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if Path(f"/proc/{process.pid}/ns/net").readlink() in theirs:
+                    process.kill()
 
     def cut_off(self, host):
         """Its packets vanish, and nobody is told."""

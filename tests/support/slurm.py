@@ -29,8 +29,9 @@ def configuration(folder):
         "MpiDefault": "none",
         "ProctrackType": "proctrack/linuxproc",
         "SelectType": "select/cons_tres",
-        "SelectTypeParameters": "CR_CPU",
+        "SelectTypeParameters": "CR_CPU_Memory",
         "SlurmdParameters": "config_overrides",  # The nodes claim more CPUs than this machine may have.
+        "DefMemPerCPU": 1000,
         "TaskPlugin": "task/none",
         "StateSaveLocation": folder / "saved",
         "SlurmctldPidFile": folder / "controller.pid",
@@ -38,8 +39,9 @@ def configuration(folder):
         "SlurmdSpoolDir": folder / "%n",
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
+    has = "CPUs=8 Gres=gpu:4 RealMemory=16000"
     for number, port in enumerate(nodes):
-        lines.append(f"NodeName=gpu{number} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs=4 Gres=gpu:4")
+        lines.append(f"NodeName=gpu{number} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} {has}")
     return "\n".join([*lines, "PartitionName=main Nodes=ALL Default=YES\n"])
 
 

@@ -13,6 +13,8 @@ from gpumuster_workers.jobs import Assignment, Meeting, Outcome
 if TYPE_CHECKING:
     from gpumuster_workers.rank import RankProcess
 
+_NICENESS = 15  # Ray's own choice for workers. Busy ranks must starve neither Ray nor the node server.
+
 
 class GpuActor:
     _rank: "RankProcess"
@@ -22,6 +24,7 @@ class GpuActor:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def warm(self) -> None:
+        os.nice(max(0, _NICENESS - os.nice(0)))
         # Collections during the import only walk what will live for ever, and take a fifth of its time.
         gc.disable()
         try:

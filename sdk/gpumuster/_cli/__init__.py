@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     servers.serve,
     servers.join,
+    servers.head,
     cluster.topology,
     tensors.collective,
     cluster.doctor,

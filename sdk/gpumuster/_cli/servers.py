@@ -1,4 +1,4 @@
-"""The commands that start something: serve, join and demo."""
+"""The commands that start something: serve, head, join and demo."""
 
 import shlex
 import signal
@@ -22,6 +22,8 @@ TensorMemory = Annotated[str | None, typer.Option(help="The most that tensors ma
 NodePorts = Annotated[
     str | None, typer.Option(metavar="LOW-HIGH", help="The ports for this node's Ray, rows and calls.")
 ]
+Dashboard = Annotated[bool | None, typer.Option(help="Start Ray's dashboard, as is the default.")]
+DashboardPort = Annotated[int | None, typer.Option(help="By default the first free one from 8265.")]
 StartTimeout = Annotated[float | None, typer.Option(help="Seconds that a node or group may take to start.")]
 
 
@@ -29,6 +31,7 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on. Loopback by default.")] = None,
     port: Annotated[int | None, typer.Option(help="7411 by default. 0 takes a free one.")] = None,
     ray_address: Annotated[str | None, typer.Option(help="Use this Ray cluster instead of starting one.")] = None,
+    head: Annotated[str | None, typer.Option(metavar="HOST:PORT", help='Use this machine\'s "gpumuster head".')] = None,
     simulate: Simulate = None,
     state_dir: Annotated[Path | None, typer.Option(help="Where the token and the state are kept.")] = None,
     token_file: TokenFile = None,
@@ -40,8 +43,8 @@ def serve(
     allowed_hosts: Annotated[str | None, typer.Option(help="More names of this server, with commas between.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="The certificate's key, if it is in another file.")] = None,
-    dashboard: Annotated[bool | None, typer.Option(help="Start Ray's dashboard, as is the default.")] = None,
-    dashboard_port: Annotated[int | None, typer.Option(help="By default the first free one from 8265.")] = None,
+    dashboard: Dashboard = None,
+    dashboard_port: DashboardPort = None,
     ray_port: Annotated[int | None, typer.Option(help="The port of Ray's head. By default a free one.")] = None,
     node_ports: NodePorts = None,
     log_format: Annotated[str | None, typer.Option(metavar="text|json", help="How the server logs.")] = None,
@@ -50,6 +53,26 @@ def serve(
     server = _start(dict(locals()))
     try:
         _announce(server.started)
+        raise typer.Exit(server.wait())
+    finally:
+        server.stop()
+
+
+def head(
+    host: Annotated[str | None, typer.Option(help="The address to listen on. Loopback by default.")] = None,
+    ray_port: Annotated[int, typer.Option(envvar="GPUMUSTER_RAY_PORT", help="The port to listen on.")] = 6379,
+    simulate: Simulate = None,
+    token_file: TokenFile = None,
+    start_timeout: StartTimeout = None,
+    tensor_memory: TensorMemory = None,
+    dashboard: Dashboard = None,
+    dashboard_port: DashboardPort = None,
+    node_ports: NodePorts = None,
+) -> None:
+    """Start only Ray's head, so that "gpumuster serve --head" can be restarted without losing the groups."""
+    server = _start(dict(locals()), only_head=True)
+    try:
+        print(f"Ray's head is up. Now run here: gpumuster serve --head {server.started.url}", flush=True)
         raise typer.Exit(server.wait())
     finally:
         server.stop()
@@ -86,14 +109,16 @@ def demo() -> None:
     demo(Console())
 
 
-def _start(settings: dict[str, Any], join: str | None = None, wait: float = 0) -> "Server":
+def _start(settings: dict[str, Any], join: str | None = None, wait: float = 0, *, only_head: bool = False) -> "Server":
     from gpumuster._server import Server
     from gpumuster_core.orders import Orders
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
     given = {name: value for name, value in settings.items() if value is not None}
-    return Server(Orders(given, False, join, wait), lambda doing: print(f"{doing}...", file=sys.stderr, flush=True))
+    return Server(
+        Orders(given, False, join, wait, only_head), lambda doing: print(f"{doing}...", file=sys.stderr, flush=True)
+    )
 
 
 def _announce(started: "Started") -> None:

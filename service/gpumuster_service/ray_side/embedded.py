@@ -35,10 +35,11 @@ def granted_cpus() -> int:
 
 def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | None, ports: range) -> Node:
     cpus, settings = granted_cpus(), Settings.read(**orders.settings)
+    pretends = simulated is not None and "SLURM_CPUS_ON_NODE" not in os.environ
     params = RayParams(
         node_ip_address=orders.address,
         gcs_address=head,
-        num_cpus=cpus if simulated is None else max(_LEAST_SIMULATED_CPUS, cpus // len(orders.simulated)),
+        num_cpus=max(_LEAST_SIMULATED_CPUS, cpus // len(orders.simulated)) if pretends else cpus,
         num_gpus=gpus,
         resources={"TPU": 0},  # Told nothing, Ray may ask a cloud metadata address about TPUs.
         labels={} if simulated is None else {SIMULATED_LABEL: str(simulated)},

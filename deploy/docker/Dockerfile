@@ -1,0 +1,18 @@
+# From the top of the repository: docker build --file deploy/docker/Dockerfile --tag gpumuster .
+# torch's wheels bring CUDA and NCCL, and the container runtime brings the driver.
+FROM python:3.12-slim
+
+# Older KubeRay operators probe their pods with wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+COPY . /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && useradd --create-home --uid 1000 gpumuster
+
+USER 1000
+WORKDIR /home/gpumuster
+# With this file and no statistics, a head that KubeRay starts asks no cloud metadata address where it is.
+RUN echo '{}' > ray_bootstrap_config.yaml
+ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+EXPOSE 7411
+HEALTHCHECK --start-period=120s CMD wget --quiet --no-proxy --output-document=- "http://$(hostname):7411/healthz"
+CMD ["gpumuster", "serve", "--host", "0.0.0.0"]

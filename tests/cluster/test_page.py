@@ -1,0 +1,118 @@
+"""The web page, in a real browser."""
+
+import json
+import re
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+import gpumuster as gm
+from support.browser import browsing
+from support.programs import output_of, pointing_at
+from support.values import counting
+
+MARKUP = "<script>document.title = 'taken'</script><img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def page():
+    with browsing() as page:
+        yield page
+
+
+def press(page, label):
+    page.get_by_role("button", name=label, exact=True).click()
+
+
+def test_sign_in_pick_gpus_reduce_gather_and_release(empty_cluster, page):
+    cluster, asked = empty_cluster, []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(cluster.url)
+    page.get_by_label("Token").fill(cluster.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="8 GPUs on 2 nodes")).to_be_visible()
+    expect(page.get_by_text("No groups yet.")).to_be_visible()
+
+    page.get_by_role("button", name="GPU 1,").click()
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("Space")
+    page.get_by_role("button", name="GPU 6,").click()
+    page.get_by_label("Name").fill("picked")
+    press(page, "Create group")
+    expect(page.get_by_role("heading", level=1)).to_contain_text("picked ready")
+    group = cluster.find("picked")
+    assert group.gpus == [1, 2, 6]
+
+    press(page, "Run collective")
+    expect(page.get_by_role("region", name="Collective").locator(".result")).to_have_text("[6]  # (1) int64")
+    group.put("table", counting(80, 2, start=2**60))
+    page.get_by_label("Rows", exact=True).fill("0, 75")
+    press(page, "Gather rows")
+    gathering = page.get_by_role("region", name="Gather rows")
+    expect(gathering.locator(".result")).to_contain_text(f"[{2**60 + 150}, {2**60 + 151}]]")
+    expect(page.get_by_label("Shards of table").get_by_role("listitem")).to_have_count(3)
+
+    curl, python = gathering.locator("details pre").all_text_contents()
+    expected = counting(80, 2, start=2**60)[[0, 75]].tolist()
+    assert json.loads(output_of("bash", "-c", curl, env=pointing_at(cluster)))["data"] == expected
+    source = f"import gpumuster as gm\n{python.replace('group.tensor', 'print(group.tensor')}.tolist())"
+    assert json.loads(output_of(sys.executable, "-c", source, env=pointing_at(cluster))) == expected
+
+    with pytest.raises(gm.RankError, match="ValueError"):
+        group.run(lambda: (print(MARKUP), int(MARKUP)))
+    expect(page.get_by_role("log")).to_contain_text(f"[rank 2] {MARKUP}")
+    expect(page.get_by_role("region", name="Runs")).to_contain_text("ValueError: invalid literal")
+    assert (page.title(), page.locator("main img, main script").count()) == ("gpumuster", 0)
+
+    page.get_by_role("link", name="Cluster").click()
+    expect(page.get_by_role("button", name="GPU 6,")).to_contain_text("picked · rank 2")
+    cluster.request(gpus=8, name="patient", wait=600)
+    expect(page.get_by_role("region", name="Queue")).to_contain_text("group 'picked' holds GPUs 1, 2, 6")
+    cluster.find("patient").close()
+    page.get_by_role("link", name="picked").click()
+    press(page, "Release")
+    expect(page.get_by_text("No groups yet.")).to_be_visible()
+    assert (cluster.groups(), page.errors) == ([], [])
+    assert all(url.startswith(cluster.url) and cluster.token not in url for url in asked)
+
+
+def test_the_link_signs_in_and_the_page_says_when_it_is_refused_or_disconnected(cluster, page):
+    page.goto(f"{cluster.url}/#token=wrong")
+    expect(page.get_by_text("That token is wrong.")).to_be_visible()
+    page.goto(cluster.page_url)
+    page.get_by_label("How many GPUs").fill("12")
+    assert cluster.token not in page.url
+    press(page, "Create group")
+    expect(page.get_by_text("Asked for 12 GPUs, but the cluster has 8")).to_be_visible()
+    page.context.set_offline(True)
+    expect(page.get_by_text("Disconnected.")).to_be_visible()
+    page.context.set_offline(False)
+    expect(page.get_by_text("Disconnected.")).to_be_hidden()
+    expect(page.get_by_label("How many GPUs")).to_have_value("12")
+
+
+def test_every_view_fits_a_phone_and_the_theme_switches(cluster, group, page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(cluster.page_url)
+    for path, sign in (("/#/", "New group"), (f"/#/groups/{group.id}", "Ranks"), ("/docs", "REST API")):
+        page.goto(cluster.url + path)
+        expect(page.get_by_role("heading", name=sign)).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    press(page, "Theme")
+    expect(page.locator("body")).not_to_have_css("background-color", light)
+    assert page.errors == []
+
+
+def test_128_nodes_can_be_filtered_and_picked_from(cluster, http, page):
+    node = http.get("/v1/topology").json()["nodes"][0]
+    gpus = [{**node["gpus"][0], "id": id} for id in range(1024)]
+    nodes = [{**node, "id": n, "host": f"rack-{n:03}", "gpus": gpus[8 * n : 8 * n + 8]} for n in range(128)]
+    page.route("**/v1/topology", lambda route: route.fulfill(json={"nodes": nodes}))
+    page.goto(cluster.page_url)
+    expect(page.locator(".tile")).to_have_count(1024)
+    page.get_by_label("Filter").fill("rack-127")
+    expect(page.locator(".tile")).to_have_count(8)
+    page.get_by_role("button", name="GPU 1023,").click()
+    expect(page.get_by_role("region", name="New group")).to_contain_text(re.compile(r"gpus=\[1023\]"))

@@ -1,0 +1,164 @@
+"""The files in deploy/ are checked, and their very commands are run on hosts of the rig, with simulated GPUs."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from contextlib import suppress
+from string import Template
+from tempfile import TemporaryDirectory
+
+import httpx
+import kubernetes_validate
+import pytest
+import torch
+import yaml
+
+import gpumuster as gm
+from support.hosts import Rig
+from support.programs import BIN, ROOT, output_of
+from support.servers import Command, command_line
+from support.waiting import eventually, require
+
+DEPLOY, TOKEN = ROOT / "deploy", "0123456789abcdef" * 4
+PATH = f"{BIN}:{os.environ['PATH']}"
+
+
+@pytest.fixture
+def rig(tmp_path):
+    (tmp_path / "token").write_text(TOKEN + "\n")
+    with Rig(tmp_path) as rig, rig.host("client").entered():
+        yield rig
+
+
+def start(rig, host, arguments, env, ready=""):
+    log = rig.folder / f"{len(list(rig.folder.glob('*.log')))}.log"
+    return rig.enter_context(Command([*host.prefix, *arguments], ready, log, os.environ | env | {"PATH": PATH}))
+
+
+def cluster_with(gpus, url):
+    def attempt():
+        with suppress(gm.UnavailableError):
+            cluster = gm.connect(url, TOKEN)
+            return cluster if len(cluster.topology().gpus) == gpus else cluster.close()
+
+    return eventually(attempt, 150)
+
+
+def test_systemd_accepts_the_units():
+    require(shutil.which("systemd-analyze"), "systemd")
+    done = subprocess.run(["systemd-analyze", "verify", *(DEPLOY / "systemd").glob("*.service")], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_with_the_units_a_worker_may_start_first_and_restarting_the_service_keeps_the_groups(rig):
+    first, second = rig.host("first"), rig.host("second")
+    env = {
+        "HEAD_ADDRESS": first.address,
+        "CREDENTIALS_DIRECTORY": str(rig.folder),
+        "STATE_DIRECTORY": f"{rig.folder}/state",
+    }
+    env |= {"GPUMUSTER_SIMULATE": "1", "GPUMUSTER_NODE_PORTS": "20000-20999", "GPUMUSTER_DASHBOARD": "false"}
+
+    def unit(name, host, ready=""):
+        (line,) = re.findall(r"^ExecStart=(.*)", (DEPLOY / "systemd" / f"{name}.service").read_text(), re.MULTILINE)
+        return start(rig, host, [Template(word).substitute(env) for word in shlex.split(line)], env, ready)
+
+    worker, head = unit("gpumuster-worker", second, "Waiting for the cluster"), unit("gpumuster-head", first)
+    service = unit("gpumuster", first)
+    with cluster_with(2, first.address) as cluster:
+        group = cluster.group(gpus=2)
+        table, pids = group.put("table", torch.arange(2)), group.run(os.getpid)
+        assert service.stop() == 0
+        assert table[:].tolist() == [0, 1]
+        unit("gpumuster", first, "Serving")
+        assert (group.run(os.getpid), group.all_reduce(table)) == (pids, 1)
+
+        others = []  # Each rank's gloo chooses a port for itself. Nothing else may.
+        for process, host in [(p, first) for p in head.family()] + [(p, second) for p in worker.family()]:
+            ports = [port for port in host.ports_of(process.pid) if port not in (6379, *range(20000, 21000))]
+            others += [command_line(process)] * len(ports)
+        assert others == ["ray::GpuActor"] * 2
+
+
+def compose(*files):
+    require(shutil.which("docker-compose"), "docker-compose")
+    options = [word for file in ("compose.yaml", *files) for word in ("--file", DEPLOY / "docker" / file)]
+    return json.loads(output_of("docker-compose", *options, "config", "--format", "json"))["services"]
+
+
+def test_the_compose_files_give_workers_real_gpus_of_their_own():
+    workers = [service for name, service in compose("compose.gpus.yaml").items() if name != "head"]
+    assert [worker["environment"]["GPUMUSTER_SIMULATE"] for worker in workers] == ["", ""]
+    assert [w["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] for w in workers] == [["0"], ["1"]]
+
+
+def test_the_compose_commands_start_a_head_and_two_workers_that_pass_their_health_checks(rig):
+    services = compose()
+    hosts = {name: rig.host(name) for name in services}
+    rig.resolve({name: host.address for name, host in hosts.items()})
+    envs = {name: s["environment"] | {"GPUMUSTER_TOKEN_FILE": f"{rig.folder}/token"} for name, s in services.items()}
+    for name, service in reversed(services.items()):
+        start(rig, hosts[name], service["command"], envs[name])
+    with cluster_with(8, hosts["head"].address) as cluster:
+        assert cluster.group(gpus=2, strategy="spread").all_reduce([1, 2]) == 3
+    (check,) = re.findall(r"^HEALTHCHECK .*CMD (.*)", (DEPLOY / "docker" / "Dockerfile").read_text(), re.MULTILINE)
+    assert "ok" in output_of(*hosts["head"].prefix, "sh", "-c", check)
+    _, *check = services["worker-a"]["healthcheck"]["test"]
+    output_of(*hosts["worker-a"].prefix, *check, env=envs["worker-a"] | {"PATH": PATH})
+
+
+def manifests():
+    return [
+        found for path in sorted((DEPLOY / "kubernetes").iterdir()) for found in yaml.safe_load_all(path.read_text())
+    ]
+
+
+def manifest(kind):
+    return next(found for found in manifests() if found["kind"] == kind)
+
+
+def test_the_manifests_and_the_ray_clusters_pods_fit_the_schema_of_kubernetes():
+    ray = manifest("RayCluster")["spec"]
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", **group["template"]}
+        for group in (ray["headGroupSpec"], *ray["workerGroupSpecs"])
+    ]
+    for found in [*pods, *(found for found in manifests() if found["kind"] != "RayCluster")]:
+        found["metadata"].setdefault("name", "pod")
+        kubernetes_validate.validate(found, kubernetes_validate.latest_version(), strict=True)
+
+
+def test_the_deployments_command_serves_a_ray_cluster_that_is_started_as_kuberay_would(rig):
+    head, worker, pod = rig.host("ray-head"), rig.host("ray-worker"), rig.host("gpumuster")
+    ray, (container,) = manifest("RayCluster"), manifest("Deployment")["spec"]["template"]["spec"]["containers"]
+    head_name = f"{ray['metadata']['name']}-head-svc"
+    rig.resolve({head_name: head.address, **{host.name: host.address for host in (head, worker, pod)}})
+    (rig.folder / "ray_bootstrap_config.yaml").write_text("{}")  # As in the image.
+    image = {"HOME": str(rig.folder), "RAY_USAGE_STATS_ENABLED": "0", "GPUMUSTER_PORT": "tcp://10.96.0.5:7411"}
+    auth = {"RAY_AUTH_MODE": ray["spec"]["authOptions"]["mode"], "RAY_AUTH_TOKEN": TOKEN}
+    rig.callback(rig.end_all_on, head, worker, pod)
+
+    def ray_start(host, spec, *generated):
+        given = [f"--{name}={value}" for name, value in spec["rayStartParams"].items()]
+        command = ["ray", "start", *generated, *given, "--object-store-memory=200000000", "--block"]
+        start(
+            rig,
+            host,
+            command,
+            image | auth | {"RAY_TMPDIR": rig.enter_context(TemporaryDirectory(dir="/tmp"))},
+            "--block",
+        )
+
+    ray_start(
+        head, ray["spec"]["headGroupSpec"], "--head", "--dashboard-host=0.0.0.0", f"--node-ip-address={head.address}"
+    )
+    ray_start(worker, ray["spec"]["workerGroupSpecs"][0], f"--address={head_name}:6379", "--num-gpus=2")
+    env = {e["name"]: e.get("value", TOKEN).replace("$(NAMESPACE)", "ml") for e in container["env"]}
+    start(rig, pod, container["command"], image | env | {"GPUMUSTER_STATE_DIR": f"{rig.folder}/state"}, "Serving")
+    with cluster_with(2, pod.address) as cluster:
+        assert cluster.group(gpus=2).all_reduce([1, 2]) == 3
+        cluster._client.request("GET", "/v1/topology", headers={"Host": "gpumuster.ml.svc:7411"})
+        assert httpx.get(cluster.url + container["livenessProbe"]["httpGet"]["path"], trust_env=False).is_success
