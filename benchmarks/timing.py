@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a machine that slows down slows them all."""
 
+import gc
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -39,6 +40,7 @@ def race(
     during: Mapping[str, Callable[[], AbstractContextManager[Any]]] | None = None,
 ) -> dict[str, Timing]:
     """Each contender gets all inputs in each round. Every result is checked, and the first round only warms up."""
+    gc.collect()
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for round in range(rounds + 1):
         for name, contender in contenders.items():

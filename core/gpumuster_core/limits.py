@@ -1,4 +1,4 @@
-"""Every size and time limit, in one place. docs/reference.md lists them for users."""
+"""Every size and time limit, in one place. docs/settings.md lists them for users."""
 
 FRAME_BYTES = 16 << 30
 FRAME_BUFFERS = 1 << 20

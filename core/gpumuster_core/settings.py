@@ -14,7 +14,7 @@ DEFAULT_PORT = 7411
 
 
 class Settings(BaseSettings):
-    """How a server runs. docs/reference.md describes each field."""
+    """How a server runs. docs/settings.md describes each field."""
 
     model_config = SettingsConfigDict(env_prefix="GPUMUSTER_", env_ignore_empty=True, frozen=True)
 

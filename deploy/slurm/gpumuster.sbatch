@@ -23,7 +23,7 @@ on_each_node() {
     state=$(mktemp --directory)
     trap 'wait; rm -rf "$state"' EXIT
     gpumuster serve --host "$2" --port 0 --state-dir "$state" --connection-file "$1" &
-    trap 'kill $! 2> /dev/null' TERM
+    trap 'kill $! 2> /dev/null; exit 0' TERM
     wait $!
 }
 export -f on_each_node

@@ -12,6 +12,7 @@ import psutil
 
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.network import interface_of, is_loopback
+from gpumuster_workers.node_server import SCRATCH_VARIABLE
 
 EVERYWHERE = ("0.0.0.0", "::")
 _BRIDGES = ("docker", "br-", "virbr", "cni", "lxc")  # They lead to containers, and not to other machines.
@@ -110,7 +111,11 @@ def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: s
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
-    env = defaults | ray_variables(inherited, orders.address, token) | {"HOME": str(home)}
+    env = (
+        defaults
+        | ray_variables(inherited, orders.address, token)
+        | {"HOME": str(home), SCRATCH_VARIABLE: str(orders.folder)}
+    )
     preset = [entry for entry in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry]
     if orders.simulated and (len(orders.simulated) > 1 or len(preset) < sum(orders.simulated.values())):
         env.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs than it lists.

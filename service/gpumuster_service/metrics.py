@@ -22,7 +22,7 @@ failures = Counter("gpumuster_failures", "Failures by cause.", ["cause"], regist
 requests = Histogram("gpumuster_request_seconds", "REST latency.", ["method", "route", "status"], registry=_events)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """`waits` are those of the requests in the queue. `served` gives rows and bytes by group and holder."""
 

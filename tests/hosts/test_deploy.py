@@ -79,7 +79,7 @@ def test_with_the_units_a_worker_may_start_first_and_restarting_the_service_keep
         others = []  # Each rank's gloo chooses a port for itself. Nothing else may.
         for process, host in [(p, first) for p in head.family()] + [(p, second) for p in worker.family()]:
             ports = [port for port in host.ports_of(process.pid) if port not in (6379, *range(20000, 21000))]
-            others += [command_line(process)] * len(ports)
+            others += [command_line(process).strip()] * len(ports)
         assert others == ["ray::GpuActor"] * 2
 
 

@@ -44,7 +44,7 @@ def test_it_runs_the_discover_job_and_ends(env, tmp_path):
     done = subprocess.run(command, env=env | {"GPUMUSTER_SIMULATE": "4"}, cwd=tmp_path, timeout=200)
     log = (tmp_path / "log").read_text()
     assert done.returncode == 0, log
-    assert "node 1 has GPUs [4, 5, 6, 7]\nall_reduce: tensor([10])" in log
+    assert {"node 1 has GPUs [4, 5, 6, 7]", "all_reduce: tensor([10])"} <= set(log.splitlines())
 
 
 def test_two_jobs_share_nodes_offer_only_their_grants_and_go_with_scancel(env, tmp_path):

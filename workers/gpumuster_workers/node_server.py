@@ -1,5 +1,6 @@
 """The node server: it holds the names and rows of every group on its node, in a process apart from the ranks."""
 
+import os
 import shutil
 import socket
 import tempfile
@@ -15,6 +16,9 @@ from gpumuster_core.wire.operations import operation, operations_of
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers.roster import Roster
 
+SCRATCH_VARIABLE = "GPUMUSTER_SCRATCH_FOLDER"
+"""Names a folder that is removed even if the node server is killed."""
+
 
 def serving(store: Store, *others: object) -> dict[int, Handler]:
     """The handlers of a holder of rows, which also offers the operations of these others."""
@@ -28,7 +32,7 @@ class Tenant:
         self.roster = Roster()
         self.meetings = Meetings(len(rank_nodes))
         self.store = NodeStore(node, rank_nodes, budget)
-        self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-"))
+        self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-", dir=os.environ.get(SCRATCH_VARIABLE)))
 
     def handlers(self) -> dict[int, Handler]:
         return serving(self.store, self, self.roster, self.meetings)

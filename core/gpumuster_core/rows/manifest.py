@@ -1,4 +1,4 @@
-"""The list of a saved tensor's parts. docs/tensors.md describes the format."""
+"""The list of a saved tensor's parts. docs/formats.md describes the format."""
 
 import json
 import re

@@ -22,7 +22,7 @@ from gpumuster_core.wire.server import Handler, Session
 CHUNK_BYTES = 256 << 10
 """Rows move in chunks of this size, so that gathering and sending overlap and stay in the cache."""
 
-_DONE = Frame.of_json(None).to_bytes()
+_DONE = Frame(Kind.ROWS).to_bytes()
 
 
 class Rows(Protocol):
@@ -118,12 +118,12 @@ class Store:
         held = self.find(request.key)
         spec = held.rows.spec
         cell = cell_dtype(DTYPES[spec.dtype].itemsize) if request.kind == Kind.PATCH else held.cell
-        numbers = np.frombuffer(request.body, np.int64, len(request.body) // 8)
-        unsigned, most = numbers.view(np.uint64), spec.rows * (held.cell.itemsize // cell.itemsize)
-        fits = len(numbers) and list(map(len, request.buffers)) == [len(numbers) * cell.itemsize]
-        if not fits or unsigned[unsigned.argmax()] >= most:
+        count, spare = divmod(len(request.body), 8 + cell.itemsize)
+        unsigned = np.frombuffer(request.body, np.uint64, count)
+        if spare or not count or unsigned[unsigned.argmax()] >= spec.rows * (held.cell.itemsize // cell.itemsize):
             raise InvalidError(f"The write does not fit the tensor {held.entry.name!r}.")
-        if not held.rows.change(numbers, np.frombuffer(request.buffers[0], cell), add=request.kind == Kind.ADD):
+        cells = np.frombuffer(request.body, cell, count, 8 * count)
+        if not held.rows.change(unsigned.view(np.int64), cells, add=request.kind == Kind.ADD):
             raise self.missing()
         session.socket.sendall(_DONE)
 

@@ -17,7 +17,7 @@ from gpumuster_core.names import TensorEntry, listing
 from gpumuster_core.rows.layout import Layout, Share
 from gpumuster_core.rows.segment import Segment, cell_dtype
 from gpumuster_core.rows.store import CHUNK_BYTES
-from gpumuster_core.wire.frames import HEAD, Connection, Frame, Kind
+from gpumuster_core.wire.frames import HEAD, Connection, Kind
 from gpumuster_core.wire.operations import request
 
 _FILL_BYTES = 8 << 20
@@ -147,7 +147,7 @@ class Table:
         if add and self.entry.spec.dtype.startswith("float8"):
             raise InvalidError(f"{self.entry.spec.dtype} is for storage and cannot be added to. Use bfloat16.")
         rows = rows.ravel()
-        shares = self.layout.split(rows)
+        shares = list(self.layout.deal(rows, self._home))
         if not (shares and self._row_bytes):
             return self.require_listed()
         kind, shape = (Kind.ADD if add else Kind.WRITE, self._row_shape) if columns is None else (Kind.PATCH, ())
@@ -164,10 +164,9 @@ class Table:
 
     def _write(self, kind: Kind, shares: list[Share], values: Array) -> None:
         """A chunk to each holder in turn, the next while it applies the last. So none needs room for all of it."""
-        link, step = self.link, _WRITE_BYTES // max(values[0].nbytes, 8) or 1
+        link, step = self.link, _WRITE_BYTES // max(values.nbytes // len(values), 8) or 1
         if kind == Kind.PATCH:  # A reader must not come between the values of one row.
             step = len(values)
-        whole = values.flags.c_contiguous  # Otherwise `take` would first copy all of a broadcast array.
         targets: list[tuple[Peer, Connection, Array | None, Array]] = []
         peer = ""
         try:
@@ -178,14 +177,11 @@ class Table:
             for start in range(0, max(len(share[2]) for share in shares), step):
                 for peer, connection, positions, numbers in targets:  # noqa: B007 - `peer` is blamed below
                     if len(some := numbers[start : start + step]):
-                        if positions is None:
-                            part = values[start : start + step]
-                        else:
-                            at = positions[start : start + step]
-                            part = values.take(at, 0) if whole else values[at]
+                        at = slice(start, start + step) if positions is None else positions[start : start + step]
+                        message = self._message(kind, some, values, at)
                         if start:
                             _confirm(connection)
-                        connection.send(Frame(kind, some, [raw(part)], self.entry.generation))
+                        connection.stream.sendall(message)
             for peer, connection, _, _ in targets:  # noqa: B007
                 _confirm(connection)
         except BaseException as error:
@@ -196,6 +192,19 @@ class Table:
             raise
         for peer, connection, _, _ in targets:
             link.give_back(peer, connection)
+
+    def _message(self, kind: Kind, numbers: Array, values: Array, at: Array | slice) -> Array:
+        """A whole frame, with the values copied straight into it."""
+        start = HEAD.size + numbers.nbytes
+        message = np.empty(start + len(numbers) * (values.nbytes // len(values)), np.uint8)
+        HEAD.pack_into(message.data, 0, kind, 0, self.entry.generation, len(message) - HEAD.size)
+        np.ndarray(len(numbers), np.int64, message, HEAD.size)[:] = numbers
+        part = np.ndarray((len(numbers), *values.shape[1:]), values.dtype, message, start)
+        if isinstance(at, slice) or not values.flags.c_contiguous:  # `take` would first copy all of a broadcast array.
+            part[:] = values[at]
+        else:
+            values.take(at, 0, part, "clip")
+        return message
 
     def fill(
         self, read: Callable[[int, int], Array], progress: Progress = bool, holders: Collection[Peer] | None = None
@@ -272,5 +281,5 @@ def steps(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
 
 
 def _confirm(connection: Connection) -> None:
-    if (reply := connection.receive()).kind != Kind.JSON:
-        reply.json()
+    if (head := connection.receive_head())[0] != Kind.ROWS:
+        connection.receive_rest(*head).json()

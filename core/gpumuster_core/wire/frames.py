@@ -29,8 +29,8 @@ class Kind(enum.IntEnum):
     PICKLE = 2
     ERROR = 3  # Problem details, as JSON.
     GATHER = 4  # Row numbers as int64. The key is the tensor's generation.
-    ROWS = 5  # The reply to GATHER.
-    WRITE = 6  # Row numbers as int64, with the values in a buffer.
+    ROWS = 5  # The reply to GATHER, and with no body to a write.
+    WRITE = 6  # Row numbers as int64, and then their values.
     ADD = 7
     CALL = 8  # See objects/protocol.py. The key is the object's generation.
     RAISED = 9  # The reply to a call that raised: JSON, with the pickled exception in a buffer.

@@ -62,7 +62,8 @@ def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | 
         )
     if ports:
         params.update(**dict(zip(_PORTS, ports, strict=False)))
-        params.update(min_worker_port=ports[len(_PORTS)], max_worker_port=ports[-1])
+        params.update(min_worker_port=ports[len(_PORTS)], max_worker_port=ports[-2])
+        os.environ["DASHBOARD_METRIC_PORT"] = str(ports[-1])
     return Node(params, head=head is None, shutdown_at_exit=True, spawn_reaper=True)
 
 

@@ -25,7 +25,7 @@ export function groupView(id) {
   const at = { group, path: `/v1/groups/${group.id}`, python: `group = gm.connect().find(${quoted(group.name)})\n` };
   const detail = state.detail?.id === group.id ? state.detail : null;
   const facts = [count(group.world_size, "rank"), count(group.gpus.length, "GPU"), group.backend];
-  facts.push(group.ttl ? `released after ${group.ttl.toLocaleString("en")} idle seconds` : "kept until released");
+  facts.push(group.ttl ? `lease of ${group.ttl.toLocaleString("en")} s` : "kept until released");
   const waiting = group.place ? `Number ${group.place} in the queue. ${group.waiting_for}` : "Loading…";
   return [
     h("h1", group.name, " ", badge(group.state), group.simulated && badge("simulated")),
@@ -81,7 +81,7 @@ function objects({ objects }) {
 
 function runs({ runs }) {
   const run = ({ id, name, state, error }) =>
-    h("li", { key: id }, badge(state), " ", name, error && h("pre.error", { tabindex: 0 }, error.detail));
+    h("li", { key: id }, badge(state), " ", name, error && h("pre.error.trace", { tabindex: 0 }, error.detail));
   return section("Runs", runs.length ? h("ul.runs", runs.slice(-RUNS_SHOWN).reverse().map(run)) : empty("Nothing has run yet."));
 }
 
@@ -90,8 +90,12 @@ function logs({ lines }) {
   return section("Logs", lines.length ? h("pre", { role: "log", tabindex: 0 }, lines.map(line)) : empty("Nothing has been printed."));
 }
 
-/** Nested lists with each row on a line of its own. */
-const shown = ({ shape, dtype, data }) => `${quoted(data).replaceAll("],[", "],\n [").replace(/,(?!\n)/g, ", ")}  # (${shape.join(", ")}) ${dtype}`;
+/** Nested lists with each row on a line of its own, and no more digits than the dtype has. */
+function shown({ shape, dtype, data }) {
+  const narrow = /float(8|16|32)|complex64/.test(dtype);
+  const text = JSON.stringify(data, (_, value) => (narrow && typeof value === "number" ? Number(value.toPrecision(7)) : value));
+  return `${text.replaceAll("],[", "],\n [").replace(/,(?!\n)/g, ", ")}  # (${shape.join(", ")}) ${dtype}`;
+}
 
 function collective({ group, path, python }) {
   const kind = field("collective", "Collective", { choices: COLLECTIVES });
@@ -155,7 +159,7 @@ function manage({ group, path, python }) {
         method: "GET",
         path: `${path}/diagnosis`,
         python: `${python}print(group.diagnose())`,
-        show: ({ report }) => code(report),
+        show: ({ report }) => h("pre.trace", { tabindex: 0 }, report),
       }),
     group.state === "failed" &&
       action(`restart ${group.id}`, "Restart dead ranks", { method: "POST", path: `${path}/restart`, python: `${python}group.restart()` }),

@@ -17,9 +17,9 @@ export function size(bytes) {
 
 const hues = new Map();
 
-/** Each new name gets the hue that is furthest from the last few, and keeps it. */
+/** Each new name gets a hue far from the last few, and keeps it. Red is left to errors. */
 export function colour(name) {
-  if (!hues.has(name)) hues.set(name, (215 + hues.size * 137.5) % 360);
+  if (!hues.has(name)) hues.set(name, 30 + ((185 + hues.size * 111) % 290));
   return `--hue: ${hues.get(name)}`;
 }
 

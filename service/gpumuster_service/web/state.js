@@ -25,7 +25,7 @@ export function signIn(token, refusal = null) {
 /** Keeps every digit of integers that JavaScript's numbers would round. */
 export const parse = (text) =>
   JSON.parse(text, (_, value, { source } = {}) =>
-    Math.abs(value) > Number.MAX_SAFE_INTEGER && source && typeof value === "number" ? JSON.rawJSON(source) : value,
+    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && source ? JSON.rawJSON(source) : value,
   );
 
 /** An error from the service has its `status`. One without means that the service did not answer. */
