@@ -37,6 +37,7 @@ class NodeFacts:
 class Checkup:
     nodes: tuple[NodeFacts, ...]
     trouble: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def unreachable(endpoints: Sequence[Endpoint]) -> tuple[Endpoint, ...]:
 def findings(checkup: Checkup, client: Mapping[str, str], hidden: Sequence[Endpoint]) -> list[Finding]:
     """`client` gives the asker's versions, and `hidden` the nodes that it cannot reach."""
     nodes = checkup.nodes
-    start = 'Run "gpumuster join" there, and read what it prints.'
-    lost: list[Fault] = [("problem", detail, start) for detail in checkup.trouble]
+    lost: list[Fault] = [("problem", detail, "Read the log of that node.") for detail in checkup.trouble]
+    lost += [("warning", f"{host} has left or been lost.", "Start it again if it is wanted.") for host in checkup.lost]
     drivers = _differing(nodes, lambda node: node.driver or "no NVIDIA driver")
     checks = {
         "nodes": (iter(lost), f"{text.count(len(nodes), 'node')} answered."),

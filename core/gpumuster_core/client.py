@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -13,7 +14,7 @@ from gpumuster_core import codec, limits, tls
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
 from gpumuster_core.network import is_loopback
 from gpumuster_core.settings import DEFAULT_PORT
-from gpumuster_core.wire.frames import MEDIA_TYPE, Frame
+from gpumuster_core.wire.frames import MEDIA_TYPE, Frame, socket_options
 
 T = TypeVar("T")
 
@@ -74,10 +75,14 @@ class Client:
         headers = {"Content-Type": MEDIA_TYPE if isinstance(body, Frame) else "application/json", **(headers or {})}
         content = body.to_bytes() if isinstance(body, Frame) else None if body is None else codec.encode(body)
         repeatable = method != "POST" or "Idempotency-Key" in headers
-        deadline = None
+        # Other methods wait for the user's work, which may take any time.
+        longest = limits.SILENCE_SECONDS + limits.POLL_SECONDS * self._answered if method == "GET" else None
+        deadline, timeout = None, httpx.Timeout(None, connect=10, read=longest)
         while True:
             try:
-                response = self._pool().request(method, self.url + path, content=content, params=query, headers=headers)
+                response = self._pool().request(
+                    method, self.url + path, content=content, params=query, headers=headers, timeout=timeout
+                )
                 break
             except httpx.TransportError as error:
                 if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -108,13 +113,14 @@ class Client:
         if self.closed:
             raise UnavailableError(f"The connection to {self.url} has been closed.")
         if os.getpid() not in self._pools:
-            self._pools[os.getpid()] = httpx.Client(
-                headers={"Authorization": f"Bearer {self.token}"},
-                timeout=httpx.Timeout(None, connect=10),
-                limits=httpx.Limits(max_connections=None, keepalive_expiry=limits.KEEP_ALIVE_SECONDS / 2),
-                trust_env=not is_loopback(urlsplit(self.url).hostname),
-                verify=tls.client_context(self.url) or False,  # For http, loading certificates would only take time.
-            )
+            terms: dict[str, Any] = {
+                "limits": httpx.Limits(max_connections=None, keepalive_expiry=limits.KEEP_ALIVE_SECONDS / 2),
+                "verify": tls.client_context(self.url) or False,  # For http, loading certificates would only take time.
+            }
+            host = urlsplit(self.url).hostname or ""
+            if is_loopback(host) or not getproxies().keys() - {"no"} or proxy_bypass(host):
+                terms["transport"] = httpx.HTTPTransport(socket_options=socket_options(limits.SILENCE_SECONDS), **terms)
+            self._pools[os.getpid()] = httpx.Client(headers={"Authorization": f"Bearer {self.token}"}, **terms)
         return self._pools[os.getpid()]
 
     def _error(self, response: httpx.Response) -> Error:

@@ -3,15 +3,16 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpumuster_core.errors import FileError, UnavailableError
-from gpumuster_core.state_dir import StateDir
+from gpumuster_core.errors import Error, FileError, UnavailableError
+from gpumuster_core.state_dir import StateDir, is_listening
 
 
 def is_connection_file(given: str | os.PathLike[str]) -> bool:
-    return not isinstance(given, str) or given.endswith(".json") or given.startswith(("/", ".", "~"))
+    """A URL has a scheme, or is a bare host."""
+    return not isinstance(given, str) or ("://" not in given and (given.endswith(".json") or "/" in given.rstrip("/")))
 
 
 def read_connection(path: str | os.PathLike[str]) -> tuple[str, str]:
@@ -29,19 +30,25 @@ def read_connection(path: str | os.PathLike[str]) -> tuple[str, str]:
     raise FileError(f'{path} is not a connection file, which is JSON with "url" and "token".')
 
 
+def require_vacant(path: Path) -> None:
+    """Only an empty file, or one that a dead server has left, may be replaced."""
+    if path.exists() and path.stat().st_size and is_listening(url := read_connection(path)[0]):
+        raise FileError(f"{path} belongs to the server at {url}, which is running. Choose another --connection-file.")
+
+
 @contextmanager
 def connection_file(path: Path, url: str, token: str) -> Iterator[None]:
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if path.exists():
-            read_connection(path)  # Only one that an earlier server has left is replaced.
         StateDir(path.parent).write(path.name, json.dumps({"url": url, "token": token}))
     except OSError as error:
         raise FileError(f"Cannot write the connection file {path}: {error.strerror}.") from None
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
+        with suppress(Error):
+            if read_connection(path) == (url, token):
+                path.unlink()
 
 
 def read_token(path: str | os.PathLike[str]) -> str:

@@ -9,7 +9,7 @@ from gpumuster_core import text
 
 @dataclass(frozen=True)
 class Sighting:
-    """One look at a rank: its stacks as text, the collective that they are in, and how many it has begun so far."""
+    """One look at a rank: its stacks as text, the collective that they are in, and how many this run has begun."""
 
     rank: int
     stack: str
@@ -34,23 +34,24 @@ class Diagnosis:
 
 
 def diagnose(sightings: Sequence[Sighting]) -> Diagnosis:
-    # Under NCCL, and in DDP's backward pass, no stack shows the collective. Then only the count tells.
-    furthest = max((seen.begun or 0 for seen in sightings), default=0)
-    ahead = [seen for seen in sightings if seen.begun == furthest]
-    if all(seen.begun in (None, furthest) for seen in sightings):
-        ahead = [seen for seen in sightings if seen.collective]
-    waiting = tuple(seen.rank for seen in ahead)
+    places = _alike((seen.rank, seen.collective) for seen in sightings if seen.collective)
+    waiting = tuple(seen.rank for seen in sightings if seen.collective)
+    lines = [f"{_subject(ranks, 'is', 'are')} waiting in {name}." for name, ranks in places.items()]
+    # Under NCCL, and in DDP's backward pass, no stack shows the collective. The count tells, but it includes sends.
+    if not waiting and len(counts := {seen.begun for seen in sightings} - {None}) > 1:
+        furthest = max(filter(None, counts))
+        if waiting := tuple(seen.rank for seen in sightings if seen.begun == furthest and seen.stack):
+            lines = [f"{_subject(waiting, 'has', 'have')} begun the most collectives, and may be waiting in the last."]
     missing = tuple(seen.rank for seen in sightings if waiting and seen.rank not in waiting)
-    places = _alike((seen.rank, seen.collective or "a collective") for seen in ahead)
-    lines = [
-        f"{text.numbered('Rank', ranks)} {'is' if len(ranks) == 1 else 'are'} waiting in {name}."
-        for name, ranks in places.items()
-    ]
     if missing:
-        lines.append(f"{text.numbered('Rank', missing)} {'has' if len(missing) == 1 else 'have'} not reached it.")
+        lines.append(f"{_subject(missing, 'has', 'have')} not reached it.")
     stacks = _alike((seen.rank, seen.stack.rstrip() or "  idle") for seen in sightings)
     parts = [" ".join(lines), *(f"{text.numbered('Rank', ranks)}:\n{stack}" for stack, ranks in stacks.items())]
     return Diagnosis(tuple(sightings), waiting, missing, "\n\n".join(filter(None, parts)))
+
+
+def _subject(ranks: Sequence[int], one: str, many: str) -> str:
+    return f"{text.numbered('Rank', ranks)} {one if len(ranks) == 1 else many}"
 
 
 def _alike(pairs: Iterable[tuple[int, str]]) -> dict[str, list[int]]:

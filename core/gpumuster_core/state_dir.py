@@ -50,7 +50,7 @@ def find_home(url: str | None = None) -> StateDir | None:
     for file in [Path(chosen).expanduser() / "url"] if chosen else _root().glob("*/url"):
         folder = StateDir(file.parent)
         address = folder.read("url")
-        if address and folder.read("token") and (_same_server(url, address) if url else _listening(address)):
+        if address and folder.read("token") and (_same_server(url, address) if url else is_listening(address)):
             with suppress(FileNotFoundError):
                 found.append((urlsplit(address).port == DEFAULT_PORT, file.stat().st_mtime, file.parent))
     return StateDir(max(found)[2]) if found else None
@@ -67,7 +67,7 @@ def _same_server(first: str, second: str) -> bool:
     return a.port == b.port and (a.hostname == b.hostname or (is_loopback(a.hostname) and is_loopback(b.hostname)))
 
 
-def _listening(url: str) -> bool:
+def is_listening(url: str) -> bool:
     parts = urlsplit(url)
     with suppress(OSError), socket.create_connection((parts.hostname, parts.port or 80), timeout=1):
         return True

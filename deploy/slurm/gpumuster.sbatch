@@ -12,7 +12,7 @@
 #SBATCH --cpus-per-task=8
 set -euo pipefail
 
-connection=${GPUMUSTER_CONNECTION_FILE:-$PWD/gpumuster-$SLURM_JOB_ID.json}
+connection=$(realpath -m "${GPUMUSTER_CONNECTION_FILE:-gpumuster-$SLURM_JOB_ID.json}")
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=${GPUMUSTER_HOST:-$(scontrol show node "$first" | grep -o 'NodeAddr=[^ ]*' | cut -d = -f 2)}
 unset GPUMUSTER_HOST GPUMUSTER_URL GPUMUSTER_CONNECTION_FILE
@@ -25,11 +25,12 @@ on_each_node() {
     gpumuster serve --host "$2" --port 0 --state-dir "$state" --connection-file "$1" &
     trap 'kill $! 2> /dev/null; exit 0' TERM
     wait $!
+    exit 1  # Without it the other nodes would wait for its return.
 }
 export -f on_each_node
 
 srun --overlap --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
-    --wait 0 bash -c 'on_each_node "$@"' - "$connection" "$address" &
+    --wait 0 --kill-on-bad-exit=1 bash -c 'on_each_node "$@"' - "$connection" "$address" &
 cluster=$!
 trap 'scancel --quiet --signal TERM "$SLURM_JOB_ID"; wait $cluster || true; rm -f "$connection"' EXIT
 trap 'exit 143' TERM

@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from gpumuster._group import Group
@@ -157,7 +158,8 @@ def connect(url: str | os.PathLike[str] | None = None, token: str | None = None)
     `url` may be the path of a connection file. What is not given comes from GPUMUSTER_URL and GPUMUSTER_TOKEN or
     GPUMUSTER_TOKEN_FILE, or else from this user's server on this machine.
     """
-    given = url or os.environ.get("GPUMUSTER_URL") or os.environ.get("GPUMUSTER_CONNECTION_FILE")
+    listed_in = os.environ.get("GPUMUSTER_CONNECTION_FILE")
+    given = url or os.environ.get("GPUMUSTER_URL") or (Path(listed_in) if listed_in else None)
     if given and credentials.is_connection_file(given):
         given, listed = credentials.read_connection(given)
         token = token or listed

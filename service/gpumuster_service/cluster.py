@@ -61,7 +61,8 @@ class Cluster:
         for saved in self._saved.groups:
             await self._adopt(saved)
         self._clear_ray(keep_node_actors=True)
-        await asyncio.gather(*(m.actor.call("close_groups_but", list(self.groups)) for m in self.nodes.living.values()))
+        sweeps = (machine.actor.call("close_groups_but", list(self.groups)) for machine in self.nodes.living.values())
+        await asyncio.gather(*sweeps, return_exceptions=True)  # A node that has just died is noticed later.
         await self.tick()
         for asked in requests:
             try:

@@ -42,6 +42,7 @@ class ServiceOrders:
     ray_address: str
     listener: int
     terminal: int | None
+    token: str = field(repr=False)
 
 
 def own_address(host: str) -> str:

@@ -52,7 +52,7 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     dashboard = f"http://{driver.dashboard}" if driver.dashboard and settings.dashboard else None
     about = ClusterInfo(orders.ray_address if embedded else None, versions(), dashboard)
-    app = create_app(cluster, about, home.read("token") or "")
+    app = create_app(cluster, about, orders.token)
     anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
     config = uvicorn.Config(
         app,

@@ -59,6 +59,7 @@ class Nodes:
         alive = {node.id for node in found}
         for machine in [machine for machine in self.living.values() if machine.ray.id not in alive]:
             self.lose(machine)
+        self.trouble = {node: detail for node, detail in self.trouble.items() if node in alive}
         settled = {machine.ray.id for machine in self.living.values()}
         for node in found:
             shunned = time.monotonic() < self._shunned_until.get(node.id, 0)
@@ -101,10 +102,11 @@ class Nodes:
         peers = [machine.report.endpoint for machine in machines]
         calls = (asyncio.wait_for(machine.actor.call("examine", peers), _EXAMINE_SECONDS) for machine in machines)
         answers = await asyncio.gather(*calls, return_exceptions=True)
-        trouble = [*self.trouble.values(), *(f"{node.host} has been lost." for node in self.all if not node.alive)]
+        trouble = list(self.trouble.values())
+        lost = tuple(node.host for node in self.all if not node.alive)
         pairs = zip(machines, answers, strict=True)
         trouble += [f"{m.report.host} did not answer: {got!r}" for m, got in pairs if isinstance(got, BaseException)]
-        return Checkup(tuple(got for got in answers if not isinstance(got, BaseException)), tuple(trouble))
+        return Checkup(tuple(got for got in answers if not isinstance(got, BaseException)), tuple(trouble), lost)
 
     def lose(self, machine: Machine) -> None:
         """If only its node actor has died, the node comes back with a new one."""

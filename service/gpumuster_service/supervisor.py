@@ -30,8 +30,10 @@ from gpumuster_core.orders import Orders, Started
 from gpumuster_core.settings import Settings
 from gpumuster_core.state_dir import StateDir
 from gpumuster_core.versions import versions
-from gpumuster_service import launch, state
+from gpumuster_service import journal, launch, state
+from gpumuster_service.journal import log
 
+_RESTARTS = 5
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LONGEST_TEMPORARY_FOLDER = 24  # Ray puts sockets 80 bytes below it, and their paths end at 107.
 
@@ -41,6 +43,7 @@ class Supervisor:
         self._parent = parent
         self._orders = orders
         self._settings = Settings.read(**orders.settings)
+        journal.write_to(sys.stderr, as_json=self._settings.log_format == "json")
         self._folder = folder
         self._stack = stack
         self._log: IO[bytes] = stack.enter_context((folder / "gpumuster.log").open("ab", 0))
@@ -48,6 +51,8 @@ class Supervisor:
 
     def serve(self) -> NoReturn:
         settings = self._settings
+        if settings.connection_file:
+            credentials.require_vacant(settings.connection_file.expanduser())
         if settings.tls_cert:
             tls.check_own(settings.tls_cert, settings.tls_key)
         address = launch.own_address(settings.host)
@@ -69,7 +74,7 @@ class Supervisor:
             env = launch.ray_variables(env, address, token)
         self._stack.callback(self._stop_service)
         terminal = None if self._orders.private else os.dup(2)
-        orders = launch.ServiceOrders(self._orders.settings, home.path, ray_address, listener.fileno(), terminal)
+        orders = launch.ServiceOrders(self._orders.settings, home.path, ray_address, listener.fileno(), terminal, token)
         self._parent.tell(progress="Finding the GPUs")
         descriptors = [listener.fileno(), *([] if terminal is None else [terminal])]
         start_service = partial(self._start, "gpumuster_service.main", "The service", orders, env, descriptors)
@@ -89,8 +94,16 @@ class Supervisor:
             ended = _first_to_end(self._service, ray)
             if ended is ray:
                 raise UnavailableError(f"Ray's head has ended, and the cluster with it.{self._last_words()}")
-            _say("The service has crashed. Starting it again.")
-            self._service, _ = start_service()
+            log.warning("The service has crashed. Starting it again.")
+            for attempts_left in reversed(range(_RESTARTS)):  # Giving up may end every group.
+                try:
+                    self._service, _ = start_service()
+                    break
+                except Error as error:
+                    if not attempts_left:
+                        raise
+                    log.warning("%s", error)
+                    time.sleep(2)
 
     def head(self) -> NoReturn:
         if not (token := self._given_token()):
@@ -109,18 +122,18 @@ class Supervisor:
         self._parent.tell(progress="Waiting for Ray's head")
         while time.monotonic() < deadline:
             with suppress(OSError), socket.create_connection((address, int(port)), 1):
-                break
+                return network.host_and_port(address, int(port))
             time.sleep(0.5)
-        return network.host_and_port(address, int(port))
+        raise UnavailableError(f'No head answers at {given}. Is "gpumuster head" running?')
 
     def join(self, url: str) -> NoReturn:
         ray, client = self._join_within(url, self._orders.join_wait)
         self._parent.tell(ready=Started(client.url, client.token))
         while True:
             _first_to_end(ray)
-            _say("Lost the cluster. This machine joins again as soon as it answers.")
+            log.warning("Lost the cluster. This machine joins again as soon as it answers.")
             ray, _ = self._join_within(url, math.inf)
-            _say("Joined again.")
+            log.info("Joined again.")
 
     def _join_within(self, given: str, seconds: float) -> tuple[subprocess.Popen[bytes], Client]:
         deadline, told = time.monotonic() + seconds, None
@@ -139,12 +152,15 @@ class Supervisor:
                 if time.monotonic() >= deadline:
                     raise
                 if told != (told := str(error)):
-                    _say(f"Waiting for the cluster. {error}")
+                    log.info("Waiting for the cluster. %s", error)
             time.sleep(1)
 
     def _given_token(self) -> str | None:
         file = self._settings.token_file
-        return self._settings.token or (credentials.read_token(file) if file else None)
+        by_option = "token_file" in self._orders.settings  # Which then comes before a variable.
+        return (
+            credentials.read_token(file) if file and (by_option or not self._settings.token) else self._settings.token
+        )
 
     def _join_once(self, client: Client) -> subprocess.Popen[bytes]:
         cluster = client.get(ClusterInfo, "/v1/cluster")
@@ -165,7 +181,9 @@ class Supervisor:
         ray, _ = self._start_ray(address, client.token, cluster.ray_address, set(before.values()))
         self._parent.tell(progress="Finding the GPUs")
         deadline = time.monotonic() + self._settings.start_timeout
-        while len(present().keys() - before.keys()) < (len(self._settings.simulated_nodes) or 1):
+        others = set(before)
+        while len((alive := present().keys()) - others) < (len(self._settings.simulated_nodes) or 1):
+            others &= alive  # One that was still listed from this machine's last time comes back under its old id.
             if time.monotonic() > deadline or ray.poll() is not None:
                 raise UnavailableError(f"Ray has started, but the service cannot reach this machine at {address}.")
             time.sleep(0.2)
@@ -228,7 +246,7 @@ def main() -> None:
             supervisor.serve()
     except Error as error:
         if not parent.tell(error=error.to_problem()):
-            _say(str(error))
+            log.error("%s", error)
         sys.exit(1)
     finally:
         _ignore_signals()
@@ -293,8 +311,3 @@ def _stop(*_: object) -> NoReturn:
 def _ignore_signals() -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-
-
-def _say(message: str) -> None:
-    with suppress(OSError):
-        print(message, file=sys.stderr, flush=True)

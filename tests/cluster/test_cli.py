@@ -30,9 +30,10 @@ def cli(cluster, monkeypatch, capsys):
         assert ended.value.code == code, out + err
         return json.loads(out) if "--json" in arguments and "run" not in arguments else out + err
 
-    before = signal.getsignal(signal.SIGTERM)
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield run
-    signal.signal(signal.SIGTERM, before)
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 def start(cluster, *arguments, **options):
@@ -96,7 +97,7 @@ def test_tensors_and_collectives(cli, group, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "code", "said"),
     [
-        (["group", "create", "--gpus", "x"], 2, "such as 1,2,6"),
+        (["group", "create", "--gpus=--3"], 2, "such as 1,2,6"),
         (["collective", "shared", "all_reduce", "[1,"], 2, "not valid JSON"),
         (["run", "--group", "shared", "--gpus", "1", "true"], 2, "leave out --gpus"),
         (["group", "show", "absent"], 3, "There is no group 'absent'"),

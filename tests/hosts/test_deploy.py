@@ -55,8 +55,9 @@ def test_systemd_accepts_the_units():
 
 def test_with_the_units_a_worker_may_start_first_and_restarting_the_service_keeps_the_groups(rig):
     first, second = rig.host("first"), rig.host("second")
+    shipped = (DEPLOY / "systemd" / "environment").read_text().replace("10.0.0.1", first.address)
     env = {
-        "HEAD_ADDRESS": first.address,
+        **dict(re.findall(r"^(\w+)=(.*)", shipped, re.MULTILINE)),
         "CREDENTIALS_DIRECTORY": str(rig.folder),
         "STATE_DIRECTORY": f"{rig.folder}/state",
     }

@@ -69,3 +69,14 @@ def test_two_jobs_share_nodes_offer_only_their_grants_and_go_with_scancel(env, t
         assert processes_of_jobs()
     finally:
         output_of("scancel", *jobs, env=env)
+
+
+def test_the_job_ends_if_its_server_cannot_start(env, tmp_path):
+    done = subprocess.run(
+        ["sbatch", "--wait", "--output=log", SCRIPT],
+        env=env | {"GPUMUSTER_HOST": "192.0.2.1"},
+        cwd=tmp_path,
+        timeout=100,
+    )
+    assert done.returncode == 1
+    assert "No network interface" in (tmp_path / "log").read_text()

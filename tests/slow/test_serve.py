@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 
+import httpx
 import pytest
 import torch
 
@@ -79,10 +80,12 @@ def test_a_crashed_service_comes_back_with_its_groups_tensors_and_runs(tmp_path)
 
         run = group.submit(wait_for_go)
         eventually(lambda: run.logs().count("waiting") == 2)
+        (server.state / "token").unlink()
         server.member("gpumuster_service.main").kill()
         assert table[[3, 0]].tolist() == [3, 0]
         assert cluster.find("g").tensor("table").shape == (4,)
         assert "crashed" in server.output
+        assert httpx.get(f"{server.url}/v1/groups", trust_env=False).status_code == 401
         assert run.status == "running"
         go.touch()
         assert run.result() == ["went"] * 2

@@ -60,8 +60,8 @@ def test_each_fault_is_found_alone(change, said):
     assert fault.startswith(said)
 
 
-def test_the_client_and_lost_nodes_are_judged_too():
-    found = faults(client={"python": "3.11.7"}, hidden=[B.endpoint], trouble=("c has been lost.",))
+def test_the_client_and_silent_nodes_are_judged_too():
+    found = faults(client={"python": "3.11.7"}, hidden=[B.endpoint], trouble=("c did not answer.",))
     assert [fault.partition(":")[0] for fault in found] == ["nodes problem", "versions warning", "reachability warning"]
 
 

@@ -22,3 +22,14 @@ def test_ranks_in_different_collectives_are_told_apart():
 def test_busy_ranks_are_not_blamed_when_nobody_waits():
     found = diagnose([Sighting(0, "  train", None, 3), Sighting(1, "  train", None, 3)])
     assert (found.waiting, found.missing, found.report) == ((), (), "Ranks 0, 1:\n  train")
+
+
+def test_idle_ranks_wait_for_nobody_whatever_their_counts():
+    assert diagnose([Sighting(0, "", None, 2), Sighting(1, "", None, 1)]).report == "Ranks 0, 1:\n  idle"
+
+
+def test_a_stack_counts_for_more_than_a_count():
+    found = diagnose(
+        [Sighting(0, "  a", "barrier", None), Sighting(1, "  a", "barrier", 1), Sighting(2, "  b", None, 9)]
+    )
+    assert (found.waiting, found.missing) == ((0, 1), (2,))

@@ -65,12 +65,12 @@ def sever(meeting: Meeting | None, backend: str) -> None:
         threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True).start()
 
 
-def collectives_begun(world: Any) -> int | None:
+def collectives_begun(world: Any) -> int:
     """Each backend counts for itself."""
     with suppress(RuntimeError, AttributeError):
         backends = {world._get_backend(device) for device in world._device_types}
         return sum(backend._get_sequence_number_for_group() for backend in backends)
-    return None
+    return 0
 
 
 def gloo_sockets() -> set[int]:

@@ -50,7 +50,7 @@ class RankProcess:
         self._last_turn = Turn("")
         self._last_outcome = Outcome()
         self._command = Command()
-        self._printed = 0
+        self._printed = self._begun = 0
 
         server = Server(node.address)
         os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
@@ -77,7 +77,7 @@ class RankProcess:
 
     def form(self, meeting: Meeting, timeout: float) -> None:
         self._last_turn, self._last_outcome = Turn(f"form-{meeting.port}"), Outcome(intact=False)
-        self._world = None
+        self._world, self._begun = None, 0
         process_group.dissolve()
         self._meeting = meeting
         os.environ.update(environment.meeting_variables(meeting))
@@ -90,7 +90,7 @@ class RankProcess:
 
     def execute(self, turn: Turn, job: Job) -> Outcome:
         """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
-        self._last_turn = turn
+        self._last_turn, self._begun = turn, process_group.collectives_begun(self._world)
         here.begin_series(self._me, turn.id)
         command = self._command = Command()
         value = failure = None
@@ -127,7 +127,7 @@ class RankProcess:
     def look(self, session: Session) -> Sighting:
         if child := self._command.child:
             return stacks.from_outside(self._me.rank, psutil.Process(child.pid), is_command=True)
-        return stacks.from_inside(self._me.rank, process_group.collectives_begun(self._world))
+        return stacks.from_inside(self._me.rank, process_group.collectives_begun(self._world) - self._begun)
 
     def _run(self, job: Code, command: Command) -> bytes | None:
         call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))

@@ -180,16 +180,19 @@ class Connection:
         self.stream.close()
 
 
+def socket_options(patience: float) -> list[tuple[int, int, int]]:
+    """Send at once, and notice when the other machine has gone, even with data under way if `patience` is not 0."""
+    wanted = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 6}
+    wanted["TCP_USER_TIMEOUT"] = int(patience * 1000)
+    known = [
+        (socket.IPPROTO_TCP, getattr(socket, name), value) for name, value in wanted.items() if hasattr(socket, name)
+    ]
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *known]
+
+
 def tune(sock: socket.socket, patience: float = 0) -> None:
-    """Send at once, and notice when the other machine has gone, even with data under way if `patience` is given."""
-    if sock.family not in (socket.AF_INET, socket.AF_INET6):
-        return
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 6, "TCP_USER_TIMEOUT": int(patience * 1000)}
-    for name, value in options.items():
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    for option in socket_options(patience) if sock.family in (socket.AF_INET, socket.AF_INET6) else ():
+        sock.setsockopt(*option)
 
 
 def _check_size(buffers: int, size: int) -> None:

@@ -15,7 +15,7 @@ from websockets.sync.client import connect
 from gpumuster_core import limits, tls
 from gpumuster_core.errors import NotFoundError
 from gpumuster_core.network import is_loopback
-from gpumuster_core.wire.frames import Buffer
+from gpumuster_core.wire.frames import Buffer, tune
 
 MESSAGE_BYTES = 1 << 20
 
@@ -38,6 +38,7 @@ class RelayStream:
                 ping_interval=None,
                 max_size=MESSAGE_BYTES,
             ).__enter__()
+            tune(self._websocket.socket, limits.SILENCE_SECONDS)
         except WebSocketException as error:
             # The pass of a group that is gone opens nothing.
             if isinstance(error, InvalidStatus) and error.response.status_code == 401:

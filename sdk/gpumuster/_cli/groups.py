@@ -153,7 +153,9 @@ def run(
         raise gm.InvalidError(f"--group has its GPUs already, so leave out --{min(terms).replace('_', '-')}.")
     if odd := [pair for pair in env or () if "=" not in pair]:
         raise gm.InvalidError(f"--env takes NAME=VALUE, and not {odd[0]!r}.")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    for name_of_signal in {"SIGTERM", "SIGHUP"} & vars(signal).keys():
+        if signal.getsignal(number := vars(signal)[name_of_signal]) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(number, lambda got, _: sys.exit(128 + got))
     variables = {pair.partition("=")[0]: pair.partition("=")[2] for pair in env or ()}
     with gm.connect(url) as cluster:
         chosen = cluster.find(group) if group else cluster.group(**terms)
@@ -165,8 +167,8 @@ def run(
         finally:
             if not started.done():
                 started.cancel()
-        info = started.info()
-    show(replace(info, lines=()), as_json)
+            info = started.info()
+            show(replace(info, lines=()), as_json)
     if info.error:
         print(f"gpumuster: {info.error['detail']}", file=sys.stderr)
         code = info.error["exit_code"]
@@ -176,7 +178,7 @@ def run(
 def parse_gpus(given: str) -> Any:
     if given == "all":
         return given
-    return int(given) if given.lstrip("-").isdecimal() else integers(given, "--gpus")
+    return int(given) if given.removeprefix("-").isdecimal() else integers(given, "--gpus")
 
 
 def _terms(options: dict[str, Any]) -> dict[str, Any]:

@@ -123,8 +123,12 @@ def _start(settings: dict[str, Any], join: str | None = None, wait: float = 0, *
 
 def _announce(started: "Started") -> None:
     from gpumuster_core.client import page_link
+    from gpumuster_core.state_dir import StateDir
 
     assert started.about
+    folder = Path(started.token_file or "").parent
+    usual = folder == StateDir.for_port(urlsplit(started.url).port or 0).path
+    condition = "" if usual else f" if GPUMUSTER_STATE_DIR is {folder.absolute()}"
     private = sys.stdout.isatty()  # Anything else is likely to be a log file, and gets no token.
     lines = [f"{started.topology}\n", f"Web page: {page_link(started.url, started.token) if private else started.url}"]
     if started.about.dashboard_url:
@@ -134,6 +138,6 @@ def _announce(started: "Started") -> None:
         lines.append(f"To add a machine, run there:\n\n  GPUMUSTER_TOKEN={secret} gpumuster join {started.url}\n")
     lines += [
         f"Serving at {started.url}. The token is in {started.token_file}.",
-        "On this machine, gm.connect() finds both.",
+        f"On this machine, gm.connect() finds both{condition}.",
     ]
     show(None, False, "\n".join(lines))

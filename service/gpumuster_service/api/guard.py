@@ -33,7 +33,7 @@ class Guard:
         self._hosts = {name.strip().lower() for name in ("localhost", socket.gethostname(), *hosts)}
 
     def has_token(self, headers: Headers) -> bool:
-        return hmac.compare_digest(bearer(headers), self._token)
+        return bool(self._token) and hmac.compare_digest(bearer(headers), self._token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -36,7 +36,7 @@ _PATH = {"group": "g", "run": "first", "method": "count"}
 EXAMPLES: dict[str, tuple[object, object]] = {
     "health": (None, {"status": "ok"}),
     "show_cluster": (None, ClusterInfo("10.0.0.1:6379", {"python": "3.12.4"}, "http://10.0.0.1:8265")),
-    "check_nodes": (None, Checkup((), ("node-b has been lost.",))),
+    "check_nodes": (None, Checkup((), lost=("node-b",))),
     "metrics": (None, 'gpumuster_gpus{state="free"} 8.0\n'),
     "topology": (None, Topology((Node(0, "node-a", "10.0.0.1", 64, 256 << 30, _GPUS, True),))),
     "dry_run": ({"gpus": 2}, Proposal(True, _RANKS)),

@@ -122,7 +122,7 @@ class Driver:
                 f"Cannot use the Ray cluster at {address}: {str(error).strip()}\n"
                 "Run gpumuster on one of its nodes, with the same versions and the same RAY_AUTH_TOKEN."
             ) from None
-        self.session: str = ray.get_runtime_context().get_session_name()
+        self.session: str = context.address_info["session_dir"].rpartition("/")[2]
         self.dashboard: str | None = context.dashboard_url or None
         self._prefix = f"{namespace} "
         self._reservations: dict[str, Reservation] = {}

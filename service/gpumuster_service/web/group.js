@@ -16,7 +16,8 @@ export async function loadGroup(id) {
   // What cannot be had, as when a node is lost, must not hide the rest.
   const answers = await Promise.allSettled(parts.map((part) => request("GET", `/v1/groups/${group.id}/${part}`)));
   const [tensors, objects, runs, lines] = answers.map((answer) => answer.value ?? []);
-  state.detail = { id: group.id, tensors, objects, runs, lines: [...known, ...lines].slice(-LINES_SHOWN) };
+  const trouble = answers.find((answer) => answer.reason)?.reason.message;
+  state.detail = { id: group.id, trouble, tensors, objects, runs, lines: [...known, ...lines].slice(-LINES_SHOWN) };
 }
 
 export function groupView(id) {
@@ -31,6 +32,7 @@ export function groupView(id) {
     h("h1", group.name, " ", badge(group.state), group.simulated && badge("simulated")),
     h("p.hint", facts.filter(Boolean).join(" · ")),
     group.error ? h("pre.error", group.error.detail) : "",
+    detail?.trouble ? h("pre.error", `Some lists below are incomplete. ${detail.trouble}`) : "",
     h(
       "div.columns",
       h("div.stack", detail ? [ranks(group), tensors(detail), objects(detail), runs(detail), logs(detail)] : empty(waiting)),
