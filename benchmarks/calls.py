@@ -1,8 +1,11 @@
 """Calls to objects on 2 simulated nodes of 2 ranks, made by rank 0, and two agents beside a plain loop."""
 
+import multiprocessing
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import ray
@@ -112,13 +115,42 @@ class Agent:
         return self.policy(state)
 
 
+def act_when_told(pipe: Connection) -> None:
+    torch.set_num_threads(1)
+    agent = Agent()
+    while state := pipe.recv_bytes():
+        pipe.send_bytes(agent.act(torch.frombuffer(bytearray(state), dtype=torch.float32)).numpy())
+
+
+@contextmanager
+def bare_agents() -> Iterator[Callable[[torch.Tensor], list[torch.Tensor]]]:
+    """Two processes with nothing between them and the caller but a socket each."""
+    pipes = [multiprocessing.Pipe() for _ in range(2)]
+    for _, theirs in pipes:
+        multiprocessing.get_context("spawn").Process(target=act_when_told, args=(theirs,)).start()
+
+    def act(state: torch.Tensor) -> list[torch.Tensor]:
+        for ours, _ in pipes:
+            ours.send_bytes(state.numpy())
+        return [torch.frombuffer(bytearray(ours.recv_bytes()), dtype=torch.float32) for ours, _ in pipes]
+
+    try:
+        yield act
+    finally:
+        for ours, _ in pipes:
+            ours.send_bytes(b"")
+
+
 def race_agents(group: gm.Group) -> Row:
     """An agent has one core, as it would have one GPU."""
     agents, own, state = group.spawn(Agent), [Agent(), Agent()], torch.ones(WIDTH)
     expected, cores = own[0].act(state), torch.get_num_threads()
     contenders = {OURS: agents.act, "a loop": lambda state: [agent.act(state) for agent in own]}
     torch.set_num_threads(1)
-    timings = race(contenders, [state] * 15, lambda _, __, got: torch.allclose(torch.stack(got), expected, atol=1e-5))
+    with bare_agents() as contenders["bare socket"]:
+        timings = race(
+            contenders, [state] * 15, lambda _, __, got: torch.allclose(torch.stack(got), expected, atol=1e-5)
+        )
     torch.set_num_threads(cores)
     return faster(f"Two agents with {LAYERS} layers of {WIDTH} × {WIDTH}", timings, 1.6)
 

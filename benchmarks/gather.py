@@ -22,7 +22,7 @@ from benchmarks.timing import OURS, race
 ROWS, COLUMNS, RANKS = 1_000_000, 128, 4
 SHARD = ROWS // RANKS
 BATCHES = {5: 100, 256: 60, 4096: 20, 65536: 4}  # Rows in a batch: batches in a round.
-ROUNDS = 12
+ROUNDS = 15
 
 _shard = torch.empty(0)
 

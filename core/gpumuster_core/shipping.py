@@ -184,7 +184,13 @@ def _follow(modules: Iterable[str], search: list[str], *, loaded: bool = True) -
     todo, seen = list(modules), set()
     while todo:
         name = todo.pop()
-        if name in seen or name.partition(".")[0] in _NOT_SHIPPED or not name:
+        top = name.partition(".")[0]
+        if (
+            name in seen
+            or top in _NOT_SHIPPED
+            or not name
+            or (loaded and _is_installed(_file_of(sys.modules.get(top))))
+        ):
             continue
         seen.add(name)
         todo.append(name.rpartition(".")[0])
@@ -200,6 +206,11 @@ def _follow(modules: Iterable[str], search: list[str], *, loaded: bool = True) -
     return trees
 
 
+@lru_cache(4096)
+def _is_installed(file: str | None) -> bool:
+    return bool(file and (file.startswith(_INSTALLED) or _SITES & set(Path(file).parts)))
+
+
 def _locate(name: str, search: list[str], *, loaded: bool) -> Path | None:
     """A module's source file, unless it is installed. Nothing is imported to find it."""
     file = _file_of(sys.modules.get(name)) if loaded else None
@@ -207,7 +218,7 @@ def _locate(name: str, search: list[str], *, loaded: bool) -> Path | None:
         if not (spec := PathFinder.find_spec(part, search)):
             return None
         file, search = spec.origin, list(spec.submodule_search_locations or [])
-    if not file or not file.endswith(".py") or file.startswith(_INSTALLED) or _SITES & set(Path(file).parts):
+    if not file or not file.endswith(".py") or _is_installed(file):
         return None
     return Path(file).absolute()
 

@@ -110,6 +110,15 @@ class Hardware:
     def nvmlDeviceGetMemoryInfo(self, handle):
         return self.answer("memory", handle, pynvml.c_nvmlMemory_t(total=handle.memory, free=1, used=2))
 
+    def nvmlDeviceGetUtilizationRates(self, handle):
+        return self.answer("rates", handle, pynvml.c_nvmlUtilization_t(gpu=37, memory=5))
+
+    def nvmlSystemGetDriverVersion(self):
+        return "580.65.06"
+
+    def nvmlSystemGetCudaDriverVersion(self):
+        return 13010
+
     def nvmlDeviceGetPciInfo(self, handle):
         return self.answer("pci", handle, pynvml.nvmlPciInfo_t(busId=handle.bus.encode()))
 
@@ -226,3 +235,9 @@ def test_simulated_gpus_keep_their_uuids_for_a_seed_and_those_of_a_preset():
     assert all(gpu.simulated for gpu in gpus)
     assert gpus[2].uuid == MIG
     assert len({gpu.uuid for gpu in gpus[:2] + probe.simulated_gpus(["0", "1"], "two")}) == 4
+
+
+def test_usage_and_the_driver_are_read_where_nvml_tells_them(hardware):
+    hardware.refused |= {("rates", MIG), ("handle", B)}
+    assert probe.usage([A, B, MIG]) == {A: (0.37, 2), MIG: (None, 2)}
+    assert (probe.driver(), hardware.sessions) == (("580.65.06", 13), 0)
