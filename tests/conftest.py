@@ -1,8 +1,11 @@
 import os
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite("support")
+# A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

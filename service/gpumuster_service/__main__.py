@@ -1,5 +1,5 @@
 """`gm.local()`, `gpumuster serve` and `gpumuster join` start this module as a process."""
 
-from gpumuster_service.supervisor import main
+from gpumuster_service.supervisor.lifetime import main
 
 main()

@@ -96,6 +96,13 @@ def test_everything_ends_with_the_script_that_started_it(tmp_path, how, after):
     eventually(lambda: survivors(started) == [], 30)
 
 
+def test_ranks_are_numbered_node_by_node_every_time():
+    with gm.local(nodes=2, gpus_per_node=2) as cluster:
+        for _ in range(10):
+            with cluster.group(gpus=4) as group:
+                assert group.run(lambda: (gm.here().node, gm.here().local_rank)) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
 def test_bad_numbers_are_refused_before_anything_starts():
     with pytest.raises(gm.InvalidError, match="NODESxGPUS"):
         gm.local(nodes=0, gpus_per_node=4)
