@@ -1,0 +1,1 @@
+"""An emulated CUDA and NCCL for a CPU build of torch. README.md says what it covers."""
