@@ -1,6 +1,6 @@
 """Builds the emulation, and gives the environment in which a process finds emulated GPUs.
 
-python tests/emulation/machine.py COMMAND...   runs a command on a machine with four of them
+python tests/emulation/machine.py COMMAND...   runs a command on the first machine of an emulated cluster
 """
 
 import hashlib
@@ -47,13 +47,20 @@ def build():
     stamp.write_text(str(objects))
 
 
-def environment(host, gpus):
-    """This process's environment, for a machine with that name and that many GPUs."""
+def environment(machine):
+    """This process's environment, as it would be on the machine with that number."""
+    host, (_, gpus) = f"emulated-{machine}", cluster_shape()
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     for name, folders in {"PYTHONPATH": [HERE / "startup", BUILD], "LD_LIBRARY_PATH": [BUILD]}.items():
         env[name] = os.pathsep.join(dict.fromkeys([*map(str, folders), *filter(None, env.get(name, "").split(":"))]))
     uuids = (f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{host}/{index}')}" for index in range(gpus))
     return env | {"EMULATED_HOST": host, "EMULATED_GPUS": ",".join(uuids)}
+
+
+def cluster_shape():
+    """How many machines there are, and how many GPUs each has."""
+    machines, gpus = os.environ.get("EMULATED_CLUSTER", "2x4").split("x")
+    return int(machines), int(gpus)
 
 
 def is_emulated():
@@ -62,4 +69,4 @@ def is_emulated():
 
 if __name__ == "__main__":
     build()
-    os.execvpe(sys.argv[1], sys.argv[1:], environment("emulated-0", 4))
+    os.execvpe(sys.argv[1], sys.argv[1:], environment(0))

@@ -1,6 +1,7 @@
 // What emulated_bindings.py needs of the emulation. As in torch's own bindings, whatever waits lets go of the GIL.
 #include <pybind11/chrono.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/device_lazy_init.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <thread>
@@ -36,6 +37,7 @@ py::object nccl_class(py::module scope) {
 
 PYBIND11_MODULE(emulated_cuda, module) {
   auto define = [&](const char* name, auto function) { module.def(name, torch::wrap_pybind_function_no_gil(function)); };
+  pthread_atfork(nullptr, nullptr, [] { torch::utils::set_requires_device_init(c10::kCUDA, true); });
   module.attr("MEMORY") = kGpuMemory;
   module.attr("MODEL") = kGpuModel;
   module.def("nccl_class", [module] { return nccl_class(module); });

@@ -121,8 +121,17 @@ class Launch {
     Stack result;
     for (size_t index = 0; index < arguments_.size(); index++) {
       static const c10::TypePtr kGenerator = c10::OptionalType::create(c10::GeneratorType::get());
-      bool is_generator = *op_.schema().arguments()[index].type() == *kGenerator;
-      result.push_back(is_generator ? IValue(generator) : map_tensors(arguments_[index], once));
+      const c10::Argument& formal = op_.schema().arguments()[index];
+      const IValue& argument = arguments_[index];
+      if (*formal.type() == *kGenerator) {
+        result.emplace_back(generator);
+      } else if (formal.is_out() && argument.isTensor() && !done.contains(argument.toTensor().unsafeGetTensorImpl())) {
+        // Some kernels resize their output on the way, so they get one of their own.
+        PlainDispatch plain;
+        result.emplace_back(at::empty_strided({0}, {1}, at::TensorOptions().dtype(argument.toTensor().dtype())));
+      } else {
+        result.push_back(map_tensors(argument, once));
+      }
     }
     return result;
   }
