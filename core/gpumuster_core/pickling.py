@@ -105,7 +105,7 @@ def _reduce_tensor(torch: Any, tensor: Any) -> Any:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return tensor.detach().cpu().__reduce_ex__(5)
     try:
-        array, dtype = tensor.numpy(force=True), None
+        array, dtype = tensor.cpu().numpy(force=True), None  # `cpu()` lets go of the GIL while it waits.
     except TypeError:  # NumPy lacks the dtype.
         flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
         array, dtype = flat.view(torch.uint8).numpy(), tensor.dtype
@@ -118,6 +118,8 @@ def _rebuild_tensor(data: Buffer, code: str, dtype: Any, shape: tuple[int, ...],
 
     if dtype is None:
         tensor = torch.from_numpy(np.ndarray(shape, code, data))
+    elif data is None:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
     else:
-        tensor = torch.empty(shape, dtype=dtype) if data is None else torch.frombuffer(data, dtype=dtype).view(shape)
+        tensor = torch.frombuffer(data, dtype=dtype).view(shape)
     return tensor.requires_grad_() if requires_grad else tensor

@@ -20,7 +20,7 @@ def as_tensor(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
             native = DTYPES[dtype_name(value.dtype)]
             value = np.asarray(value).view(native) if native.names else value
             value = to_tensor(np.require(value, native, ["C", "W", "A", "E"]))
-        tensor = torch.as_tensor(value, dtype=dtype)
+        tensor = torch.as_tensor(value, dtype=dtype, device=value.device if isinstance(value, torch.Tensor) else "cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InvalidError(f"Cannot make a tensor from this {type(value).__name__}: {error}") from None
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
@@ -32,6 +32,7 @@ def as_tensor(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
 def to_array(tensor: torch.Tensor) -> Array:
     """The values of a tensor in host memory, without a copy if they are there already."""
     name = dtype_name(tensor.dtype)
+    tensor = tensor.cpu()  # `numpy` would hold the GIL while it waits for the GPU, and so stop the rank's server.
     if name in DISGUISES:
         disguised = tensor.detach().resolve_neg().view(TORCH_DTYPES[DISGUISES[name]])
         return disguised.numpy(force=True).view(DTYPES[name])

@@ -32,7 +32,7 @@ def perform(plan: Plan, rank: int, given: torch.Tensor | None, device: torch.dev
     if given is not None:
         mine.copy_(given)
     if not any(spec.nbytes for spec in plan.outputs):
-        return torch.empty(plan.outputs[rank].shape, dtype=TORCH_DTYPES[plan.outputs[rank].dtype])
+        return torch.empty(plan.outputs[rank].shape, dtype=TORCH_DTYPES[plan.outputs[rank].dtype], device="cpu")
     if plan.collective in REDUCING:
         return _reduce(plan, rank, mine).cpu()
     if plan.collective == "broadcast":

@@ -50,17 +50,18 @@ def links(size: int) -> list[LinkSpeed]:
     """One rank of each node reads from each node, one pair at a time."""
     me = here()
     rows = size // _ROW_BYTES if me.local_rank == 0 else 0
-    table = me.stitch("gpumuster-bench", torch.full((rows, _ROW_BYTES), me.rank % 256, dtype=torch.uint8))
+    shard = torch.full((rows, _ROW_BYTES), me.rank % 256, dtype=torch.uint8, device="cpu")
+    table = me.stitch("gpumuster-bench", shard)
     hosts = {node.id: node.host for node in me._link.access.nodes}
     holders, found = [shard for shard in table.shards if shard.rows], []
     for reader in holders:
         for holder in holders if reader.rank == me.rank else ():
-            wanted = holder.start + torch.randperm(holder.rows)
+            wanted = holder.start + torch.randperm(holder.rows, device="cpu")
             if not table[wanted].eq(holder.rank % 256).all():
                 raise StateError(f"The rows from {hosts[holder.node]} are wrong.")
             seconds = statistics.median(_time(partial(table.gather, wanted)) for _ in range(3))
             found.append(LinkSpeed(me.host, hosts[holder.node], size / seconds / 1e9))
-        dist.all_reduce(torch.zeros(1))
+        dist.all_reduce(torch.zeros(1, device="cpu"))
     return found
 
 
@@ -84,7 +85,7 @@ def _time_collective(name: str, whole: torch.Tensor, rounds: int) -> float:
     if not whole.eq(1).all():
         raise StateError(f"{name} gave a wrong result.")
     whole.zero_()
-    dist.all_reduce(total := torch.zeros(1, dtype=torch.float64))
+    dist.all_reduce(total := torch.zeros(1, dtype=torch.float64, device="cpu"))
     dist.all_reduce(total.fill_(_time(partial(repeat, rounds))))
     return total.item() / rounds / me.world_size
 

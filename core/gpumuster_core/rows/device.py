@@ -3,15 +3,14 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 import torch
 
-from gpumuster_core import text
+from gpumuster_core import streams, text
 from gpumuster_core.arrays import DTYPES, Array, Spec
-from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
+from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError, RankError
 from gpumuster_core.memory import Budget
 from gpumuster_core.names import TensorEntry
 from gpumuster_core.rows.segment import cell_dtype
@@ -21,15 +20,19 @@ from gpumuster_core.tensors import TORCH_DTYPES
 own_stores: dict[str, "DeviceStore"] = {}
 """This process's store in each group of which it is a rank, by the group's id."""
 
+_WARM_UP_ROWS = (1, 17)  # index_select and index_add_ have one kernel for up to 16 rows, and another for more.
+_WARM_UP_BYTES = 1 << 20  # Rows travel in smaller chunks than this, so wider ones never come 17 at a time.
+
 
 class DeviceRows:
     """Requests use a stream of their own, since the rank's may be waiting in a collective for the rank that asks."""
 
-    def __init__(self, spec: Spec, device: torch.device) -> None:
+    def __init__(self, spec: Spec, device: torch.device, rank: int) -> None:
         self.spec = spec
         self.device = device
         self._lock = threading.Lock()
-        self._stream = _serving_stream(device) if device.type == "cuda" else None
+        self._rank = rank
+        self._on_gpu = device.type == "cuda"
         with self._working():
             self.bytes = torch.zeros((spec.rows, spec.row_bytes), dtype=torch.uint8, device=device)
         self.warm_up()
@@ -44,7 +47,7 @@ class DeviceRows:
             if not len(self.bytes):
                 raise NotFoundError("The tensor has been dropped.")
             selected = _wide(self.bytes).index_select(0, rows).view(torch.uint8)
-            if self._stream:
+            if self._on_gpu:
                 torch.cuda.current_stream(self.device).synchronize()  # A write must not begin before it is done.
         return selected
 
@@ -79,27 +82,34 @@ class DeviceRows:
 
     def drop(self) -> None:
         with self._lock:
-            if self._stream:  # The rank's own stream may still be reading `local`.
-                self.bytes.record_stream(torch.cuda.default_stream(self.device))
-            self.bytes = self.bytes.new_empty((0, self.spec.row_bytes))
-        if self._stream:  # torch would keep the memory for this stream alone.
-            torch.cuda.empty_cache()
+            dropped = self.bytes
+            self.bytes = torch.empty((0, self.spec.row_bytes), dtype=torch.uint8, device="cpu")
+        if self._on_gpu:
+            with suppress(RuntimeError):  # The GPU has failed, and its memory goes with the rank.
+                streams.free_after_use(dropped)
+                del dropped
+                streams.release_cached_memory([self.device])
 
     def warm_up(self) -> None:
         """CUDA loads a kernel on first use, and that can wait for a collective that waits for the rank that asks."""
-        first, zeros = np.zeros(1, np.int64), np.zeros(1, cell_dtype(self.spec.row_bytes))
-        self.take(first, zeros)
-        self.change(first, zeros, add=False)
-        self.change(first, np.zeros(1, cell_dtype(DTYPES[self.spec.dtype].itemsize)), add=False)
-        if not self.spec.dtype.startswith("float8"):
-            self.change(first, zeros, add=True)
+        for count in _WARM_UP_ROWS:
+            if count == 1 or count * self.spec.row_bytes <= _WARM_UP_BYTES:
+                first, zeros = np.zeros(count, np.int64), np.zeros(count, cell_dtype(self.spec.row_bytes))
+                self.take(first, zeros)
+                self.change(first, zeros, add=False)
+                self.change(first, np.zeros(count, cell_dtype(DTYPES[self.spec.dtype].itemsize)), add=False)
+                if not self.spec.dtype.startswith("float8"):
+                    self.change(first, zeros, add=True)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with self._lock, torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            yield
-            if self._stream:
-                self._stream.synchronize()
+        try:
+            with self._lock, streams.on_row_stream(self.device) if self._on_gpu else nullcontext():
+                yield
+        except RuntimeError:
+            if self._on_gpu and (error := streams.sticky_error([self.device])):
+                raise RankError(streams.describe_sticky_error(self._rank, error), self._rank) from None
+            raise
 
 
 class DeviceStore(Store):
@@ -128,21 +138,15 @@ class DeviceStore(Store):
             raise InvalidError(f'Rank {self.rank} has no GPU to keep {entry.name!r} on. Leave out device="cuda".')
         if self.device.type == "cpu":
             with Budget(self._host).spending(spec.nbytes, f"The tensor {entry.name!r}"):
-                return DeviceRows(spec, self.device)
+                return DeviceRows(spec, self.device, self.rank)
         try:
-            return DeviceRows(spec, self.device)
+            return DeviceRows(spec, self.device, self.rank)
         except torch.OutOfMemoryError:
             free, total = map(text.size, torch.cuda.mem_get_info(self.device))
             raise CapacityError(
                 f"The tensor {entry.name!r} needs {text.size(spec.nbytes)} on the GPU of rank {self.rank}, which has "
                 f"{free} free of {total}. Drop a tensor, use more GPUs, or keep it in host memory."
             ) from None
-
-
-@cache
-def _serving_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch hands out its streams in turn, and few programs take those of high priority."""
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def _as_bytes(cells: Array) -> torch.Tensor:

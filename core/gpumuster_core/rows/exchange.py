@@ -24,7 +24,7 @@ def exchange(
     backends = dist.get_backend_config()  # gloo goes through the CPU anyway, and a job may have nothing but NCCL.
     by_nccl = "cuda:nccl" in backends and (device.type == "cuda" or "cpu:" not in backends)
     wire = store.device if by_nccl and store.device else torch.device("cpu")
-    failure, rows = None, torch.empty(0, dtype=torch.int64)
+    failure, rows = None, torch.empty(0, dtype=torch.int64, device="cpu")
     try:
         rows, select = prepare()
     except Exception as error:
@@ -45,6 +45,8 @@ def exchange(
     dist.all_to_all_single(wanted := flat.new_empty(sum(asked)), flat[order], asked, asking)
     found = torch.empty((len(flat), row_bytes), dtype=torch.uint8, device=wire)
     if row_bytes:
-        given = select(wanted - shards[store.rank].start).to(wire) if len(wanted) else found[:0]
+        # After NCCL has been aborted `wanted` may hold anything, and a bad index would end the GPU's context.
+        own = shards[store.rank]
+        given = select((wanted - own.start).clamp_(0, own.stop - own.start - 1)).to(wire) if len(wanted) else found[:0]
         dist.all_to_all_single(found, given, asking, asked)
     return found.to(device).index_select(0, order.argsort().to(device)), rows.shape

@@ -23,7 +23,7 @@ def numbers_in(index: Any, table: Table) -> Array | None:
         return None if _is_wide_mask(index) else row_numbers(index, table)
     if isinstance(index, torch.Tensor):
         if index.dtype is torch.int64 and not index.is_sparse:
-            return index.numpy(force=True)
+            return index.cpu().numpy(force=True)  # `to_array` says why `cpu()` comes first.
         index = to_array(as_tensor(index))
     elif index is ...:
         index = slice(None)
@@ -69,7 +69,7 @@ class Selection:
         if separable := arrays <= 1 and at == 0 and rows.ndim == 1:
             items[at] = slice(None)
         else:
-            items[at] = slice(None) if isinstance(first, slice) else torch.arange(rows.size).view(rows.shape)
+            items[at] = slice(None) if isinstance(first, slice) else _counting(rows.size).view(rows.shape)
         table.layout.split(rows.ravel())
         return cls(table, rows.ravel(), tuple(items), separable)
 
@@ -102,7 +102,7 @@ class Selection:
     def _columns(self, rows: int) -> Array:
         """For each value that is picked from this many rows, its place in its row."""
         row_shape = self.table.entry.spec.shape[1:]
-        return self._pick(torch.arange(math.prod(row_shape)).view(row_shape).expand(rows, *row_shape)).numpy()
+        return self._pick(_counting(math.prod(row_shape)).view(row_shape).expand(rows, *row_shape)).numpy()
 
     def _spread(self, rows: torch.Tensor) -> torch.Tensor:
         row_shape = self.table.entry.spec.shape[1:]
@@ -111,6 +111,10 @@ class Selection:
     def _pick(self, rows: torch.Tensor) -> torch.Tensor:
         with _as_index_errors():
             return rows[self.picks]
+
+
+def _counting(count: int) -> torch.Tensor:
+    return torch.arange(count, device="cpu")
 
 
 def _is_wide_mask(index: list[Any]) -> bool:

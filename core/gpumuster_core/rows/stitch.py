@@ -50,7 +50,7 @@ def stitch(me: Attendee, name: str, rows: Any, device: object) -> Table:
 
     def copy() -> None:
         if (shard := ShardedTensor(table).local.copy_(rows)).is_cuda:
-            torch.cuda.synchronize(shard.device)
+            torch.cuda.current_stream(shard.device).synchronize()
 
     offers = codec.decode(list[tuple[str, Spec, Device]], together(describe))
     if len(asked := dict.fromkeys(name for name, _, _ in offers)) > 1:

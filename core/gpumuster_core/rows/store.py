@@ -106,7 +106,13 @@ class Store:
         HEAD.pack_into(outbox, 0, Kind.ROWS, 0, request.key, len(rows) * row_bytes)
         for start in range(0, len(rows) or 1, step):
             wanted = rows[start : start + step]
-            if not held.rows.take(wanted, chunk[: len(wanted)]):
+            try:
+                taken = held.rows.take(wanted, chunk[: len(wanted)])
+            except Exception:
+                if not start:
+                    raise
+                taken = False  # An error sent now would be read as rows.
+            if not taken:
                 # Part of the reply may have gone out. The client asks again, and then hears why.
                 raise ConnectionAbortedError
             session.socket.sendall(outbox[HEAD.size if start else 0 : HEAD.size + len(wanted) * row_bytes])

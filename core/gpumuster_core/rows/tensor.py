@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from gpumuster_core import text
+from gpumuster_core import streams, text
 from gpumuster_core.arrays import Array, broadcast, raw
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError, StateError
 from gpumuster_core.models import Device, Shard
@@ -83,16 +83,9 @@ class ShardedTensor:
         if out is None and (own := self._from_own_gpu(rows, target)) is not None:
             return own
         numbers = self._numbers(rows)
-        shape = (*numbers.shape, *self.shape[1:])
-        if out is not None and (out.shape != shape or out.dtype != self.dtype or out.requires_grad):
-            raise MismatchError(
-                f"out must be {shape} {self.dtype} without a gradient, but is {tuple(out.shape)} {out.dtype}."
-            )
-        if target.type == "cuda":  # From pinned memory the copy is faster, and goes on while the caller does.
-            self._table.check_count(numbers.size)
-            staged = torch.empty(shape, dtype=self.dtype, pin_memory=True)
-            self._table.gather(numbers, to_array(staged))
-            return staged.to(target, non_blocking=True) if out is None else out.copy_(staged, non_blocking=True)
+        self._check_out(numbers, out)
+        if target.type == "cuda":
+            return _to_gpu(self._pinned(numbers), out, target)
         if out is None:
             return to_tensor(self._table.gather(numbers)).to(target)
         if out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg()):
@@ -106,10 +99,20 @@ class ShardedTensor:
         """Like `gather`, but returns at once. Use it to fetch the next batch while this one is worked on."""
         numbers, target = self._numbers(rows).copy(), _device(device, out)
 
+        if target.type != "cuda":
+            return in_background(lambda: self.gather(numbers, out, target), None)
+        callers_stream = torch.cuda.current_stream(target)
+        out_is_free = None if out is None else callers_stream.record_event()
+
         def work() -> torch.Tensor:
-            result = self.gather(numbers, out, target)
-            if result.is_cuda:
-                torch.cuda.current_stream(target).synchronize()
+            torch.cuda.set_device(target)
+            self._check_out(numbers, out)
+            staged = self._pinned(numbers)
+            if out_is_free:  # Kernels that the caller had queued may still be using `out`.
+                out_is_free.synchronize()
+            with streams.on_row_stream(target):
+                result = _to_gpu(staged, out, target)
+            result.record_stream(callers_stream)
             return result
 
         return in_background(work, None)
@@ -127,7 +130,7 @@ class ShardedTensor:
             if not table.on_gpus:
                 table.shard(store.rank)  # If the tensor has been dropped, all ranks can still be told.
             return self._checked(rows), lambda wanted: torch.from_numpy(
-                raw(table.gather(wanted.numpy(force=True) + shard.start)).reshape(len(wanted), -1)
+                raw(table.gather(to_array(wanted) + shard.start)).reshape(len(wanted), -1)
             )
 
         found, shape = exchange(table, store, device, prepare)
@@ -163,6 +166,20 @@ class ShardedTensor:
         if (numbers := numbers_in(list(rows) if isinstance(rows, tuple) else rows, self._table)) is None:
             raise BadIndexError(f"This takes whole rows: integers, a slice or a flat mask, and not {rows!r:.80}.")
         return numbers
+
+    def _check_out(self, numbers: Array, out: torch.Tensor | None) -> None:
+        shape = (*numbers.shape, *self.shape[1:])
+        if out is not None and (out.shape != shape or out.dtype != self.dtype or out.requires_grad):
+            raise MismatchError(
+                f"out must be {shape} {self.dtype} without a gradient, but is {tuple(out.shape)} {out.dtype}."
+            )
+
+    def _pinned(self, numbers: Array) -> torch.Tensor:
+        """From pinned memory the copy to a GPU is faster, and goes on while the caller does."""
+        self._table.check_count(numbers.size)
+        staged = torch.empty((*numbers.shape, *self.shape[1:]), dtype=self.dtype, device="cpu", pin_memory=True)
+        self._table.gather(numbers, to_array(staged))
+        return staged
 
     def _checked(self, rows: Any) -> torch.Tensor:
         """Row numbers from 0 on. Those on a GPU stay there."""
@@ -217,6 +234,10 @@ class ShardedTensor:
             f"<ShardedTensor {self.name!r} {tuple(self.shape)} {self.dtype}, {text.size(self.nbytes)}"
             f" in {text.count(len(access.rank_nodes), 'shard')} on {place}>"
         )
+
+
+def _to_gpu(staged: torch.Tensor, out: torch.Tensor | None, gpu: torch.device) -> torch.Tensor:
+    return staged.to(gpu, non_blocking=True) if out is None else out.copy_(staged, non_blocking=True)
 
 
 def _device(device: Where, out: torch.Tensor | None) -> torch.device:
