@@ -9,12 +9,16 @@ from gpumuster_core import text
 
 @dataclass(frozen=True)
 class Sighting:
-    """One look at a rank: its stacks as text, the collective that they are in, and how many this run has begun."""
+    """One look at a rank: its stacks as text, the collective that they are in, and how many this run has begun.
+
+    `queued` names the run and the spawns that have begun NCCL collectives, and whose work on the GPU is unfinished.
+    """
 
     rank: int
     stack: str
     collective: str | None = None
     begun: int | None = None
+    queued: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,6 +49,12 @@ def diagnose(sightings: Sequence[Sighting]) -> Diagnosis:
     missing = tuple(seen.rank for seen in sightings if waiting and seen.rank not in waiting)
     if missing:
         lines.append(f"{_subject(missing, 'has', 'have')} not reached it.")
+    crossed = _alike((seen.rank, " and ".join(seen.queued)) for seen in sightings if len(seen.queued) > 1)
+    lines += [
+        f"{_subject(ranks, 'has', 'have')} NCCL collectives of {owners} on the GPU at once. Those can deadlock when "
+        "ranks launch them in different orders, so let one finish before the other begins."
+        for owners, ranks in crossed.items()
+    ]
     stacks = _alike((seen.rank, seen.stack.rstrip() or "  idle") for seen in sightings)
     parts = [" ".join(lines), *(f"{text.numbered('Rank', ranks)}:\n{stack}" for stack, ranks in stacks.items())]
     return Diagnosis(tuple(sightings), waiting, missing, "\n\n".join(filter(None, parts)))

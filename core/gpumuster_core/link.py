@@ -237,9 +237,8 @@ def _rest(peer: Peer, stream: Stream) -> None:
     seconds = limits.SILENCE_SECONDS if not peer.startswith("ranks") else None
     if seconds and isinstance(stream, socket.socket) and sys.platform == "linux":
         # Python's own time-out costs one more system call for each read and write.
-        # The two differ, because gloo's sockets are known by having equal ones.
-        stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds), 0))
-        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", int(seconds) + 1, 0))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            stream.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), 0))
         seconds = None
     stream.settimeout(seconds)
 

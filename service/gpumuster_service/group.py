@@ -160,7 +160,7 @@ class Group:
         self.changes.announce()
 
     async def restart(self, chosen: Collection[int]) -> None:
-        """Replace the dead ranks and the chosen ones. A run that is under way is cancelled."""
+        """Replace the dead ranks, the chosen ones and those whose GPU has failed. A running run is cancelled."""
         ranks = self.started()
         if unknown := set(chosen) - set(range(len(ranks.places))):
             raise InvalidError(f"Group {self.name!r} has no {text.numbered('rank', unknown)}.")
@@ -218,17 +218,25 @@ class Group:
 
     async def _mend(self, ranks: Ranks, replaced: Collection[int]) -> None:
         """Form the process group anew, since the ranks may be out of step in the old one."""
-        failure = None
-        try:
-            if replaced:
-                journal.note(self.name, f"Replacing {text.numbered('rank', replaced)}.")
-            await ranks.replace(sorted(replaced), self._settings.start_timeout)
-        except Error as error:
-            failure = error
+        replaced = {*replaced, *await ranks.lasting_faults(ranks.actors)}
+        failure = await self._replace(ranks, replaced)
+        # A rank that cannot abort NCCL finds that out only now.
+        if failure and (stuck := await ranks.lasting_faults(ranks.actors)):
+            replaced |= stuck.keys()
+            failure = await self._replace(ranks, stuck)
         if self.state != "releasing":
             self.become("failed" if failure else "ready", failure)
         if replaced:
             self._save()
+
+    async def _replace(self, ranks: Ranks, replaced: Collection[int]) -> Error | None:
+        if replaced:
+            journal.note(self.name, f"Replacing {text.numbered('rank', replaced)}.")
+        try:
+            await ranks.replace(sorted(replaced), self._settings.start_timeout)
+        except Error as error:
+            return error
+        return None
 
     def _note_deaths(self, ranks: Ranks) -> None:
         error: RankError | None = verdict(ranks.places, ranks.dead, {})

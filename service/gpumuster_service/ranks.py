@@ -121,6 +121,12 @@ class Ranks:
         peers = {f"ranks/{rank}": rank for rank in ranks if not self._ends[rank].done()}
         return {peers[peer]: answer for peer, answer in (await self._ask(peers, op, **args)).items()}
 
+    async def lasting_faults(self, ranks: Iterable[int]) -> dict[int, str]:
+        """Those of the ranks that a CUDA or NCCL error has made useless, each with the rest of a sentence on why."""
+        if self.simulated or not self._demand.width:
+            return {}
+        return {rank: fault for rank, fault in (await self.tell(ranks, "lasting_fault")).items() if fault}
+
     async def _ask(self, peers: Iterable[str], op: str, **args: object) -> dict[str, Any]:
         answers = {}
 

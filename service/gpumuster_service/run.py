@@ -102,6 +102,8 @@ class Run:
         notes = []
         if error and (dead := list(ranks.dead)) and (lost := await ranks.belongings(dead)):
             notes.append(f"{text.numbered('Rank', dead)} has to be replaced.{lost}")
+        for rank, fault in (await ranks.lasting_faults(list(self.outcomes)) if error else {}).items():
+            notes.append(f"Rank {rank} {fault}, and has to be replaced.{await ranks.belongings([rank])}")
         if error and (busy := self.busy):
             lost = await ranks.belongings(busy)
             notes.append(

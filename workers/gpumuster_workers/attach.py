@@ -23,10 +23,12 @@ from gpumuster_core.link import NODE_VARIABLE, Access, Link, NodeAccess
 from gpumuster_core.wire.frames import Connection, Kind
 from gpumuster_core.wire.operations import request
 from gpumuster_core.wire.server import Endpoint, Server
-from gpumuster_workers import environment, here, launcher, process_group
+from gpumuster_workers import environment, here, launcher
 from gpumuster_workers.attached_node import NodeOrders
 from gpumuster_workers.jobs import GLOO, NCCL
 from gpumuster_workers.node_server import serving
+from gpumuster_workers.torch_compat import stores
+from gpumuster_workers.torch_compat.world import World
 
 T = TypeVar("T")
 
@@ -59,6 +61,7 @@ def _attach() -> here.Here:
     places, (place, own) = [place for place, _ in placed], placed[rank]
     address = _own_address(reports, rank)
     devices = [torch.device("cuda", index) if torch.cuda.is_available() else torch.device("cpu") for index in own]
+    world = World.of_process()
     if not dist.is_initialized():
         for name, value in environment.interface_variables(network.interface_of(address)).items():
             os.environ.setdefault(name, value)
@@ -66,7 +69,7 @@ def _attach() -> here.Here:
         usable = all(other.gpus for other in places) and len(set(gpus)) == len(gpus) and torch.cuda.is_available()
         if devices and devices[0].type == "cuda":
             torch.cuda.set_device(devices[0])
-        dist.init_process_group(NCCL if usable else GLOO, store=store, rank=rank, world_size=world_size)
+        world.initialize(store, rank, world_size, NCCL if usable else GLOO)
 
     group, secret = swap("secret", tuple[str, str], (f"a-{secrets.token_hex(6)}", secrets.token_hex(32)))[0]
     rank_nodes = tuple(other.node for other in places)
@@ -85,21 +88,23 @@ def _attach() -> here.Here:
 
     pickling.share_main()
     server = Server(address)
-    me, host, shards = here.settle(link, place, devices, server.endpoint)
+    # The script may never touch its other GPUs, and a stream on one would cost it a CUDA context.
+    main_gpu = [device for device in devices[:1] if device.type == "cuda"]
+    me, host, shards = here.settle(link, place, devices, server.endpoint, main_gpu)
     server.admit(group, secret, serving(shards, host) | {Kind.CALL: host.serve})
     presence = link.connect(link.nodes[0])
     link.exchange_on({link.nodes[0]: presence}, [request("attend", rank=rank)])
     me._attendee.swap(None)  # Now every rank can be called, and nobody needs the store any more.
     has_failed = _watch_exit()
     threading.Thread(
-        target=_linger, args=(presence, rank, has_failed, node_server), name="gpumuster-linger", daemon=False
+        target=_linger, args=(presence, rank, has_failed, world, node_server), name="gpumuster-linger", daemon=False
     ).start()
     return me
 
 
 def _rendezvous() -> tuple[Any, int, int]:
     if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+        return stores.default_store(), dist.get_rank(), dist.get_world_size()
     if variables := launcher.rendezvous_variables(os.environ):
         os.environ.update(variables)
         store, rank, world_size = next(dist.rendezvous("env://"))
@@ -111,20 +116,28 @@ def _rendezvous() -> tuple[Any, int, int]:
 
 
 def _report(store: Any) -> launcher.Report:
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
     address = "127.0.0.1"
     with suppress(OSError):
         address = network.address_towards(
-            getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
+            stores.host_of(store) or os.environ.get("MASTER_ADDR") or socket.gethostname()
         )
+    bound = current = None
     if torch.cuda.is_available():  # SLURM may show each task its own GPU as number 0, so numbers will not do.
         gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+        device = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
+        bound, current = device.index if device else None, torch.cuda.current_device()
     else:
         gpus = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name not in ("", "-1")]
     machine = f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/net').readlink()}"
     return launcher.Report(
-        launcher.node_number(os.environ), machine, socket.gethostname(), address, os.getpid(), tuple(gpus)
+        launcher.node_number(os.environ),
+        machine,
+        socket.gethostname(),
+        address,
+        os.getpid(),
+        tuple(gpus),
+        bound,
+        current,
     )
 
 
@@ -153,7 +166,11 @@ def _watch_exit() -> Callable[[], bool]:
 
 
 def _linger(
-    presence: Connection, rank: int, has_failed: Callable[[], bool], node_server: subprocess.Popen[bytes] | None
+    presence: Connection,
+    rank: int,
+    has_failed: Callable[[], bool],
+    world: World,
+    node_server: subprocess.Popen[bytes] | None,
 ) -> None:
     """Python waits for this thread before it exits, even in a child of multiprocessing, which skips `atexit`."""
     threading.main_thread().join()
@@ -163,7 +180,7 @@ def _linger(
         if not thread.daemon and thread is not threading.current_thread():
             thread.join()
     # A rank that still waits for this one in a collective must fail, as it would if this process were gone.
-    process_group.shut(process_group.gloo_sockets(), None)
+    world.disconnect()
     with suppress(OSError, Error):
         presence.stream.settimeout(_LINGER_SECONDS)
         presence.send(request("leave", rank=rank))

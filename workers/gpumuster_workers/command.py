@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpumuster_core.processes import tracing_by
+from gpumuster_workers import environment
 
 _SECONDS_TO_CLEAN_UP = 3
 
@@ -22,7 +23,7 @@ class Command:
         """Wait for the command. If the wait is interrupted, the command is ended with all that it started."""
         # `python` should be the one that has the cluster's packages, whether or not its environment was activated.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-        env = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **variables}
+        env = {**environment.for_command(os.environ), "PATH": path, "PYTHONUNBUFFERED": "1", **variables}
         try:
             child = self.child = subprocess.Popen(
                 arguments, env=env, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tracing_by(os.getpid())

@@ -4,6 +4,15 @@ from collections.abc import Mapping
 
 from gpumuster_workers.jobs import Assignment, Meeting
 
+_TO_SURVIVE = {
+    # Abort the communicator after an error, and keep the process. torchrun's 1 and torch's 3 would kill the rank.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    # NCCL's watchdog would also kill it after a CUDA error, before the rank could say what has happened.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # The watchdog sleeps four times this long before it aborts, which is a minute by default.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",
+}
+
 
 def rank_variables(assignment: Assignment, interface: str, inherited: Mapping[str, str]) -> dict[str, str]:
     """What to set. Network and NCCL settings that the node already has are the user's, and are kept."""
@@ -12,8 +21,7 @@ def rank_variables(assignment: Assignment, interface: str, inherited: Mapping[st
     defaults = {
         **interface_variables(interface),
         "NCCL_RAS_ENABLE": "0",  # It would open more ports.
-        # Abort the communicator after an error, and keep the process. torchrun's 1 and torch's 3 would kill the rank.
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+        **_TO_SURVIVE,
     }
     fixed = {
         "RANK": place.rank,
@@ -35,6 +43,12 @@ def rank_variables(assignment: Assignment, interface: str, inherited: Mapping[st
     }
     kept = {name: inherited.get(name) or value for name, value in defaults.items()}
     return kept | {name: str(value) for name, value in fixed.items()}
+
+
+def for_command(of_rank: Mapping[str, str]) -> dict[str, str]:
+    """A command's environment. As under torchrun, it ends after an error where a rank would go on."""
+    kept = {name: value for name, value in of_rank.items() if _TO_SURVIVE.get(name) != value}
+    return kept | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 def interface_variables(interface: str) -> dict[str, str]:

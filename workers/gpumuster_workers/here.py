@@ -2,7 +2,6 @@
 
 import copy
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +91,13 @@ def here() -> Here:
     return _current
 
 
-def settle(link: Link, place: Rank, devices: list[torch.device], endpoint: Endpoint) -> tuple[Here, Host, DeviceStore]:
-    """Make this process that rank, which listens at `endpoint`. Returns it, and what holds its objects and shards."""
+def settle(
+    link: Link, place: Rank, devices: list[torch.device], endpoint: Endpoint, gpus: list[torch.device]
+) -> tuple[Here, Host, DeviceStore]:
+    """Make this process that rank, which listens at `endpoint`. Returns it, and what holds its objects and shards.
+
+    Objects get streams of their own on `gpus`, which makes a CUDA context on each.
+    """
     global _current
     assert link.home
     link.ask(link.home, "register_rank", rank=place.rank, endpoint=endpoint)
@@ -102,9 +106,7 @@ def settle(link: Link, place: Rank, devices: list[torch.device], endpoint: Endpo
     store = own_stores[link.access.group] = DeviceStore(
         me.rank, me.world_size, me.host, devices[0] if devices else None
     )
-    # The current device belongs to a thread, and each connection has its own.
-    prepare = partial(torch.cuda.set_device, me.device) if me.device.type == "cuda" else bool
-    return me, Host(link, me.rank, unpacker, prepare), store
+    return me, Host(link, me.rank, unpacker, gpus), store
 
 
 def begin_series(me: Here, series: str) -> None:

@@ -6,38 +6,39 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from gpumuster_core.objects.interrupts import Interrupted
+
 T = TypeVar("T")
 
 _SIGNAL = signal.SIGRTMIN + 7  # Users' code has its own uses for the well-known ones.
 
 
-class Interrupted(BaseException):
-    """Not an `Exception`, so that the user's `except Exception` lets it through."""
-
-
 class Interruption:
     def __init__(self) -> None:
-        self._turn: str | None = None
+        self._running: tuple[str, Callable[[], None]] | None = None
         self._called_off: deque[str] = deque(maxlen=16)
 
-    def guard(self, turn: str, job: Callable[[], T]) -> T:
-        """Run a job on the main thread. It raises `Interrupted` if its turn is called off, even beforehand."""
+    def guard(self, turn: str, job: Callable[[], T], unblock: Callable[[], None]) -> T:
+        """Run a job on the main thread. It raises `Interrupted` if its turn is called off, even beforehand.
+
+        No signal reaches a thread that waits in a collective, so the thread that interrupts also calls `unblock`.
+        """
         signal.signal(_SIGNAL, self._on_signal)
         try:
-            self._turn = turn
+            self._running = turn, unblock
             self._on_signal()
             return job()
         finally:
-            self._turn = None
+            self._running = None
 
-    def call_off(self, turn: str) -> bool:
-        """Returns whether the job of that turn was running."""
+    def call_off(self, turn: str) -> None:
         self._called_off.append(turn)
-        if running := self._turn == turn:
+        running = self._running
+        if running and running[0] == turn:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
-        return running
+            running[1]()
 
     def _on_signal(self, *_: object) -> None:
-        if self._turn in self._called_off:
-            self._turn = None
+        if self._running and self._running[0] in self._called_off:
+            self._running = None
             raise Interrupted

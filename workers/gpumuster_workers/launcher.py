@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from gpumuster_core.errors import StateError
 from gpumuster_core.models import Rank
@@ -15,7 +16,10 @@ _NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
 
 @dataclass(frozen=True)
 class Report:
-    """What a rank tells the others. `machine` is equal where processes can reach each other's Unix sockets."""
+    """What a rank tells the others. `machine` is equal where processes can reach each other's Unix sockets.
+
+    `bound` is the position among `gpus` to which its process group is bound, and `current` that of its current device.
+    """
 
     node: str | None
     machine: str
@@ -23,6 +27,8 @@ class Report:
     address: str
     pid: int
     gpus: tuple[str, ...]
+    bound: int | None = None
+    current: int | None = None
 
 
 def node_number(env: Mapping[str, str]) -> str | None:
@@ -66,7 +72,7 @@ def _slurm_address(node: str) -> str:
     return node
 
 
-def places(reports: Sequence[Report]) -> list[tuple[Rank, range]]:
+def places(reports: Sequence[Report]) -> list[tuple[Rank, list[int]]]:
     """Each rank's place, and the positions of its GPUs among those that it sees.
 
     Nodes are numbered in the order of their first ranks, and GPUs node by node.
@@ -82,9 +88,23 @@ def places(reports: Sequence[Report]) -> list[tuple[Rank, range]]:
         for local_rank, rank in enumerate(ranks):
             seen = reports[rank].gpus
             rivals = [other for other in ranks if reports[other].gpus == seen]
-            each = max(1, len(seen) // len(rivals))
-            start = rivals.index(rank) * each % (len(seen) or 1)
-            own = range(len(seen))[start : start + each]
+            own = _share_out([reports[rival] for rival in rivals])[rivals.index(rank)]
             gpus = tuple(ids[seen[position]] for position in own)
             found.append((Rank(rank, local_rank, len(ranks), node, reports[rank].host, gpus, reports[rank].pid), own))
     return sorted(found, key=lambda pair: pair[0].rank)
+
+
+def _share_out(rivals: Sequence[Report]) -> list[list[int]]:
+    """The positions of each rank's GPUs, for ranks that see the same ones. The one that its script uses is first."""
+    count = len(rivals[0].gpus)
+    if not count:
+        return [[] for _ in rivals]
+    # Device 0 is also current where nobody has chosen one. It was chosen if the same script chose another elsewhere.
+    scripts_choose = any(rival.current for rival in rivals)
+    firsts = []
+    for local_rank, rival in enumerate(rivals):
+        choices = (rival.bound, rival.current if scripts_choose else None, local_rank % count)
+        firsts.append(next(choice for choice in choices if choice is not None))
+    spare = (position for position in range(count) if position not in firsts)
+    each = max(1, count // len(rivals))
+    return [[first, *islice(spare, each - 1)] for first in firsts]

@@ -14,7 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from gpumuster_core import network, pickling, processes
+from gpumuster_core import network, pickling, processes, streams
 from gpumuster_core.collectives import ONE_RESULT
 from gpumuster_core.diagnosis import Sighting
 from gpumuster_core.errors import NotFoundError, StateError
@@ -27,13 +27,15 @@ from gpumuster_core.tensors import to_array, to_tensor
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.operations import operation, request
 from gpumuster_core.wire.server import Handler, Server, Session
-from gpumuster_workers import collectives, environment, here, process_group, stacks
+from gpumuster_workers import collectives, environment, here, stacks
 from gpumuster_workers.command import Command, describe_exit
 from gpumuster_workers.interruption import Interruption
 from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome, Turn
 from gpumuster_workers.node_server import serving
 from gpumuster_workers.roster import RANK_VARIABLE, peer_pid
 from gpumuster_workers.spawns import Spawns
+from gpumuster_workers.torch_compat import stores
+from gpumuster_workers.torch_compat.world import ABORT_SECONDS, World
 
 
 class RankProcess:
@@ -44,13 +46,12 @@ class RankProcess:
         self._backend = assignment.backend
         self._link = Link.to(access)
         self._interruption = Interruption()
-        self._meeting: Meeting | None = None
         self._stores: dict[bool, dist.TCPStore] = {}
-        self._world: dist.ProcessGroup | None = None
+        self._world = World.of_process()
         self._last_turn = Turn("")
         self._last_outcome = Outcome()
         self._command = Command()
-        self._printed = self._begun = 0
+        self._printed = self._begun = self._begun_by_nccl = 0
 
         server = Server(node.address)
         os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
@@ -59,12 +60,14 @@ class RankProcess:
         with suppress(PermissionError):  # It leads a session already.
             os.setpgid(0, 0)
         torch.set_num_threads(assignment.threads)
-        self._me, host, store = here.settle(self._link, place, _claim_devices(assignment), server.endpoint)
+        devices = _claim_devices(assignment)
+        self._gpus = [device for device in devices if device.type == "cuda"]
+        self._me, host, store = here.settle(self._link, place, devices, server.endpoint, self._gpus)
         self._send_output_to_node(place.rank)
         self._unpacker = host.unpacker
-        spawns = Spawns(host, assignment.backend)
+        spawns = self._spawns = Spawns(host, assignment.backend, self._me.device)
         handlers: dict[int, Handler] = {
-            **serving(store, self, spawns),
+            **serving(store, self, host, spawns),  # Both can discard an object, and the last one counts.
             Kind.CALL: spawns.serve,
             Kind.TURN: spawns.end_turn,
         }
@@ -72,31 +75,37 @@ class RankProcess:
 
     def open_meeting(self, *, for_command: bool) -> Meeting:
         """A new store, so that nothing is left in it from an earlier process group. Only rank 0 is asked."""
-        self._stores[for_command], meeting = process_group.open_store(self._address)
+        self._stores[for_command], meeting = stores.open_store(self._address)
         return meeting
 
     def form(self, meeting: Meeting, timeout: float) -> None:
         self._last_turn, self._last_outcome = Turn(f"form-{meeting.port}"), Outcome(intact=False)
-        self._world, self._begun = None, 0
-        process_group.dissolve()
-        self._meeting = meeting
+        self._world.destroy()
+        if self._world.is_stuck:
+            raise StateError(f"NCCL did not finish aborting the last process group within {ABORT_SECONDS} s.")
+        world = self._world = World.of_process()
+        self._begun = self._begun_by_nccl = 0
         os.environ.update(environment.meeting_variables(meeting))
         me = self._me
         self._interruption.guard(
             self._last_turn.id,
-            lambda: process_group.form(meeting, me.rank, me.world_size, self._backend, me.devices, timeout),
+            lambda: world.form(
+                meeting, me.rank, me.world_size, self._backend, me.device, timeout, bind=len(me.devices) == 1
+            ),
+            world.abort,
         )
-        self._world, self._last_outcome = dist.group.WORLD, Outcome()
+        self._last_outcome = Outcome()
 
     def execute(self, turn: Turn, job: Job) -> Outcome:
         """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
-        self._last_turn, self._begun = turn, process_group.collectives_begun(self._world)
+        self._last_turn, world = turn, self._world
+        self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
         here.begin_series(self._me, turn.id)
         command = self._command = Command()
         value = failure = None
         try:
             value = self._interruption.guard(
-                turn.id, lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job)
+                turn.id, lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job), world.abort
             )
         except BaseException as error:
             failure = _failure(error)
@@ -106,8 +115,7 @@ class RankProcess:
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
         before, self._printed = self._printed, self._link.ask(self._link.home or "", "output_size", rank=self._me.rank)
-        intact = dist.group.WORLD is self._world
-        self._last_outcome = Outcome(value, failure, command.exit_code, intact, silent=before == self._printed)
+        self._last_outcome = Outcome(value, failure, command.exit_code, world.is_intact, silent=before == self._printed)
         return self._last_outcome
 
     def outcome_of(self, turn: str) -> Outcome:
@@ -120,30 +128,47 @@ class RankProcess:
 
     @operation
     def interrupt(self, session: Session, turn: str) -> None:
-        if self._interruption.call_off(turn):
-            process_group.sever(self._meeting, self._backend)
+        self._interruption.call_off(turn)
+
+    @operation
+    def lasting_fault(self, session: Session) -> str | None:
+        """Why this process has to be replaced, if it has. It is the rest of a sentence that begins with the rank."""
+        if error := streams.sticky_error(self._gpus):
+            return f"can no longer use its GPU ({error})"
+        return "is stuck in aborting NCCL" if self._world.is_stuck else None
 
     @operation
     def look(self, session: Session) -> Sighting:
         if child := self._command.child:
             return stacks.from_outside(self._me.rank, psutil.Process(child.pid), is_command=True)
-        return stacks.from_inside(self._me.rank, process_group.collectives_begun(self._world) - self._begun)
+        queued = []
+        with suppress(RuntimeError):  # The GPU has failed.
+            if self._world.nccl_collectives_begun() > self._begun_by_nccl and streams.run_is_busy(self._gpus):
+                queued.append("the run")
+            queued += [f"spawn {name!r}" for name in self._spawns.waiting_on_gpu()]
+        return stacks.from_inside(self._me.rank, self._world.collectives_begun() - self._begun, queued)
 
     def _run(self, job: Code, command: Command) -> bytes | None:
         call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))
         with self._working_in(job):
             if job.command:
                 assert job.meeting
+                streams.release_cached_memory(self._gpus)
                 command.run(job.command, environment.meeting_variables(job.meeting) | job.env)
                 return None
             assert call
             function, args, kwargs = call
             with _variables(job.env):
                 result = function(*args, **kwargs)
-            if self._me.device.type == "cuda":
-                torch.cuda.synchronize(self._me.device)
+            self._await_gpus()
         frame = Frame.of_json(to_json(result)) if job.json_result else pickling.dump(result, "The function's result")
         return frame.to_bytes()
+
+    def _await_gpus(self) -> None:
+        """A job is over only when its kernels are. Those that NCCL has aborted just end, so it has to be asked."""
+        streams.await_run(self._gpus)
+        if error := self._world.nccl_error():
+            raise dist.DistBackendError(f"NCCL failed, so the result cannot be trusted: {error}.")
 
     def _working_in(self, job: Code) -> chdir[Path]:
         folder = self._unpacker.folder(job.folder) if job.folder else Path()
@@ -161,6 +186,7 @@ class RankProcess:
             tensor = None if job.input is None else to_tensor(np.require(job.input, requirements="W"))
         device = self._me.device if self._backend == NCCL else torch.device("cpu")
         output = collectives.perform(plan, rank, tensor, device)
+        self._await_gpus()
         if output is not None and job.into:
             to_tensor(Table(self._link, job.into).shard(rank)).copy_(output)
         elif output is not None and (rank == plan.root or plan.collective not in ONE_RESULT):

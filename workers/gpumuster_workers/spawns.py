@@ -1,158 +1,254 @@
-"""Calls to all ranks of a spawn: one order for all callers, and a process group that is mended after a failure."""
+"""Serves calls to spawns. Each spawn has a process group of its own, which is formed anew after a failure."""
 
 import threading
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from gpumuster_core.errors import Error, StateError
-from gpumuster_core.objects.host import Host
-from gpumuster_core.objects.protocol import CREATE, PREFIX, TO_ALL
-from gpumuster_core.objects.turns import UNCONTESTED
+import torch
+
+from gpumuster_core.errors import Error, NotFoundError, RankError, StateError
+from gpumuster_core.objects.host import Host, Served, instance_missing
+from gpumuster_core.objects.protocol import CREATE, PREFIX, TO_ALL, Epoch
+from gpumuster_core.objects.turns import grant
+from gpumuster_core.streams import ObjectStreams
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.operations import operation
 from gpumuster_core.wire.server import Session
-from gpumuster_workers import process_group, worlds
-from gpumuster_workers.jobs import Meeting
+from gpumuster_workers.jobs import NCCL, Meeting
+from gpumuster_workers.sequencer import Sequencer
+from gpumuster_workers.torch_compat.world import World
 
-# After one rank has failed or the caller has gone, ranks that are still at it after this long may be waiting in a
-# collective. Breaking the group at once would spoil what holds on to it, such as DDP, after every harmless error.
-_PATIENCE_SECONDS = 1.0
-_CALM_SECONDS = 0.1  # With no second caller for this long, the first may keep its turn between calls.
+_FORM_SECONDS = 60
+_ANSWER_SECONDS = 5
+_WATCH_SECONDS = 0.2
 
 
-class _Order:
-    """Rank 0's record of who has the turn, and of the store on which the current process group meets."""
+class _CallStart(NamedTuple):
+    """How things stood under NCCL when a call began."""
 
-    def __init__(self, address: str) -> None:
-        self.holder: Session | None = None
-        self.last: Session | None = None
-        self.contested = 0.0
-        self.trouble_since: float | None = None
-        self.changed = threading.Condition()
-        self._address = address
-        self._stores: list[Any] = []
-        self.meeting = self.renew()
+    collectives_begun: int
+    had_failed: bool
 
-    def renew(self) -> Meeting:
-        """The last store is kept for ranks that are late, which would otherwise knock on a closed port."""
-        store, self.meeting = process_group.open_store(self._address)
-        self._stores = [*self._stores[-1:], store]
-        return self.meeting
+
+@dataclass(eq=False)
+class _SpawnWorld:
+    """A spawn's process group in one epoch. Once it is `retired`, the last call that leaves destroys it.
+
+    It is `reported` once the sequencer knows that it has failed. `calls` go by the threads that serve them.
+    """
+
+    epoch: Epoch
+    world: World
+    formed: bool = False
+    reported: bool = False
+    retired: bool = False
+    dropped: bool = False
+    calls: dict[int, _CallStart] = field(default_factory=dict)
+
+    def note_call(self) -> None:
+        """When it arrives, and again when its turn in the object has come."""
+        start = _CallStart(self.world.nccl_collectives_begun(), had_failed=bool(self.world.nccl_error()))
+        self.calls[threading.get_ident()] = start
 
 
 class Spawns:
-    def __init__(self, host: Host, backend: str) -> None:
+    def __init__(self, host: Host, backend: str, device: torch.device) -> None:
         self._host = host
         self._backend = backend
+        self._device = device
         access = host.link.access
         self._size = len(access.rank_nodes)
         self._address = access.nodes[access.rank_nodes[0]].endpoint.address
-        self._orders: dict[int, _Order] = {}
-        self._worlds: dict[int, worlds.World] = {}
+        self._sequencers: dict[int, Sequencer] = {}
+        self._worlds: dict[int, _SpawnWorld] = {}
+        self._lock = threading.Lock()
 
     def serve(self, session: Session, request: Frame) -> None:
         """Any call. A spawn's methods see its own process group as the default one."""
-        flags, port = PREFIX.unpack_from(request.body)
-        if not flags & TO_ALL:
-            worlds.enter(self._worlds.get(request.key))
+        flags, number, port, _ = PREFIX.unpack_from(request.body)
+        generation = request.key
+        if flags & TO_ALL:
+            # Only rank 0 is asked without an epoch, by a caller that does not have the turn yet.
+            epoch = Epoch(number, port) if number else self._grant_turn(session, generation, bool(flags & CREATE))
+            self._serve_with_all(session, request, epoch, creating=bool(flags & CREATE))
+        elif generation in self._worlds:
+            with self._using(generation, None) as current:
+                self._perform(session, request, current, with_all=False)
+        else:
             self._host.serve(session, request)
-            return
-        if not port:  # Only rank 0 is asked without one, by a caller that does not have the turn yet.
-            port, uncontested = self._take_turn(session, request.key, creating=bool(flags & CREATE))
-            session.send(Frame(Kind.TURN, key=port + UNCONTESTED * uncontested))
-        try:
-            self._enter_world(request.key, port)
-            reply, call = self._host.perform(session, request)
-        except Error:
-            self._report_trouble(request.key, port)
-            raise
-        if reply.kind == Kind.RAISED:
-            self._report_trouble(request.key, port)
-        self._host.finish(session, reply, call)
 
     def end_turn(self, session: Session, request: Frame) -> None:
-        if order := self._orders.get(request.key):
-            with order.changed:
-                if order.holder is session:
-                    order.holder = order.trouble_since = None
-                    order.changed.notify()
+        if sequencer := self._sequencers.get(request.key):
+            sequencer.end_turn(session)
+
+    def waiting_on_gpu(self) -> list[str]:
+        """The names of the spawns whose NCCL collectives may not have finished."""
+        names = []
+        for generation, current in list(self._worlds.items()):
+            begun = current.world.nccl_collectives_begun()
+            hosted = self._host.hosted.get(generation)
+            has_queued = any(start.collectives_begun < begun for start in list(current.calls.values()))
+            if hosted and has_queued and hosted.streams.are_busy():
+                names.append(hosted.name)
+        return names
 
     @operation
-    def note_trouble(self, session: Session, generation: int, port: int) -> None:
-        if (order := self._orders.get(generation)) and order.holder and order.meeting.port == port:
-            order.trouble_since = order.trouble_since or time.monotonic()
+    def note_raised(self, session: Session, generation: int, epoch: Epoch) -> None:
+        if sequencer := self._sequencers.get(generation):
+            sequencer.note_raised(epoch)
 
     @operation
-    def break_world(self, session: Session, generation: int, port: int) -> None:
-        self._world(generation, port).dissolve()
+    def end_epoch(self, session: Session, generation: int, epoch: Epoch) -> None:
+        if sequencer := self._sequencers.get(generation):
+            sequencer.end_epoch(epoch)
+
+    @operation
+    def note_missing(self, session: Session, generation: int, rank: int) -> None:
+        if sequencer := self._sequencers.get(generation):
+            sequencer.close(instance_missing(rank), abort=True)
+
+    @operation
+    def abort_epoch(self, session: Session, generation: int, epoch: Epoch) -> None:
+        """This may come before the epoch's first call, or after a later epoch has begun."""
+        with suppress(StateError), self._using(generation, epoch) as current:
+            current.world.abort()
 
     @operation
     def discard(self, session: Session, generation: int) -> None:
         self._host.discard(session, generation)
-        self._orders.pop(generation, None)
-        if world := self._worlds.pop(generation, None):
-            world.dissolve()
+        if sequencer := self._sequencers.pop(generation, None):
+            sequencer.close(instance_missing(self._host.rank), abort=False)
+        with self._lock:
+            current = self._worlds.pop(generation, None)
+        if current:
+            current.dropped = True
+            self._retire(current)
 
-    def _take_turn(self, session: Session, generation: int, *, creating: bool) -> tuple[int, bool]:
+    def _grant_turn(self, session: Session, generation: int, creating: bool) -> Epoch:
         if creating:
-            self._orders[generation] = _Order(self._address)
-            threading.Thread(target=self._watch, args=(generation,), name="gpumuster-spawn", daemon=True).start()
-        if (order := self._orders.get(generation)) is None:
-            raise self._host.missing()
-        with order.changed:
-            while order.holder:
-                order.contested = time.monotonic()
-                order.changed.wait(1)
-                if session.client_has_gone():
-                    order.changed.notify()
-                    raise ConnectionResetError
-                if generation not in self._orders:
-                    raise self._host.missing()
-            if order.last is not session:
-                order.contested = time.monotonic()
-            order.holder = order.last = session
-            return order.meeting.port, time.monotonic() > order.contested + _CALM_SECONDS
+            self._sequencers[generation] = Sequencer(self._address, partial(self._abort_everywhere, generation))
+        if generation not in self._sequencers:
+            raise instance_missing(self._host.rank)
+        epoch, uncontested = self._sequencers[generation].take_turn(session)
+        session.send(grant(epoch, uncontested=uncontested))
+        return epoch
 
-    def _watch(self, generation: int) -> None:
-        """The thread that took the turn may itself be stuck in a collective, so another one looks out for trouble."""
-        while order := self._orders.get(generation):
-            holder = order.holder
-            gone = holder is not None and holder.client_has_gone()
-            with order.changed:
-                if order.holder is holder and gone:
-                    order.trouble_since = order.trouble_since or time.monotonic()
-                since = order.trouble_since
-                if order.holder is holder and since and time.monotonic() > since + _PATIENCE_SECONDS:
-                    port, order.trouble_since = order.meeting.port, None
-                    order.renew()
-                    for rank in range(self._size):
-                        with suppress(Error):
-                            self._host.link.ask(f"ranks/{rank}", "break_world", 5, generation=generation, port=port)
-                    if gone:
-                        order.holder = None
-                        order.changed.notify()
-            time.sleep(0.2)
+    def _serve_with_all(self, session: Session, request: Frame, epoch: Epoch, *, creating: bool) -> None:
+        generation = request.key
+        try:
+            if not creating and generation not in self._host.hosted:
+                raise instance_missing(self._host.rank)
+            with self._using(generation, epoch) as current:
+                if not current.formed:
+                    self._form(generation, current)
+                self._perform(session, request, current, with_all=True)
+        except NotFoundError:
+            self._tell_sequencer("note_missing", generation, rank=self._host.rank)
+            raise
+        except Error:
+            self._tell_sequencer("note_raised", generation, epoch=epoch)
+            raise
 
-    def _world(self, generation: int, port: int) -> worlds.World:
-        world = self._worlds.get(generation)
-        if world is None or world.meeting.port != port:
-            world = self._worlds[generation] = worlds.World(Meeting(self._address, port))
-        return world
+    def _perform(self, session: Session, request: Frame, current: _SpawnWorld, *, with_all: bool) -> None:
+        """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word."""
+        world, generation = current.world, request.key
+        with world.entered():
+            served = self._host.perform(session, request, on_entry=current.note_call)
+            if with_all and served.reply.kind == Kind.RAISED:
+                self._tell_sequencer("note_raised", generation, epoch=current.epoch)
+            gpus_work = self._host.await_gpus(served)
+        error = world.nccl_error()
+        if error and gpus_work and served.reply.kind != Kind.RAISED:
+            self._fail_if_cut_short(served, current, error)
+        has_failed = error or world.aborted or not gpus_work
+        if not current.reported and (has_failed or (served.reply.kind == Kind.RAISED and world.has_lost_a_peer())):
+            current.reported = True
+            self._tell_sequencer("end_epoch", generation, epoch=current.epoch)
+        self._host.finish(session, served)
 
-    def _enter_world(self, generation: int, port: int) -> None:
-        world = self._world(generation, port)
-        worlds.enter(world)
-        if not world.formed:
-            try:
-                if world.broken:
-                    raise ConnectionError("another rank has failed")
-                world.form(self._host.rank, self._size, self._backend)
-            except Exception as error:
-                raise StateError(
-                    f"Rank {self._host.rank} lost a peer while forming the process group: {error}"
-                ) from None
+    def _fail_if_cut_short(self, served: Served, current: _SpawnWorld, error: str) -> None:
+        """NCCL does not count sends and receives. So unless the failure is old or a drop, no result is trusted.
 
-    def _report_trouble(self, generation: int, port: int) -> None:
+        After an old failure, new collectives raise by themselves, and other work is fine.
+        """
+        start = current.calls[threading.get_ident()]
+        began_collectives = current.world.nccl_collectives_begun() > start.collectives_begun
+        if began_collectives or not (start.had_failed or current.dropped):
+            rank, host = self._host.rank, self._host.name
+            detail = f"Rank {rank} on {host} lost a peer under NCCL, so its result cannot be trusted: {error}."
+            served.reply = Frame.of_error(RankError(f"{detail} The next call gets a new process group.", rank, host))
+
+    @contextmanager
+    def _using(self, generation: int, epoch: Epoch | None) -> Iterator[_SpawnWorld]:
+        """The spawn's world in this epoch, or without one in its latest."""
+        with self._lock:
+            earlier = current = self._worlds.get(generation)
+            if epoch and (current is None or epoch.number > current.epoch.number):
+                current = self._worlds[generation] = _SpawnWorld(epoch, World.apart(generation << 32 | epoch.number))
+            if current is None:
+                raise instance_missing(self._host.rank)
+            if epoch and epoch != current.epoch:
+                raise StateError(f"Rank {self._host.rank} lost a peer: this call came after a later one had begun.")
+            current.note_call()
+        try:
+            if earlier and earlier is not current:
+                self._retire(earlier)
+            yield current
+        finally:
+            with self._lock:
+                del current.calls[threading.get_ident()]
+                is_last = current.retired and not current.calls
+            if is_last:
+                current.world.destroy()
+
+    def _retire(self, old: _SpawnWorld) -> None:
+        old.world.abort()
+        with self._lock:
+            old.retired = True
+            is_unused = not old.calls
+        if is_unused:
+            old.world.destroy()
+
+    def _form(self, generation: int, current: _SpawnWorld) -> None:
+        rank, meeting = self._host.rank, Meeting(self._address, current.epoch.port)
+        try:
+            if current.world.aborted:
+                raise ConnectionError("another rank has failed")
+            # A stream for this alone, since a run's collective may be holding up the default one.
+            streams = ObjectStreams([self._device] if self._backend == NCCL else [])
+            streams.enter()
+            current.world.form(meeting, rank, self._size, self._backend, self._device, _FORM_SECONDS, bind=False)
+        except Exception as error:
+            self._tell_sequencer("end_epoch", generation, epoch=current.epoch)
+            failure = StateError(f"Rank {rank} lost a peer while forming the process group: {error}")
+            raise self._host.gpu_failure() or failure from None
+        current.formed = True
+        if self._backend == NCCL:
+            threading.Thread(target=_watch_peers, args=(current,), name="gpumuster-spawn", daemon=True).start()
+
+    def _abort_everywhere(self, generation: int, epoch: Epoch) -> None:
+        for rank in range(self._size):
+            with suppress(Error):
+                self._host.link.ask(f"ranks/{rank}", "abort_epoch", _ANSWER_SECONDS, generation=generation, epoch=epoch)
+
+    def _tell_sequencer(self, op: str, generation: int, **args: object) -> None:
         with suppress(Error):
-            self._host.link.ask("ranks/0", "note_trouble", generation=generation, port=port)
+            self._host.link.ask("ranks/0", op, _ANSWER_SECONDS, generation=generation, **args)
+
+
+def _watch_peers(current: _SpawnWorld) -> None:
+    """A rank that dies reports nothing, and the others' kernels would wait for it. It may have been the sequencer.
+
+    A drop closes the connections too, one rank after another. Waiting for a second look gives it time to come here.
+    """
+    seen_before = False
+    while not current.world.aborted:
+        seen = bool(current.calls) and current.world.has_lost_a_peer()
+        if seen and seen_before:
+            current.world.abort()
+        seen_before = seen
+        time.sleep(_WATCH_SECONDS)

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from traceback import FrameSummary, StackSummary
 from typing import Any
 
@@ -14,16 +15,17 @@ import psutil
 
 from gpumuster_core.diagnosis import Sighting
 
-_ENTRIES = {"rank.py": ("_run", "_collect"), "host.py": ("perform",)}
+_ENTRIES = {"rank.py": ("_run", "_collect"), "host.py": ("_answer", "perform", "await_gpus")}
 _SPY_SECONDS = 5
 
 Stack = Sequence[FrameSummary]
 """Outermost frame first."""
 
 
-def from_inside(rank: int, begun: int | None) -> Sighting:
+def from_inside(rank: int, begun: int | None, queued: Sequence[str]) -> Sighting:
     """The threads that run the user's code: the main one in a run, and those that serve calls."""
-    return _sighting(rank, [_users_part(traceback.extract_stack(top)) for top in sys._current_frames().values()], begun)
+    stacks = [_users_part(traceback.extract_stack(top)) for top in sys._current_frames().values()]
+    return replace(_sighting(rank, stacks, begun), queued=tuple(queued))
 
 
 def from_outside(rank: int, process: psutil.Process, *, is_command: bool) -> Sighting:

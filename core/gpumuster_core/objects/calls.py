@@ -5,17 +5,18 @@ import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
 from gpumuster_core import pickling, shipping
-from gpumuster_core.errors import DeadlineError, InvalidError, RankError, StateError, UnavailableError
+from gpumuster_core.errors import DeadlineError, Error, InvalidError, RankError, StateError, UnavailableError
 from gpumuster_core.link import Link
 from gpumuster_core.names import ObjectEntry
 from gpumuster_core.objects import futures, protocol
-from gpumuster_core.objects.gate import Chain, context
-from gpumuster_core.objects.protocol import AS_JSON, PACKED, PREFIX, TO_ALL
+from gpumuster_core.objects.gate import Chain, context, new_call_id
+from gpumuster_core.objects.protocol import AS_JSON, PACKED, PREFIX, TO_ALL, Epoch
 from gpumuster_core.objects.turns import Turn
 from gpumuster_core.wire.frames import Buffer, Connection, Frame, Kind
 
@@ -24,6 +25,8 @@ Request = tuple[int, Frame]
 """Flags, and the pickled message."""
 
 _FAILURES = (Kind.RAISED, Kind.ERROR)
+_NO_EPOCH = Epoch(0, 0)
+_INTERRUPT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -90,23 +93,28 @@ class Target:
         known |= modules
         return self.flags | PACKED, shipping.pack(message, what)
 
-    def _frame(self, request: Request, flags: int = 0, port: int = 0) -> Frame:
+    def _frame(self, request: Request, call_id: int = 0, flags: int = 0, epoch: Epoch = _NO_EPOCH) -> Frame:
         own, frame = request
-        return Frame(Kind.CALL, PREFIX.pack(own | flags, port) + frame.body, frame.buffers, self.entry.generation)
+        prefix = PREFIX.pack(own | flags, epoch.number, epoch.port, call_id)
+        return Frame(Kind.CALL, prefix + frame.body, frame.buffers, self.entry.generation)
 
     def _exchange(self, method: str, requests: Sequence[Request]) -> Any:
         if self.rank is None:
             return self._exchange_with_all(method, requests)
         rank, connection = self._ranks[0], None
+        # Ctrl-C stops a spawn's method. A shared object finishes its call, since others rely on its state.
+        call_id = new_call_id() if self.entry.rank is None else 0
         try:
             connection = self.link.take(f"ranks/{rank}")
             if self.timeout is not None:
                 connection.stream.settimeout(self.timeout)
-            connection.send(self._frame(requests[0]))
+            connection.send(self._frame(requests[0], call_id))
             reply = connection.receive()
         except BaseException as error:
             if connection:
                 connection.close()  # Its reply may still come, and must not answer a later call.
+            if call_id and isinstance(error, KeyboardInterrupt):
+                self._interrupt(call_id)
             self._fail(rank, method, error)
         if reply.kind == Kind.CURSOR:
             return Cursor(self, connection)
@@ -117,7 +125,7 @@ class Target:
 
     def _exchange_with_all(self, method: str, requests: Sequence[Request]) -> list[Any]:
         turn = Turn.resume(self.entry.generation) or Turn(self.entry.generation, self._give_back)
-        connections, replies, rank = turn.connections, [], 0
+        connections, replies, rank, call_id = turn.connections, [], 0, new_call_id()
         try:
             for rank in self._ranks[len(connections) :]:
                 connections.append(self.link.take(f"ranks/{rank}"))
@@ -126,16 +134,19 @@ class Target:
             pieces: list[Buffer] = []
             for rank, connection in enumerate(connections):
                 if not pieces or len(requests) > 1:
-                    pieces = self._frame(requests[rank % len(requests)], TO_ALL, turn.port or 0).pieces()
+                    request = requests[rank % len(requests)]
+                    pieces = self._frame(request, call_id, TO_ALL, turn.epoch or _NO_EPOCH).pieces()
                 for piece in pieces:
                     connection.stream.sendall(piece)
-                if turn.port is None:
+                if turn.epoch is None:
                     turn.await_grant()
                     pieces = []
             for rank in self._ranks:
                 replies.append(connections[rank].receive())
         except BaseException as error:
             turn.abandon()
+            if isinstance(error, KeyboardInterrupt):
+                self._interrupt(call_id)
             self._fail(rank, method, error)
         failed = [rank for rank, reply in enumerate(replies) if reply.kind in _FAILURES]
         for connection in connections if self.timeout is not None else ():
@@ -146,6 +157,11 @@ class Target:
             cause = min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))
             self._result(cause, replies[cause])
         return [self._result(rank, reply) for rank, reply in enumerate(replies)]
+
+    def _interrupt(self, call_id: int) -> None:
+        for rank in self._ranks:
+            with suppress(Error):
+                self.link.ask(f"ranks/{rank}", "interrupt_call", _INTERRUPT_SECONDS, call_id=call_id)
 
     def _give_back(self, rank: int, connection: Connection) -> None:
         self.link.give_back(f"ranks/{rank}", connection)

@@ -83,6 +83,10 @@ class _Context(threading.local):
         self.call.chain = ()
 
 
+def new_call_id() -> int:
+    return next(_ids)
+
+
 def _start_afresh() -> None:
     global _ids
     _ids = itertools.count(secrets.randbits(62))

@@ -3,21 +3,24 @@
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from io import IOBase
 from typing import Any
 
-from gpumuster_core import names, pickling, text
-from gpumuster_core.errors import Error, InvalidError, NotFoundError
+import torch
+
+from gpumuster_core import names, pickling, streams, text
+from gpumuster_core.errors import Error, InvalidError, NotFoundError, RankError
 from gpumuster_core.json_values import from_json, to_json
 from gpumuster_core.link import Link
 from gpumuster_core.names import ObjectEntry
 from gpumuster_core.objects import protocol
 from gpumuster_core.objects.calls import Target
 from gpumuster_core.objects.gate import Call, Gate, context
+from gpumuster_core.objects.interrupts import Interrupts
 from gpumuster_core.objects.protocol import AS_JSON, CREATE, PACKED, PREFIX, TO_ALL, Message
 from gpumuster_core.objects.proxy import Handle, SharedObject
 from gpumuster_core.shipping import Unpacker
@@ -37,72 +40,91 @@ _END = object()
 _SWITCH_SECONDS = 0.001
 
 
-class _Hosted:
-    def __init__(self, instance: Any, *, concurrent: bool) -> None:
-        self.instance = instance
-        self.gate = None if concurrent else Gate()
+@dataclass
+class Hosted:
+    """An object on its rank. A concurrent one has no gate, and neither has one that is still being made."""
+
+    streams: streams.ObjectStreams
+    name: str = ""
+    instance: Any = None
+    gate: Gate | None = None
+
+
+@dataclass(slots=True)
+class Served:
+    """A call whose method has returned. It is still inside its object until `Host.finish`."""
+
+    reply: Frame
+    call: Call
+    hosted: Hosted
+
+
+def instance_missing(rank: int) -> NotFoundError:
+    return NotFoundError(
+        f"The object is no longer on rank {rank}: it has been dropped, or was lost when that rank was replaced. "
+        "Make it again."
+    )
 
 
 class Host:
-    def __init__(self, link: Link, rank: int, unpacker: Unpacker, prepare_thread: Callable[[], object]) -> None:
+    """Each object gets a stream of its own on each of `gpus`."""
+
+    def __init__(self, link: Link, rank: int, unpacker: Unpacker, gpus: Sequence[torch.device]) -> None:
         self.link = link
         self.rank = rank
-        self._name = link.access.nodes[link.access.rank_nodes[rank]].host
+        self.name = link.access.nodes[link.access.rank_nodes[rank]].host
         self.unpacker = unpacker
-        self._prepare_thread = prepare_thread
-        self._hosted: dict[int, _Hosted] = {}
+        self.hosted: dict[int, Hosted] = {}
+        self._gpus = gpus
         self._cursors: dict[Session, Iterator[Any]] = {}
+        self._interrupts = Interrupts()
 
     def serve(self, session: Session, request: Frame) -> None:
-        reply, call = self.perform(session, request)
-        self.finish(session, reply, call)
+        served = self.perform(session, request)
+        self.await_gpus(served)
+        self.finish(session, served)
 
-    def perform(self, session: Session, request: Frame) -> tuple[Frame, Call]:
-        """The reply, and the call, which is still inside its object until `finish`."""
-        flags, _ = PREFIX.unpack_from(request.body)
-        hosted = _Hosted(None, concurrent=True) if flags & CREATE else self._hosted.get(request.key)
+    def perform(self, session: Session, request: Frame, on_entry: Callable[[], None] | None = None) -> Served:
+        """`on_entry` is called when the call's turn in the object has come."""
+        flags, _, _, call_id = PREFIX.unpack_from(request.body)
+        hosted = Hosted(streams.ObjectStreams(self._gpus)) if flags & CREATE else self.hosted.get(request.key)
         if hosted is None:
-            raise self.missing()
-        self._prepare_thread()
-        chain, path, method, args, kwargs = self._read(request, flags)
-        call = context.call = Call(hosted.gate, chain)
+            raise instance_missing(self.rank)
+        hosted.streams.enter()
+        message = self._read(request, flags)
+        call = context.call = Call(hosted.gate, message[0])
         if hosted.gate:
             # A call to all ranks must happen on all of them, whether or not anybody is left to hear the result.
             hosted.gate.enter(call, bool if flags & TO_ALL else session.client_has_gone)
         try:
-            if flags & CREATE:
-                return pickling.dump(self._create(*args), ""), call
-            if method == ".advance":
-                item = next(self._cursors[session], _END)
-                return Frame(Kind.CURSOR) if item is _END else pickling.dump(item, "An item"), call
-            target = reduce(getattr, path, hosted.instance)
-            if flags & AS_JSON:
-                return _call_with_json(target, method, args, kwargs), call
-            result = (
-                _OPERATIONS[method](target, *args, **kwargs)
-                if method[0] == "."
-                else getattr(target, method)(*args, **kwargs)
-            )
-            if type(result) in protocol.ATOMS:
-                return Frame(Kind.PICKLE, pickle.dumps(result, 5)), call
-            if method == ".fetch":
-                return pickling.dump(result, "The object", itself=result), call
-            if (method == ".iter" or _is_lazy(result, target, method)) and not flags & TO_ALL:
-                return self._open_cursor(session, result, hosted), call
-            if result is target:
-                return _reference(path, result), call
-            if method == ".getattr" and not (
-                protocol.is_data(result) or isinstance(result, Handle) or _is_ours(result)
-            ):
-                return _reference((*path, args[0]), result), call
-            return pickling.dump(result, f"The result of {method.lstrip('.')}"), call
+            if on_entry:
+                on_entry()
+            if call_id:
+                reply = self._interrupts.run(call_id, partial(self._answer, session, hosted, flags, message))
+            else:
+                reply = self._answer(session, hosted, flags, message)
         except BaseException as error:
-            return protocol.raised(error, self.rank, self._name, as_json=bool(flags & AS_JSON)), call
+            reply = protocol.raised(error, self.rank, self.name, as_json=bool(flags & AS_JSON))
+        return Served(reply, call, hosted)
 
-    def finish(self, session: Session, reply: Frame, call: Call) -> None:
-        """A reply may be views of the object's own tensors, so the next call must wait until it is sent or copied."""
+    def await_gpus(self, served: Served) -> bool:
+        """A method is over only when its kernels are. Returns False if one has failed, which becomes the reply."""
         try:
-            rest = session.send_promptly(reply)
+            served.hosted.streams.synchronize()
+        except RuntimeError as error:
+            served.reply = Frame.of_error(self.gpu_failure() or RankError(str(error), self.rank, self.name))
+            return False
+        return True
+
+    def gpu_failure(self) -> RankError | None:
+        error = streams.sticky_error(self._gpus)
+        return RankError(streams.describe_sticky_error(self.rank, error), self.rank, self.name) if error else None
+
+    def finish(self, session: Session, served: Served) -> None:
+        """A reply may be views of the object's own tensors, so the next call must wait until it is sent or copied."""
+        call = served.call
+        try:
+            rest = session.send_promptly(served.reply)
         finally:
             if call.gate:
                 call.gate.leave(call)
@@ -111,14 +133,39 @@ class Host:
 
     @operation
     def discard(self, session: Session | None, generation: int) -> None:
-        if hosted := self._hosted.pop(generation, None):
+        if hosted := self.hosted.pop(generation, None):
             pickling.stand_ins.pop(id(hosted.instance), None)
 
-    def missing(self) -> NotFoundError:
-        return NotFoundError(
-            f"The object is no longer on rank {self.rank}: it has been dropped, or was lost when that rank was "
-            "replaced. Make it again."
+    @operation
+    def interrupt_call(self, session: Session, call_id: int) -> None:
+        self._interrupts.interrupt(call_id)
+
+    def _answer(self, session: Session, hosted: Hosted, flags: int, message: Message) -> Frame:
+        _, path, method, args, kwargs = message
+        if flags & CREATE:
+            return pickling.dump(self._create(hosted, *args), "")
+        if method == ".advance":
+            item = next(self._cursors[session], _END)
+            return Frame(Kind.CURSOR) if item is _END else pickling.dump(item, "An item")
+        target = reduce(getattr, path, hosted.instance)
+        if flags & AS_JSON:
+            return _call_with_json(target, method, args, kwargs)
+        result = (
+            _OPERATIONS[method](target, *args, **kwargs)
+            if method[0] == "."
+            else getattr(target, method)(*args, **kwargs)
         )
+        if type(result) in protocol.ATOMS:
+            return Frame(Kind.PICKLE, pickle.dumps(result, 5))
+        if method == ".fetch":
+            return pickling.dump(result, "The object", itself=result)
+        if (method == ".iter" or _is_lazy(result, target, method)) and not flags & TO_ALL:
+            return self._open_cursor(session, result, hosted)
+        if result is target:
+            return _reference(path, result)
+        if method == ".getattr" and not (protocol.is_data(result) or isinstance(result, Handle) or _is_ours(result)):
+            return _reference((*path, args[0]), result)
+        return pickling.dump(result, f"The result of {method.lstrip('.')}")
 
     def _read(self, request: Frame, flags: int) -> Message:
         body = memoryview(request.body)[PREFIX.size :]
@@ -129,15 +176,17 @@ class Host:
         except Exception as error:
             raise InvalidError(f"The arguments cannot be unpickled on rank {self.rank}: {error!r}") from None
 
-    def _create(self, draft: ObjectEntry, factory: Callable[..., Any], args: Any, kwargs: Any) -> ObjectEntry:
+    def _create(
+        self, hosted: Hosted, draft: ObjectEntry, factory: Callable[..., Any], args: Any, kwargs: Any
+    ) -> ObjectEntry:
         if draft.rank is None:
-            return self._keep(draft, factory(*args, **kwargs))
+            return self._keep(hosted, draft, factory(*args, **kwargs))
         with names.claiming(self.link, draft.name) as claim:
             if isinstance(claim.holder, ObjectEntry):
                 return claim.holder
             if claim.holder:
                 raise names.taken(self.link, draft.name, claim.holder.kind)
-            entry = self._keep(draft, factory(*args, **kwargs))
+            entry = self._keep(hosted, draft, factory(*args, **kwargs))
             try:
                 claim.publish(entry)
             except Error:
@@ -145,15 +194,16 @@ class Host:
                 raise
             return entry
 
-    def _keep(self, draft: ObjectEntry, instance: Any) -> ObjectEntry:
+    def _keep(self, hosted: Hosted, draft: ObjectEntry, instance: Any) -> ObjectEntry:
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         entry = replace(draft, type=type(instance).__name__, methods=protocol.method_names(instance))
-        self._hosted[entry.generation] = _Hosted(instance, concurrent=entry.concurrent)
+        gate = None if entry.concurrent else Gate()
+        self.hosted[entry.generation] = Hosted(hosted.streams, entry.name, instance, gate)
         if not protocol.is_data(instance):
             pickling.stand_ins[id(instance)] = SharedObject(Target(self.link, entry, self.rank))
         return entry
 
-    def _open_cursor(self, session: Session, iterator: Iterator[Any], hosted: _Hosted) -> Frame:
+    def _open_cursor(self, session: Session, iterator: Iterator[Any], hosted: Hosted) -> Frame:
         def close() -> None:
             """A generator's `finally` is the object's code, so it takes its turn."""
             call = context.call = Call(hosted.gate, ())

@@ -7,7 +7,7 @@ from collections import deque
 from numbers import Number
 from pathlib import PurePath
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, MethodDescriptorType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,19 @@ from gpumuster_core import pickling
 from gpumuster_core.errors import InvalidError, RankError
 from gpumuster_core.wire.frames import Frame, Kind
 
-PREFIX = struct.Struct("<II")
-"""Flags, and for a call to all ranks the port of its process group's store. Then comes the pickled `Message`."""
+PREFIX = struct.Struct("<IIIQ")
+"""Flags, the `Epoch` of a call to all ranks, and the id of a call that can be interrupted. Zeros stand for none.
+
+Then comes the pickled `Message`.
+"""
+
+
+class Epoch(NamedTuple):
+    """One life of a spawn's process group. They are numbered from 1, and each meets at a store with its own port."""
+
+    number: int
+    port: int
+
 
 Message = tuple[tuple[int, ...], tuple[str, ...], str, tuple[Any, ...], dict[str, Any]]
 """The chain of causes, the attributes that lead to the target, the method, and its arguments.

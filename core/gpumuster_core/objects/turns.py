@@ -5,30 +5,35 @@ turn for a moment, and its next calls go straight out.
 """
 
 import os
+import struct
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from gpumuster_core.objects.protocol import Epoch
 from gpumuster_core.wire.frames import Connection, Frame, Kind
 
-UNCONTESTED = 1 << 16
-"""Set above the port in the key of a grant, if no other caller has been seen lately."""
-
+_GRANT = struct.Struct("<II?")
 _KEEP_SECONDS = 0.02  # The longest that this keeps a second caller waiting.
 
 _kept: dict[int, "Turn"] = {}
 
 
+def grant(epoch: Epoch, *, uncontested: bool) -> Frame:
+    """Rank 0's answer to a caller whose turn has come. It is `uncontested` if no other caller has been seen lately."""
+    return Frame(Kind.TURN, _GRANT.pack(*epoch, uncontested))
+
+
 @dataclass
 class Turn:
-    """`connections` go by rank. `port` is None until the turn has been granted."""
+    """`connections` go by rank. `epoch` is None until the turn has been granted."""
 
     generation: int
     give_back: Callable[[int, Connection], None]
     connections: list[Connection] = field(default_factory=list)
-    port: int | None = None
+    epoch: Epoch | None = None
     _until: float = 0
     _timed: bool = False
 
@@ -37,10 +42,12 @@ class Turn:
         return _kept.pop(generation, None)
 
     def await_grant(self) -> None:
-        if (grant := self.connections[0].receive()).kind != Kind.TURN:
-            grant.json()
-        self.port = grant.key % UNCONTESTED
-        self._until = time.monotonic() + _KEEP_SECONDS if grant.key & UNCONTESTED else 0
+        reply = self.connections[0].receive()
+        if reply.kind != Kind.TURN:
+            reply.json()
+        number, port, uncontested = _GRANT.unpack(reply.body)
+        self.epoch = Epoch(number, port)
+        self._until = time.monotonic() + _KEEP_SECONDS if uncontested else 0
 
     def keep(self) -> None:
         """After a call that went well on every rank."""

@@ -1,0 +1,108 @@
+"""Rank 0's part in a spawn: it gives callers their turns, and starts a new epoch when the process group has failed."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpumuster_core.errors import Error
+from gpumuster_core.objects.protocol import Epoch
+from gpumuster_core.wire.server import Session
+from gpumuster_workers.torch_compat import stores
+
+# After one rank has failed or the caller has gone, ranks that are still at it after this long may be waiting in a
+# collective. Aborting the group at once would spoil what holds on to it, such as DDP, after every harmless error.
+_PATIENCE_SECONDS = 1.0
+_CALM_SECONDS = 0.1  # With no second caller for this long, the first may keep its turn between calls.
+_WATCH_SECONDS = 0.2
+
+
+class Sequencer:
+    """`abort` is called, in a thread of this object's, with each epoch that has to be aborted on all ranks."""
+
+    def __init__(self, address: str, abort: Callable[[Epoch], None]) -> None:
+        self._address = address
+        self._abort = abort
+        self._holder: Session | None = None
+        self._last_holder: Session | None = None
+        self._contested = 0.0
+        self._trouble_since: float | None = None
+        self._refusal: Error | None = None
+        self._changed = threading.Condition()
+        self._stores: list[Any] = []
+        self._epoch = Epoch(0, 0)
+        self._ended: list[Epoch] = []
+        self._wake_watcher = threading.Event()
+        self._begin_epoch()
+        threading.Thread(target=self._watch, name="gpumuster-sequencer", daemon=True).start()
+
+    def take_turn(self, session: Session) -> tuple[Epoch, bool]:
+        """Wait for the turn. Returns the epoch in which the call is to run, and whether no other caller is about."""
+        with self._changed:
+            while self._holder and not self._refusal:
+                self._contested = time.monotonic()
+                self._changed.wait(1)
+                if session.client_has_gone():
+                    self._changed.notify()
+                    raise ConnectionResetError
+            if self._refusal:
+                raise Error.from_problem(self._refusal.to_problem())
+            if self._last_holder is not session:
+                self._contested = time.monotonic()
+            self._holder = self._last_holder = session
+            return self._epoch, time.monotonic() > self._contested + _CALM_SECONDS
+
+    def end_turn(self, session: Session) -> None:
+        with self._changed:
+            if self._holder is session:
+                self._holder = self._trouble_since = None
+                self._changed.notify()
+
+    def note_raised(self, epoch: Epoch) -> None:
+        """A method has raised on some rank. The epoch ends unless the others finish soon."""
+        with self._changed:
+            if self._holder and epoch == self._epoch:
+                self._trouble_since = self._trouble_since or time.monotonic()
+
+    def end_epoch(self, epoch: Epoch) -> None:
+        with self._changed:
+            if epoch == self._epoch and not self._refusal:
+                self._trouble_since = None
+                self._begin_epoch()
+                self._ended.append(epoch)
+                self._wake_watcher.set()
+
+    def close(self, refusal: Error, *, abort: bool) -> None:
+        """No call to all ranks can work any more. Callers get `refusal` from now on."""
+        with self._changed:
+            if abort and not self._refusal:
+                self._ended.append(self._epoch)
+            self._refusal = refusal
+            self._changed.notify_all()
+            self._wake_watcher.set()
+
+    def _begin_epoch(self) -> None:
+        """The last store is kept for ranks that are late, which would otherwise knock on a closed port."""
+        store, meeting = stores.open_store(self._address)
+        self._stores = [*self._stores[-1:], store]
+        self._epoch = Epoch(self._epoch.number + 1, meeting.port)
+
+    def _watch(self) -> None:
+        """The thread that took the turn may itself be stuck in a collective, so another one looks out for trouble."""
+        while self._ended or not self._refusal:
+            self._wake_watcher.wait(_WATCH_SECONDS)
+            self._wake_watcher.clear()
+            self._check_holder()
+            while self._ended:
+                self._abort(self._ended.pop(0))
+
+    def _check_holder(self) -> None:
+        with self._changed:
+            holder = self._holder
+            gone = holder is not None and holder.client_has_gone()
+            if gone:
+                self.note_raised(self._epoch)
+            if self._trouble_since and time.monotonic() > self._trouble_since + _PATIENCE_SECONDS:
+                self.end_epoch(self._epoch)
+                if holder and gone:
+                    self.end_turn(holder)

@@ -1,0 +1,30 @@
+"""The key-value stores at which ranks meet to form a process group."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from gpumuster_core import network
+from gpumuster_workers.jobs import Meeting
+
+
+def open_store(address: str) -> tuple[dist.TCPStore, Meeting]:
+    """A store on a free port. Handed a bound socket, it listens on one address, and nobody can take the port first."""
+    listener = network.listen(address)
+    meeting = Meeting(address, listener.getsockname()[1])
+    store = dist.TCPStore(
+        address, meeting.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return store, meeting
+
+
+def default_store() -> dist.Store:
+    """The store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def host_of(store: Any) -> str | None:
+    """Where a store is, if it is on the network."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None)

@@ -1,0 +1,172 @@
+"""The owner of a default process group and of the groups made under it. Nothing else forms, aborts or destroys one."""
+
+import os
+import threading
+import time
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from gpumuster_core import limits
+from gpumuster_core.errors import StateError
+from gpumuster_workers.jobs import NCCL, Meeting
+from gpumuster_workers.torch_compat import backends, registry, sockets
+
+ABORT_SECONDS = 10
+
+
+class World:
+    """A rank has one for its runs, and one for each spawn. After a failure it is aborted, and a new one is formed."""
+
+    def __init__(self, records: registry.Records | None) -> None:
+        self.records = records
+        self.groups: dict[str, dist.ProcessGroup] = {}
+        self.aborted = self._destroyed = False
+        self._formed_as: dist.ProcessGroup | None = None
+        self._store_sockets: set[sockets.Socket] = set()
+        self._gloo_sockets: dict[str, set[sockets.Socket]] = {}
+        self._lazy_listeners: dict[str, set[sockets.Address]] = {}
+        self._nccl: dict[str, Any] = {}
+        self._aborts: list[threading.Thread] = []
+        self._lock = threading.RLock()
+
+    @classmethod
+    def of_process(cls) -> Self:
+        """The world of every thread that has not entered another. Any earlier one must have been destroyed."""
+        world = cls(None)
+        registry.set_process_wide(world)
+        return world
+
+    @classmethod
+    def apart(cls, number: int) -> Self:
+        """A world for the threads that enter it. All of its ranks give the same number, which no other world has."""
+        return cls(registry.new_records(first_name=number * 1_000_000))
+
+    def entered(self) -> AbstractContextManager[None]:
+        """Meanwhile `torch.distributed` means this world in this thread."""
+        return registry.entered(self)
+
+    def initialize(self, store: dist.Store, rank: int, size: int, backend: str, **options: Any) -> None:
+        """Make the default process group at a store that the caller has."""
+        with self.entered():
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, **options)
+            self._formed_as = dist.group.WORLD
+
+    def form(
+        self, meeting: Meeting, rank: int, size: int, backend: str, device: torch.device, limit: float, *, bind: bool
+    ) -> None:
+        """Make the default process group, and prove it. The ranks must all come within `limit` seconds.
+
+        A group that is bound to `device` refuses every other GPU.
+        """
+        # NCCL connects at its first collective, and cannot be aborted while it does. So that happens here, when one on
+        # the CPU has just shown that every rank has come. A rank whose GPU has failed gets no further than this line.
+        totals = [torch.tensor([rank + 1], device=place) for place in (["cpu", device] if backend == NCCL else ["cpu"])]
+        store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=limit))
+        with self._lock:
+            self._store_sockets = sockets.connections_to(sockets.address(meeting.address, meeting.port))
+            if self.aborted:
+                raise StateError("The process group was aborted while it was being formed.")
+        timeout = timedelta(seconds=limits.SLOW_SECONDS)
+        bound = device if bind and backend == NCCL else None
+        self.initialize(store, rank, size, backend, timeout=timeout, device_id=bound)
+        store.set_timeout(timeout)
+        for total in totals:
+            with self.entered():
+                dist.all_reduce(total)
+            if total.item() != size * (size + 1) // 2:
+                raise StateError(f"The first all_reduce on {total.device} gave {total.item()}, which is wrong.")
+
+    @property
+    def is_intact(self) -> bool:
+        """False once it has been aborted, or the user's code has destroyed its default group."""
+        return not self.aborted and self._formed_as in list(self.groups.values())
+
+    def nccl_error(self) -> str | None:
+        """Why NCCL's kernels may have ended without doing their work. Ask after waiting for them."""
+        errors = [backends.nccl_error(backend) for backend in list(self._nccl.values())]
+        return next(filter(None, errors), "the process group was aborted" if errors and self.aborted else None)
+
+    def has_lost_a_peer(self) -> bool:
+        """Whether another rank has died or aborted. NCCL does not notice that within a node, but gloo's sockets do."""
+        default = self._formed_as
+        peers = self._gloo_sockets.get(default.group_name, set()) if default else set()
+        return not all(peer.is_connected() for peer in peers)
+
+    def collectives_begun(self) -> int:
+        """In the default group, in which every rank should begin the same number."""
+        return backends.collectives_begun(self._formed_as) if self._formed_as else 0
+
+    def nccl_collectives_begun(self) -> int:
+        return sum(map(backends.collectives_begun_by, list(self._nccl.values())))
+
+    def disconnect(self) -> None:
+        """Make gloo's collectives fail, here and on the ranks that wait for this one."""
+        with self._lock:
+            for listeners in self._lazy_listeners.values():
+                self._shut_down(sockets.connections(listeners))
+            for found in self._gloo_sockets.values():
+                self._shut_down(found)
+
+    def abort(self) -> None:
+        """Free every thread and kernel that waits in this world, and no others. Any thread may call it, at any time."""
+        with self._lock:
+            if not self.aborted:
+                self.aborted = True
+                self._shut_down(self._store_sockets)
+                self.disconnect()
+                for name in self._nccl:
+                    self._abort_nccl(self.groups[name])
+
+    @property
+    def is_stuck(self) -> bool:
+        """Aborting NCCL can itself hang, which shows when the world is destroyed. Then only a new process helps."""
+        return self._destroyed and any(thread.is_alive() for thread in self._aborts)
+
+    def destroy(self) -> None:
+        """Abort, wait for that to end or get stuck, and let go of the groups. No thread may be using them."""
+        self.abort()
+        deadline = time.monotonic() + ABORT_SECONDS
+        for thread in list(self._aborts):
+            thread.join(max(0, deadline - time.monotonic()))
+        self._formed_as, self._destroyed = None, True
+        registry.clear(self)
+
+    def add(self, name: str, group: dist.ProcessGroup) -> None:
+        """Told of each new group, the user's own too. Its sockets are noted now, while its store still answers."""
+        listeners, nccl = sockets.gloo_listeners(group), backends.nccl_backend(group)
+        with self._lock:
+            self.groups[name] = group
+            self._gloo_sockets[name] = sockets.connections(listeners)
+            if os.environ.get("TORCH_GLOO_LAZY_INIT"):  # Then gloo connects later.
+                self._lazy_listeners[name] = listeners
+            if nccl:
+                self._nccl[name] = nccl
+            if self.aborted:
+                self.disconnect()
+                if nccl:
+                    self._abort_nccl(group)
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            for known in (self.groups, self._gloo_sockets, self._lazy_listeners, self._nccl):
+                known.pop(name, None)
+
+    def _abort_nccl(self, group: dist.ProcessGroup) -> None:
+        """In a thread for each group, because one communicator's abort can wait for another's kernels."""
+
+        def abort() -> None:
+            with suppress(RuntimeError):  # The GPU has failed, which the rank reports by itself.
+                group.abort()
+
+        thread = threading.Thread(target=abort, name="gpumuster-abort", daemon=True)
+        thread.start()
+        self._aborts.append(thread)
+
+    @staticmethod
+    def _shut_down(found: set[sockets.Socket]) -> None:
+        for sock in found:
+            sock.shut_down()
