@@ -75,7 +75,7 @@ class Cluster:
 
     def doctor(self) -> list[Finding]:
         """Check what usually breaks clusters, on and between all nodes. It takes no GPUs."""
-        checkup = self._client.get(Checkup, "/v1/checkup")
+        checkup = self._checkup()
         return findings(checkup, versions("gpumuster"), unreachable([node.endpoint for node in checkup.nodes]))
 
     def group(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Group:
@@ -138,6 +138,9 @@ class Cluster:
             self._client.close()
             if self._server:
                 self._server.stop()
+
+    def _checkup(self) -> Checkup:
+        return self._client.get(Checkup, "/v1/checkup")
 
     def __enter__(self) -> Self:
         return self

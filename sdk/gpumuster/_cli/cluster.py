@@ -29,12 +29,25 @@ def topology(
             time.sleep(1)
 
 
-def doctor(as_json: Json = False, url: Url = None) -> None:
+def doctor(
+    gpus: Annotated[
+        bool, typer.Option("--gpus", help="Also take the free GPUs, and try CUDA and NCCL on them.")
+    ] = False,
+    as_json: Json = False,
+    url: Url = None,
+) -> None:
     """Check what usually breaks clusters, on and between all nodes. Exits with 1 if there is a problem."""
     with gm.connect(url) as cluster:
         findings = cluster.doctor()
+        report: object = findings
+        if gpus:
+            from gpumuster._gpu_doctor import check_gpus
+
+            on_gpus = check_gpus(cluster)
+            findings = [*findings, *on_gpus.findings]
+            report = {**vars(on_gpus), "findings": findings, "nodes": cluster._checkup().nodes}
     rows = [(finding.check, finding.level, f"{finding.detail} {finding.remedy}") for finding in findings]
-    show(findings, as_json, [("Check", "State", "Finding"), *rows])
+    show(report, as_json, [("Check", "State", "Finding"), *rows])
     raise typer.Exit(any(finding.level == "problem" for finding in findings))
 
 
