@@ -75,8 +75,8 @@ class Serve(Command):
     def connect(self):
         return gm.connect(self.url, self.token)
 
-    def join(self, log, *options, prefix=()):
-        env = {**os.environ, "GPUMUSTER_TOKEN": self.token}
+    def join(self, log, *options, env=None, prefix=()):
+        env = {**(env or os.environ), "GPUMUSTER_TOKEN": self.token}
         return Command([*prefix, BIN / "gpumuster", "join", self.url, *options], "Joined", log, env)
 
 

@@ -1,0 +1,7 @@
+"""The examples, on GPUs and under NCCL."""
+
+from support.examples import ExampleTests
+
+
+class TestExamples(ExampleTests):
+    pass
