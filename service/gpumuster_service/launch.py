@@ -92,6 +92,16 @@ def ray_variables(inherited: Mapping[str, str], address: str, token: str) -> dic
     return env
 
 
+def start_limits(start_timeout: float) -> dict[str, str]:
+    """Raise Ray's own limits on the steps of a start, so that none of them ends it before `start_timeout` does."""
+    seconds = int(min(max(start_timeout, 60), 10**6)) + 1  # Ray keeps milliseconds in 32 bits.
+    return {
+        "RAY_gcs_server_port_wait_time_s": str(seconds),
+        "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(seconds),
+        "RAY_agent_register_timeout_ms": str(seconds * 1000),
+    }
+
+
 def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: str) -> dict[str, str]:
     """For the process that starts Ray's nodes. This also prepares their home folder."""
     # Even with usage statistics off, the head asks cloud metadata addresses where it is, unless it finds this file.

@@ -8,22 +8,20 @@ import sys
 import time
 
 import ray._private.utils
-from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from gpumuster_core import codec
+from gpumuster_core.errors import Error
 from gpumuster_core.memory import memory
 from gpumuster_core.network import port_range
 from gpumuster_core.processes import Parent
 from gpumuster_core.settings import Settings
 from gpumuster_service.launch import SIMULATED_LABEL, RayOrders
+from gpumuster_service.ray_side.patient_node import AGENT_PORTS, PatientNode
 from gpumuster_workers import probe
 
 _LEAST_SIMULATED_CPUS = 8  # So that a laptop can try `cpus_per_rank` too.
-_PORTS = (
-    *("node_manager_port", "object_manager_port", "runtime_env_agent_port"),
-    *("dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port"),
-)
+_PORTS = ("node_manager_port", "object_manager_port", *AGENT_PORTS)
 
 
 def granted_cpus() -> int:
@@ -33,7 +31,7 @@ def granted_cpus() -> int:
     return max(1, min(allowed + ([int(slurm)] if slurm.isdigit() else [])))
 
 
-def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | None, ports: range) -> Node:
+def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | None, ports: range) -> PatientNode:
     cpus, settings = granted_cpus(), Settings.read(**orders.settings)
     pretends = simulated is not None and "SLURM_CPUS_ON_NODE" not in os.environ
     params = RayParams(
@@ -64,7 +62,7 @@ def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | 
         params.update(**dict(zip(_PORTS, ports, strict=False)))
         params.update(min_worker_port=ports[len(_PORTS)], max_worker_port=ports[-2])
         os.environ["DASHBOARD_METRIC_PORT"] = str(ports[-1])
-    return Node(params, head=head is None, shutdown_at_exit=True, spawn_reaper=True)
+    return PatientNode(params, head=head is None)
 
 
 def main() -> None:
@@ -76,7 +74,11 @@ def main() -> None:
     ports = port_range(Settings.read(**orders.settings).node_ports)
     each = len(ports) // 2 // len(wanted)
     for number, (simulated, gpus) in enumerate(wanted.items()):
-        nodes.append(start_node(orders, head, gpus, simulated, ports[number * each :][:each]))
+        try:
+            nodes.append(start_node(orders, head, gpus, simulated, ports[number * each :][:each]))
+        except Error as error:
+            parent.tell(error=error.to_problem())
+            sys.exit(1)
         head = head or nodes[0].gcs_address
     parent.tell(ready=head)
     # A head goes on without its simulated companions, so that losing one is like losing a machine.

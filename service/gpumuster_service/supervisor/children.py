@@ -40,7 +40,7 @@ class Children:
         orders = launch.RayOrders(
             address, self.folder, head, simulated, os.environ.get("HOME", str(Path.home())), self.orders.settings
         )
-        env = launch.embedded_variables(os.environ, orders, token)
+        env = launch.start_limits(self.settings.start_timeout) | launch.embedded_variables(os.environ, orders, token)
         for_nodes = self.settings.model_dump(include={"tensor_memory", "node_ports"}, exclude_none=True)
         env |= {f"GPUMUSTER_{name.upper()}": str(value) for name, value in for_nodes.items()}
         return self.start("gpumuster_service.ray_side.embedded", "Ray", orders, env, [])
