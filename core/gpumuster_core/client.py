@@ -12,7 +12,7 @@ import httpx
 
 from gpumuster_core import codec, limits, tls
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
-from gpumuster_core.network import is_loopback
+from gpumuster_core.network import is_this_machine
 from gpumuster_core.settings import DEFAULT_PORT
 from gpumuster_core.wire.frames import MEDIA_TYPE, Frame, socket_options
 
@@ -39,13 +39,14 @@ def page_link(url: str, token: str) -> str:
 
 
 class Client:
-    """Safe across threads and forks."""
+    """Safe across threads and forks. With `use_proxy`, requests to other machines follow the proxy variables."""
 
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str, *, use_proxy: bool = True) -> None:
         self.url = normal_url(url)
         self.token = token.strip()
         if not (self.token.isascii() and self.token.isprintable() and self.token):
             raise AuthError("The token is empty or has characters that no token has. Copy it again.")
+        self._use_proxy = use_proxy
         self._pools: dict[int, httpx.Client] = {}
         self._answered = False
         self.closed = False
@@ -118,7 +119,8 @@ class Client:
                 "verify": tls.client_context(self.url) or False,  # For http, loading certificates would only take time.
             }
             host = urlsplit(self.url).hostname or ""
-            if is_loopback(host) or not getproxies().keys() - {"no"} or proxy_bypass(host):
+            has_proxy = self._use_proxy and getproxies().keys() - {"no"}
+            if not has_proxy or is_this_machine(host) or proxy_bypass(host):
                 terms["transport"] = httpx.HTTPTransport(socket_options=socket_options(limits.SILENCE_SECONDS), **terms)
             self._pools[os.getpid()] = httpx.Client(headers={"Authorization": f"Bearer {self.token}"}, **terms)
         return self._pools[os.getpid()]

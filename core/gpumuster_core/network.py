@@ -18,6 +18,15 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def is_this_machine(host: str | None) -> bool:
+    """Whether `host` is loopback or an address of one of this machine's interfaces. No name is looked up."""
+    if is_loopback(host) or host in ("0.0.0.0", "::"):
+        return True
+    import psutil
+
+    return any(entry.address == host for entries in psutil.net_if_addrs().values() for entry in entries)
+
+
 def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

@@ -12,6 +12,8 @@ WORKDIR /home/gpumuster
 # With this file and no statistics, a head that KubeRay starts asks no cloud metadata address where it is.
 RUN echo '{}' > ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Even then it would post one report. This is no URL, so the post fails unsent.
+ENV RAY_USAGE_STATS_REPORT_URL=nowhere
 
 EXPOSE 7411
 HEALTHCHECK --start-period=120s CMD wget --quiet --no-proxy --output-document=- "http://$(hostname):7411/healthz"

@@ -86,6 +86,9 @@ def ray_variables(inherited: Mapping[str, str], address: str, token: str) -> dic
     """For any process that belongs to an embedded cluster."""
     env = {name: value for name, value in inherited.items() if name not in ("RAY_ADDRESS", "GPUMUSTER_TOKEN")}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_USAGE_STATS_ENABLED": "0"}
+    # With statistics off, the head still posts one report that says so. This is no URL, so the post fails unsent.
+    env["RAY_USAGE_STATS_REPORT_URL"] = "nowhere"
+    env |= proxy_exemption(inherited)
     if is_loopback(address):
         # Otherwise Ray swaps a loopback address for the one that leads to a public resolver, and listens there.
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -100,6 +103,16 @@ def start_limits(start_timeout: float) -> dict[str, str]:
         "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(seconds),
         "RAY_agent_register_timeout_ms": str(seconds * 1000),
     }
+
+
+def proxy_exemption(inherited: Mapping[str, str]) -> dict[str, str]:
+    """Keep Ray's metrics away from the user's proxy, without changing what ranks send through it.
+
+    Each process of Ray sends them by gRPC to an agent on loopback, and they alone of Ray's connections follow
+    `http_proxy`. Only gRPC reads `no_grpc_proxy`, and then ignores `no_proxy`, so the user's entries are carried over.
+    """
+    exempt = inherited.get("no_grpc_proxy", inherited.get("no_proxy", ""))
+    return {"no_grpc_proxy": ",".join(filter(None, [exempt, "127.0.0.1", "::1", "localhost"]))}
 
 
 def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: str) -> dict[str, str]:

@@ -55,3 +55,8 @@ def test_a_listener_is_bound_to_its_address_alone():
 
 def test_an_ipv6_host_is_put_in_brackets():
     assert (network.host_and_port("::1", 80), network.host_and_port("node-a", 81)) == ("[::1]:80", "node-a:81")
+
+
+def test_this_machine_is_loopback_and_the_addresses_of_its_interfaces(laptop):
+    hosts = ["localhost", "127.0.1.1", "0.0.0.0", "192.0.2.7", "2001:db8::7", "192.0.2.70", "node-a", None]
+    assert list(filter(network.is_this_machine, hosts)) == hosts[:5]

@@ -14,7 +14,7 @@ from websockets.sync.client import connect
 
 from gpumuster_core import limits, tls
 from gpumuster_core.errors import NotFoundError
-from gpumuster_core.network import is_loopback
+from gpumuster_core.network import is_this_machine
 from gpumuster_core.wire.frames import Buffer, tune
 
 MESSAGE_BYTES = 1 << 20
@@ -30,7 +30,7 @@ class RelayStream:
             self._websocket = connect(
                 "ws" + url.removeprefix("http"),
                 additional_headers={"Authorization": f"Bearer {relay_pass}"},
-                proxy=None if is_loopback(urlsplit(url).hostname) else True,
+                proxy=None if is_this_machine(urlsplit(url).hostname) else True,
                 ssl=tls.client_context(url),
                 open_timeout=limits.HANDSHAKE_SECONDS,
                 close_timeout=0.1,

@@ -37,7 +37,8 @@ def _join_within(here: Children, given: str, seconds: float) -> tuple[subprocess
             url, token = credentials.read_connection(given) if in_file else (given, here.given_token())
             if not token:
                 raise AuthError('Set GPUMUSTER_TOKEN to the token of the cluster. "gpumuster serve" prints the line.')
-            with closing(Client(url, token)) as client:
+            # A node has to reach the cluster directly in any case, and a proxy would see the token.
+            with closing(Client(url, token, use_proxy=False)) as client:
                 return _join_once(here, client), client
         except UnavailableError as error:
             if time.monotonic() >= deadline:

@@ -93,7 +93,7 @@ def _find_ray(
 ) -> tuple[subprocess.Popen[bytes] | None, str, dict[str, str]]:
     """Its process if it is started here, its address, and the environment in which the service can use it."""
     if here.settings.ray_address:
-        return None, here.settings.ray_address, dict(os.environ)
+        return None, here.settings.ray_address, dict(os.environ) | launch.proxy_exemption(os.environ)
     if here.settings.head:
         if not here.given_token():
             raise AuthError("Give the token that the head has, in GPUMUSTER_TOKEN or with --token-file.")
