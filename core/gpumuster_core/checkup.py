@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpumuster_core import limits, text
+from gpumuster_core.models import HOW_TO_MEND_A_NODE
 from gpumuster_core.network import host_and_port, is_loopback
 from gpumuster_core.wire.server import Endpoint
 
@@ -31,6 +32,7 @@ class NodeFacts:
     shared_memory: int
     locked_memory: int | None
     open_files: int | None
+    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,9 @@ def _interfaces(nodes: Nodes) -> Iterator[Fault]:
 
 
 def _drivers(nodes: Nodes) -> Iterator[Fault]:
+    for node in nodes:
+        if node.fault:
+            yield "problem", f"{node.host} is faulty. {node.fault}", HOW_TO_MEND_A_NODE
     for node in (node for node in nodes if node.real_gpus):
         if node.torch_cuda is None:
             yield "problem", f"{node.host} has GPUs, but a CPU build of torch.", "Install a CUDA build of torch there."

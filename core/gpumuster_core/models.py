@@ -12,6 +12,15 @@ HOW_TO_SIMULATE = (
     "or gm.local(nodes=2, gpus_per_node=4)."
 )
 
+SIMULATED_LABEL = "gpumuster/simulated"
+"""The GPUs of a Ray node are simulated if it has this label, whatever its value, and never otherwise."""
+
+HOW_TO_MEND_A_NODE = (
+    'Check that "nvidia-smi" works on that node, and that LD_LIBRARY_PATH has the folder of libnvidia-ml.so.1 '
+    "(on GKE, /usr/local/nvidia/lib64). Then start the node again. If its GPUs are meant to be simulated, "
+    f'give it a label: "ray start --labels {SIMULATED_LABEL}=true".'
+)
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -37,7 +46,10 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Node:
-    """One machine. `foreign_gpus` says how many of its GPUs other Ray jobs hold."""
+    """One machine. `foreign_gpus` says how many of its GPUs other Ray jobs hold.
+
+    `fault` says why some or all of its GPUs are missing from `gpus`. The rest of the node can still be used.
+    """
 
     id: int
     host: str
@@ -48,6 +60,21 @@ class Node:
     simulated: bool = False
     alive: bool = True
     foreign_gpus: int = 0
+    fault: str | None = None
+
+
+def describe_faults(nodes: Sequence[Node]) -> list[str]:
+    """A line for each distinct fault, and then the remedy. Empty if no node is faulty."""
+    by_fault: dict[str, list[Node]] = {}
+    for node in nodes:
+        if node.fault:
+            by_fault.setdefault(node.fault, []).append(node)
+    lines = []
+    for fault, faulty in by_fault.items():
+        which = text.numbered("Node", (node.id for node in faulty))
+        hosts = text.some(node.host for node in faulty)
+        lines.append(f"{which} ({hosts}) {'is' if len(faulty) == 1 else 'are'} faulty. {fault}")
+    return [*lines, HOW_TO_MEND_A_NODE] if lines else []
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,7 +101,9 @@ class Topology:
             for gpu in node.gpus:
                 rows.append([*about, gpu.id, gpu.model, text.size(gpu.memory), _state(node, gpu) + _use(gpu)])
                 about = [""] * len(about)
-            if not node.gpus:
+            if node.fault:
+                rows.append([*about, "-", "", "", "faulty"])
+            elif not node.gpus:
                 rows.append([*about, "-", "", "", "" if node.alive else "lost"])
         return rows
 
@@ -87,7 +116,8 @@ class Topology:
             for node in self.nodes
             if node.foreign_gpus
         ]
-        return notes if self.gpus else [*notes, HOW_TO_SIMULATE]
+        faults = describe_faults(self.nodes)
+        return notes + faults if self.gpus or faults else [*notes, HOW_TO_SIMULATE]
 
 
 def _use(gpu: Gpu) -> str:

@@ -17,8 +17,8 @@ from gpumuster_workers.node_server import SCRATCH_VARIABLE
 EVERYWHERE = ("0.0.0.0", "::")
 _BRIDGES = ("docker", "br-", "virbr", "cni", "lxc")  # They lead to containers, and not to other machines.
 
-SIMULATED_LABEL = "gpumuster/simulated"
-"""Marks a simulated Ray node. Its value is the number at the end of the node's host name."""
+NUMBER_LABEL = "gpumuster/simulated-number"
+"""On the simulated nodes that gpumuster starts: the number at the end of the node's host name."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from gpumuster_core import text
 from gpumuster_core.checkup import Checkup
 from gpumuster_core.errors import Error, UnavailableError
-from gpumuster_core.models import Gpu, Node, Topology
+from gpumuster_core.models import Gpu, Node, Topology, describe_faults
 from gpumuster_service import journal, launch
 from gpumuster_service.ray_side.driver import Actor, Driver, RayNode
 from gpumuster_service.scheduler import numbering
@@ -117,7 +117,7 @@ class Nodes:
             machine.actor.kill()
 
     async def _probe(self, node: RayNode) -> tuple[Actor, NodeReport]:
-        host = None if node.simulated is None else launch.simulated_host(node.host, node.simulated)
+        host = None if node.simulated_number is None else launch.simulated_host(node.host, node.simulated_number)
         name = f"node {host or node.host} {node.id[:8]}"
         actor = Actor.find(name)
         try:
@@ -125,19 +125,21 @@ class Nodes:
         except UnavailableError:
             actor.kill()
         try:
-            actor = Actor.on_node(NodeActor, name, node, node.address, node.gpus, host)
+            actor = Actor.on_node(NodeActor, name, node, node.address, node.gpus, node.simulated, host)
         except ValueError as error:  # Ray has not yet freed the name.
             raise UnavailableError(str(error)) from None
         return actor, await actor.call("report")
 
     def _admit(self, node: RayNode, actor: Actor, report: NodeReport) -> None:
-        simulated = node.simulated is not None or any(gpu.simulated for gpu in report.gpus)
-        found = Node(0, report.host, node.address, int(node.cpus), report.memory, simulated=simulated)
+        found = Node(
+            0, report.host, node.address, int(node.cpus), report.memory, simulated=node.simulated, fault=report.fault
+        )
         self.all, number = numbering.admit(self.all, found, report.gpus)
         ids = {gpu.uuid: gpu.id for gpu in self.all[number].gpus}
         gpu_ids = {gpu.ray_id: ids[gpu.uuid] for gpu in report.gpus if gpu.uuid in ids}
         self.living[number] = Machine(number, node, actor, report, gpu_ids)
         self.trouble.pop(node.id, None)
-        log.info(
-            "Node %d (%s) is here with %s.", number, report.host, text.count(len(ids), "simulated " * simulated + "GPU")
-        )
+        gpus = text.count(len(ids), "simulated GPU" if node.simulated else "GPU")
+        log.info("Node %d (%s) is here with %s.", number, report.host, gpus)
+        if report.fault:
+            log.warning("%s", " ".join(describe_faults([self.all[number]])))

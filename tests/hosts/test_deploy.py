@@ -156,7 +156,8 @@ def test_the_deployments_command_serves_a_ray_cluster_that_is_started_as_kuberay
     ray_start(
         head, ray["spec"]["headGroupSpec"], "--head", "--dashboard-host=0.0.0.0", f"--node-ip-address={head.address}"
     )
-    ray_start(worker, ray["spec"]["workerGroupSpecs"][0], f"--address={head_name}:6379", "--num-gpus=2")
+    simulated = ["--num-gpus=2", "--labels=gpumuster/simulated=true"]
+    ray_start(worker, ray["spec"]["workerGroupSpecs"][0], f"--address={head_name}:6379", *simulated)
     env = {e["name"]: e.get("value", TOKEN).replace("$(NAMESPACE)", "ml") for e in container["env"]}
     start(rig, pod, container["command"], image | env | {"GPUMUSTER_STATE_DIR": f"{rig.folder}/state"}, "Serving")
     with cluster_with(2, pod.address) as cluster:

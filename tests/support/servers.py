@@ -81,7 +81,7 @@ class Serve(Command):
 
 
 @contextmanager
-def plain_ray(folder, gpus):
+def plain_ray(folder, gpus, labels="gpumuster/simulated=true"):
     """A Ray head that gpumuster did not start. Yields the environment for its users, with RAY_ADDRESS."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -91,7 +91,7 @@ def plain_ray(folder, gpus):
         env = launch.embedded_variables(os.environ, orders, "0123456789abcdef" * 4)
         options = ["--node-ip-address=127.0.0.1", f"--port={port}", f"--num-gpus={gpus}", "--num-cpus=8"]
         options += ["--include-dashboard=false", f"--temp-dir={short}", '--resources={"TPU": 0}']
-        options += ["--object-store-memory=200000000", "--disable-usage-stats", "--block"]
+        options += ["--object-store-memory=200000000", "--disable-usage-stats", f"--labels={labels}", "--block"]
         with Command([BIN / "ray", "start", "--head", *options], "--block", folder / "ray.log", env) as head:
             started = head.family()
             try:

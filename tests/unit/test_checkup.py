@@ -47,6 +47,7 @@ def test_a_healthy_cluster_has_no_faults_even_with_fitting_presets():
         ({"unreachable": (A.endpoint,)}, "reachability problem: b cannot reach a (10.0.0.1:1)"),
         ({"endpoint": Endpoint("127.0.0.1", 2, "")}, "interfaces problem: b has joined on loopback"),
         ({"presets": {"NCCL_SOCKET_IFNAME": "=docker0"}}, "interfaces warning: NCCL_SOCKET_IFNAME is '=docker0' on b"),
+        ({"real_gpus": 0, "fault": "NVML does not start."}, "driver problem: b is faulty. NVML does not start."),
         ({"torch_cuda": None}, "driver problem: b has GPUs, but a CPU build"),
         ({"driver_cuda": 12}, "driver problem: torch on b needs CUDA 13"),
         ({"shared_memory": 64 << 20}, "memory warning: /dev/shm on b has 64 MiB"),

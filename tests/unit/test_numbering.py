@@ -48,6 +48,11 @@ def test_a_node_without_gpus_is_known_by_its_host_name():
     assert (join(nodes, "one", "")[1], join(nodes, "two", "")[1]) == (0, 1)
 
 
+def test_a_node_that_had_no_gpus_keeps_its_number_when_it_returns_with_some():
+    nodes = lose(join((), "one", "")[0], 0)
+    assert (join(nodes, "one", "ab")[1], join(nodes, "two", "ab")[1]) == (0, 1)
+
+
 def test_a_gpu_that_is_offered_twice_is_listed_once():
     nodes, _ = join((), "one", "aba")
     nodes, _ = join(nodes, "one", "bc")

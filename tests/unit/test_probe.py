@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from gpumuster_workers import probe
-from gpumuster_workers.probe import FoundGpu
+from gpumuster_workers.probe import FoundGpu, Inventory
 
 PRETEND_DRIVER = """
 import ctypes, json, os, uuid
@@ -139,6 +139,7 @@ def hardware(monkeypatch, tmp_path):
         (tmp_path / bus).mkdir()
         (tmp_path / bus / "numa_node").write_text(f"{node}\n")
     monkeypatch.setattr(probe, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(probe, "_DEVICE_FILES", tmp_path)
     (tmp_path / "sitecustomize.py").write_text(PRETEND_DRIVER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PRETEND_CUDA_ORDER", json.dumps([A, B, C, D]))
@@ -154,13 +155,17 @@ def discover(monkeypatch):
     def run(visible=None):
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        return [(gpu.ray_id, gpu.uuid) for gpu in probe.real_gpus(probe.preset_ids(visible, probe.count_gpus()))]
+        found = probe.real_gpus(probe.preset_ids(visible, probe.count_gpus()))
+        run.fault = found.fault
+        return [(gpu.ray_id, gpu.uuid) for gpu in found.gpus]
 
     return run
 
 
 def test_each_gpu_has_its_model_uuid_memory_numa_node_and_nvlink_peers():
-    assert probe.real_gpus(["0", "1", "2", "3"]) == [
+    found = probe.real_gpus(["0", "1", "2", "3"])
+    assert found.fault is None
+    assert list(found.gpus) == [
         FoundGpu("0", A, "NVIDIA H100", 80 << 30, numa_node=1, nvlink_peers=(C,)),
         FoundGpu("1", B, "NVIDIA L4", 24 << 30),
         FoundGpu("2", C, "NVIDIA H200", 141 << 30, numa_node=2, nvlink_peers=(A,)),
@@ -206,22 +211,54 @@ def test_the_order_of_nvml_is_used_when_cuda_cannot_be_asked(discover, monkeypat
 def test_a_gpu_that_cuda_does_not_see_is_not_made_up_for_by_listing_another_twice(discover, monkeypatch):
     monkeypatch.setenv("PRETEND_CUDA_ORDER", json.dumps([A, C, D]))
     assert discover() == [("0", A), ("1", C), ("2", D)]
+    assert discover.fault == "Ray counts 4 GPUs, but 1 cannot be read: device 3 (CUDA sees only 3)."
 
 
 @pytest.mark.parametrize("query", ["handle", "uuid", "name"])
 def test_a_device_that_nvml_refuses_is_left_out_and_the_others_keep_their_ids(discover, hardware, query):
     hardware.refused = {(query, B)}
     assert discover() == [("0", A), ("2", C), ("3", D)]
+    assert discover.fault == "Ray counts 4 GPUs, but 1 cannot be read: device 1 (NVML: GPU is lost)."
+
+
+def test_when_nvml_refuses_every_device_each_is_named(discover, hardware):
+    hardware.refused = {("handle", A), ("name", C)}
+    assert discover("2,0") == []
+    assert discover.fault.endswith("2 cannot be read: device 2 (NVML: GPU is lost), device 0 (NVML: GPU is lost).")
 
 
 def test_a_gpu_that_tells_only_its_name_is_still_listed(hardware):
     hardware.refused = {(query, A) for query in ("memory", "pci", "affinity", "p2p")}
-    assert probe.real_gpus([A, C])[0] == FoundGpu(A, A, "NVIDIA H100", 0)
+    assert probe.real_gpus([A, C]).gpus[0] == FoundGpu(A, A, "NVIDIA H100", 0)
 
 
 def test_a_machine_without_a_driver_has_no_gpus(hardware):
     hardware.refused = {("init", None)}
-    assert (probe.count_gpus(), probe.real_gpus(["0"])) == (0, None)
+    assert (probe.count_gpus(), probe.uncounted_gpus(None)) == (0, Inventory())
+
+
+def test_gpus_that_ray_counts_without_a_driver_are_a_fault(hardware):
+    hardware.refused = {("init", None)}
+    fault = "Ray counts 2 GPUs, but NVML does not start: NVML Shared Library Not Found."
+    assert probe.real_gpus(["0", "1"]) == Inventory((), fault)
+
+
+@pytest.mark.parametrize("visible", [None, "0", A])
+@pytest.mark.parametrize(("query", "cause"), [("init", "NVML Shared Library Not Found"), ("count", "GPU is lost")])
+def test_device_files_that_nvml_cannot_count_are_a_fault(hardware, tmp_path, visible, query, cause):
+    for name in ("nvidia0", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / name).touch()
+    assert probe.uncounted_gpus(visible) == Inventory()  # Somebody told Ray that there are none.
+    hardware.refused = {(query, None)}
+    fault = f"The machine has {tmp_path}/nvidia0, but NVML cannot count its GPUs: {cause}."
+    assert probe.uncounted_gpus(visible) == Inventory((), fault)
+
+
+@pytest.mark.parametrize("visible", ["", "-1", "NoDevFiles"])
+def test_devices_that_the_user_has_hidden_are_no_fault(hardware, tmp_path, visible):
+    (tmp_path / "nvidia0").touch()
+    hardware.refused = {("init", None)}
+    assert probe.uncounted_gpus(visible) == Inventory()
 
 
 def test_a_driver_that_cannot_count_has_no_gpus(hardware):

@@ -16,7 +16,7 @@ from gpumuster_core.wire.server import Endpoint
 from gpumuster_workers import environment, probe
 
 
-def examine(host: str, endpoint: Endpoint, gpus: Sequence[probe.FoundGpu], peers: Sequence[Endpoint]) -> NodeFacts:
+def examine(host: str, endpoint: Endpoint, found: probe.Inventory, peers: Sequence[Endpoint]) -> NodeFacts:
     (driver, driver_cuda), (total, available) = probe.driver(), memory()
     return NodeFacts(
         host=host,
@@ -25,7 +25,7 @@ def examine(host: str, endpoint: Endpoint, gpus: Sequence[probe.FoundGpu], peers
         interface=interface_of(endpoint.address),
         presets={name: os.environ[name] for name in environment.interface_variables("") if os.environ.get(name)},
         unreachable=unreachable(peers),
-        real_gpus=sum(not gpu.simulated for gpu in gpus),
+        real_gpus=sum(not gpu.simulated for gpu in found.gpus),
         driver=driver,
         driver_cuda=driver_cuda,
         torch_cuda=_torch_cuda(),
@@ -34,6 +34,7 @@ def examine(host: str, endpoint: Endpoint, gpus: Sequence[probe.FoundGpu], peers
         shared_memory=shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else 0,
         locked_memory=_limit(resource.RLIMIT_MEMLOCK),
         open_files=_limit(resource.RLIMIT_NOFILE),
+        fault=found.fault,
     )
 
 

@@ -24,20 +24,27 @@ class NodeReport:
     memory: int
     gpus: tuple[probe.FoundGpu, ...]
     endpoint: Endpoint
+    fault: str | None = None
 
 
 class NodeActor:
-    def __init__(self, address: str, gpu_count: int, simulated_host: str | None) -> None:
+    def __init__(self, address: str, gpu_count: int, simulated: bool, simulated_host: str | None) -> None:
+        """Only the simulated nodes that gpumuster starts have a `simulated_host`, and keep their UUIDs by it."""
         host = simulated_host or socket.gethostname()
         self._server = NodeServer(address, host)
         # Some versions of Ray blank the variable for an actor without GPUs, but all remember what it was.
         preset = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
-        ray_ids = probe.preset_ids(",".join(preset or []), gpu_count)
-        gpus = None if simulated_host or not ray_ids else probe.real_gpus(ray_ids)
-        if gpus is None:
+        visible = None if preset is None else ",".join(preset)
+        ray_ids = probe.preset_ids(visible, gpu_count)
+        if simulated:
             seed = f"{simulated_host}/{address}" if simulated_host else ray.get_runtime_context().get_node_id()
-            gpus = probe.simulated_gpus(ray_ids, seed)
-        self._report = NodeReport(host, len(os.sched_getaffinity(0)), memory()[0], tuple(gpus), self._server.endpoint)
+            found = probe.Inventory(tuple(probe.simulated_gpus(ray_ids, seed)))
+        elif ray_ids:
+            found = probe.real_gpus(ray_ids)
+        else:
+            found = probe.uncounted_gpus(visible)
+        cores = len(os.sched_getaffinity(0))
+        self._report = NodeReport(host, cores, memory()[0], found.gpus, self._server.endpoint, found.fault)
 
     def report(self) -> NodeReport:
         return self._report
@@ -46,7 +53,8 @@ class NodeActor:
         return probe.usage([gpu.uuid for gpu in self._report.gpus if not gpu.simulated])
 
     def examine(self, peers: list[Endpoint]) -> NodeFacts:
-        return examination.examine(self._report.host, self._report.endpoint, self._report.gpus, peers)
+        report = self._report
+        return examination.examine(report.host, report.endpoint, probe.Inventory(report.gpus, report.fault), peers)
 
     def open_group(self, access: Access, node: int) -> None:
         self._server.open(access.group, access.secret, node, access.rank_nodes)

@@ -14,7 +14,10 @@ from typing import Any
 
 import pynvml
 
+from gpumuster_core import text
+
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
+_DEVICE_FILES = Path("/dev")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,14 @@ class FoundGpu:
     simulated: bool = False
     numa_node: int | None = None
     nvlink_peers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The GPUs that can be used, and why others cannot."""
+
+    gpus: tuple[FoundGpu, ...] = ()
+    fault: str | None = None
 
 
 def preset_ids(visible: str | None, count: int) -> list[str]:
@@ -62,17 +73,37 @@ def count_gpus() -> int:
     return [*valid, False].index(False)
 
 
-def real_gpus(ray_ids: Sequence[str]) -> list[FoundGpu] | None:
-    """Describe the GPUs with these Ray ids, leaving out any that NVML refuses. None if there is no NVIDIA driver."""
-    if not _start_nvml():
-        return None
+def real_gpus(ray_ids: Sequence[str]) -> Inventory:
+    """Describe the GPUs with these Ray ids. Those that cannot be read are left out, and named in the fault."""
+    counted = f"Ray counts {text.count(len(ray_ids), 'GPU')}"
     try:
-        order = _cuda_order() if any(name.strip().isdecimal() for name in ray_ids) else []
-        handles = {name: handle for name in ray_ids if (handle := _try(_handle, name.strip(), order)) is not None}
-        described = (_try(_describe, name, handle, list(handles.values())) for name, handle in handles.items())
-        return [gpu for gpu in described if gpu]
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return Inventory(fault=f"{counted}, but NVML does not start: {error}.")
+    try:
+        gpus, refusals = _read(ray_ids)
     finally:
         pynvml.nvmlShutdown()
+    causes = text.some(f"device {name.strip()} ({refusals[name]})" for name in ray_ids if name in refusals)
+    return Inventory(gpus, f"{counted}, but {len(refusals)} cannot be read: {causes}." if refusals else None)
+
+
+def uncounted_gpus(visible: str | None) -> Inventory:
+    """For a node on which Ray counts no GPUs. That is a fault if it has some, and NVML is why they were missed."""
+    files = sorted(_DEVICE_FILES.glob("nvidia[0-9]*"))
+    first = "0" if visible is None else visible.split(",")[0].strip()
+    hidden = not (first.isdecimal() or first.startswith(("GPU-", "MIG-")))
+    if hidden or not files:
+        return Inventory()
+    try:
+        pynvml.nvmlInit()
+        try:
+            pynvml.nvmlDeviceGetCount()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        return Inventory(fault=f"The machine has {text.some(files)}, but NVML cannot count its GPUs: {error}.")
+    return Inventory()
 
 
 def usage(uuids: Sequence[str]) -> dict[str, tuple[float | None, int | None]]:
@@ -111,6 +142,28 @@ def _try(query: Callable[..., Any], *args: object) -> Any:
     with suppress(pynvml.NVMLError):
         return query(*args)
     return None
+
+
+def _read(ray_ids: Sequence[str]) -> tuple[tuple[FoundGpu, ...], dict[str, str]]:
+    """The GPUs that NVML describes, and by Ray id the cause for each of the others."""
+    order = _cuda_order() if any(name.strip().isdecimal() for name in ray_ids) else []
+    handles, gpus, refusals = {}, [], {}
+    for name in ray_ids:
+        try:
+            handle = _handle(name.strip(), order)
+        except pynvml.NVMLError as error:
+            refusals[name] = f"NVML: {error}"
+            continue
+        if handle is None:
+            refusals[name] = f"CUDA sees only {len(order)}"
+        else:
+            handles[name] = handle
+    for name, handle in handles.items():
+        try:
+            gpus.append(_describe(name, handle, list(handles.values())))
+        except pynvml.NVMLError as error:
+            refusals[name] = f"NVML: {error}"
+    return tuple(gpus), refusals
 
 
 def _handle(name: str, cuda_order: Sequence[str]) -> Any:

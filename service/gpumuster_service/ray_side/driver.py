@@ -15,7 +15,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from gpumuster_core.errors import Error, UnavailableError
-from gpumuster_service.launch import SIMULATED_LABEL
+from gpumuster_core.models import SIMULATED_LABEL
+from gpumuster_service.launch import NUMBER_LABEL
 
 _SLIVER = 0.01  # Of a slot's GPU. An actor that asked for all of it would leave no room for others.
 
@@ -32,7 +33,8 @@ class RayNode:
     is_head: bool
     cpus: float
     gpus: int
-    simulated: int | None
+    simulated: bool
+    simulated_number: int | None
 
 
 class Actor:
@@ -138,12 +140,13 @@ class Driver:
                 is_head="node:__internal_head__" in node["Resources"],
                 cpus=node["Resources"].get("CPU", 0),
                 gpus=int(node["Resources"].get("GPU", 0)),
-                simulated=int(label) if (label := node["Labels"].get(SIMULATED_LABEL)) else None,
+                simulated=SIMULATED_LABEL in node["Labels"],
+                simulated_number=int(node["Labels"][NUMBER_LABEL]) if NUMBER_LABEL in node["Labels"] else None,
             )
             for node in ray.nodes()
             if node["Alive"]
         )
-        return sorted(found, key=lambda node: (not node.is_head, node.host, node.simulated or 0, node.address))
+        return sorted(found, key=lambda node: (not node.is_head, node.host, node.simulated_number or 0, node.address))
 
     def reserve(self, name: str, node: RayNode, gpus: int = 0, cpus: float = 0) -> Reservation:
         bundle = {kind: float(amount) for kind, amount in (("GPU", gpus), ("CPU", cpus)) if amount}

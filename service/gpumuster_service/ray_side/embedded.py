@@ -13,10 +13,11 @@ from ray._private.parameter import RayParams
 from gpumuster_core import codec
 from gpumuster_core.errors import Error
 from gpumuster_core.memory import memory
+from gpumuster_core.models import SIMULATED_LABEL
 from gpumuster_core.network import port_range
 from gpumuster_core.processes import Parent
 from gpumuster_core.settings import Settings
-from gpumuster_service.launch import SIMULATED_LABEL, RayOrders
+from gpumuster_service.launch import NUMBER_LABEL, RayOrders
 from gpumuster_service.ray_side.patient_node import AGENT_PORTS, PatientNode
 from gpumuster_workers import probe
 
@@ -40,7 +41,7 @@ def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | 
         num_cpus=max(_LEAST_SIMULATED_CPUS, cpus // len(orders.simulated)) if pretends else cpus,
         num_gpus=gpus,
         resources={"TPU": 0},  # Told nothing, Ray may ask a cloud metadata address about TPUs.
-        labels={} if simulated is None else {SIMULATED_LABEL: str(simulated)},
+        labels={} if simulated is None else {SIMULATED_LABEL: "true", NUMBER_LABEL: str(simulated)},
         # Rows never pass through Ray's object store. The inputs of runs and collectives do, and spill if they must.
         object_store_memory=max(
             100 << 20, min(memory()[0] // 20, 2 << 30, ray._private.utils.get_shared_memory_bytes())

@@ -7,7 +7,7 @@ from typing import Literal
 
 from gpumuster_core import text
 from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
-from gpumuster_core.models import HOW_TO_SIMULATE, Gpu, Node
+from gpumuster_core.models import HOW_TO_SIMULATE, Gpu, Node, describe_faults
 
 WHOLE = 720_720
 """One GPU, in units that every fraction from a half to a sixteenth divides exactly."""
@@ -123,6 +123,14 @@ def demand(
     return Demand(ranks, width, share, together, ids, ranks_per_node, cpus_per_rank, model, min_memory, strategy)
 
 
+def explain_missing_gpus(refusal: str, nodes: Sequence[Node]) -> str:
+    """Add the faults of nodes to a refusal. If there are none, and no GPUs either, say how to simulate some."""
+    faults = describe_faults(nodes)
+    if faults or any(node.gpus for node in nodes):
+        return " ".join([refusal, *faults])
+    return f"{refusal} {HOW_TO_SIMULATE}"
+
+
 def _choice(
     gpus: int | Sequence[int] | Literal["all"] | None, nodes: Sequence[Node], filters: Demand
 ) -> tuple[int | None, frozenset[int] | None]:
@@ -139,13 +147,17 @@ def _choice(
             raise InvalidError(f'gpus is {gpus!r:.80}. Use a count, a list of ids or "all".')
         if matching := sum(filters.accepts(gpu) for node in nodes if node.alive for gpu in node.gpus):
             return matching, None
-        remedy = "None that is alive passes the filters." if known else HOW_TO_SIMULATE
-        raise CapacityError(f"Asked for all GPUs, and the cluster has {len(known)}. {remedy}")
+        refusal = f"Asked for all GPUs, and the cluster has {len(known)}."
+        if known:
+            refusal += " None that is alive passes the filters."
+        raise CapacityError(explain_missing_gpus(refusal, nodes))
     if not gpus:
         raise InvalidError("The list of GPU ids is empty. Name at least one.")
     if repeated := [gpu for gpu, times in Counter(gpus).items() if times > 1]:
         raise InvalidError(f"The list has {text.numbered('GPU', repeated)} more than once. Name each GPU once.")
     if unknown := set(gpus) - known:
-        remedy = f"Its GPUs are 0 to {max(known)}." if known else HOW_TO_SIMULATE
-        raise NotFoundError(f"The cluster has no {text.numbered('GPU', unknown)}. {remedy}")
+        refusal = f"The cluster has no {text.numbered('GPU', unknown)}."
+        if known:
+            refusal += f" Its GPUs are 0 to {max(known)}."
+        raise NotFoundError(explain_missing_gpus(refusal, nodes))
     return len(gpus), frozenset(gpus)

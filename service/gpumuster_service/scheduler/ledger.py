@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from gpumuster_core import limits, text
 from gpumuster_core.errors import CapacityError, LimitError
-from gpumuster_core.models import HOW_TO_SIMULATE, Node, Proposal, Rank, Topology
-from gpumuster_service.scheduler.demand import WHOLE, Demand
+from gpumuster_core.models import Node, Proposal, Rank, Topology
+from gpumuster_service.scheduler.demand import WHOLE, Demand, explain_missing_gpus
 from gpumuster_service.scheduler.placement import Vacancy, cpus_booked, place
 
 
@@ -246,7 +246,7 @@ class Ledger:
         if lost := [node.host for node in self.nodes if not node.alive and any(map(demand.accepts, node.gpus))]:
             by_node += f"; lost: {text.some(lost)}"
         elif not models:
-            return f"Asked for {demand}, but the cluster has 0 GPUs. {HOW_TO_SIMULATE}"
+            return explain_missing_gpus(f"Asked for {demand}, but the cluster has 0 GPUs.", alive)
         filtered = bool(demand.model or demand.min_memory)
         has = f"the cluster has {sum(counts)}{' of those' if filtered or demand.ids else ''} ({by_node})"
         if sum(counts) * (WHOLE // demand.share) < demand.ranks * demand.width:
@@ -254,7 +254,8 @@ class Ledger:
             by_ranks = demand.share < WHOLE and demand.together == 1
             enough = text.count(most * (WHOLE // demand.share), "rank") if by_ranks else most
             fewer = f"Ask for {enough} or fewer" if most and not demand.ids else "Ask for others"
-            return f"Asked for {demand}, but {has}.{f' Its GPUs: {text.some(models)}.' * filtered} {fewer}, or {grow}."
+            listed = f" Its GPUs: {text.some(models)}." if filtered else ""
+            return explain_missing_gpus(f"Asked for {demand}, but {has}.{listed} {fewer}, or {grow}.", self.nodes)
         rules = "One rank's GPUs are never on two nodes. " * (demand.width > 1)
         rules += f"The nodes' CPUs: {cpus}. " * bool(demand.cpus_per_rank)
         return f"Asked for {demand}, and {has}, but they cannot be laid out that way. {rules}Ask for less, or {grow}."

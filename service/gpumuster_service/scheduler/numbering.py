@@ -18,7 +18,10 @@ def admit(nodes: Sequence[Node], found: Node, gpus: Sequence[FoundGpu]) -> tuple
     def is_same(node: Node) -> bool:
         return {gpu.uuid for gpu in node.gpus} == uuids and (bool(uuids) or node.host == found.host)
 
-    node_id = next((node.id for node in nodes if not node.alive and is_same(node)), len(nodes))
+    lost = [node for node in nodes if not node.alive]
+    # A faulty node that has been mended comes back with GPUs, where it had none.
+    earlier = [node for node in lost if is_same(node)] or [n for n in lost if n.host == found.host and not n.gpus]
+    node_id = earlier[0].id if earlier else len(nodes)
     known = {gpu.uuid: gpu.id for node in nodes for gpu in node.gpus}
     fresh = count(len(known))
     ids = {gpu.uuid: known[gpu.uuid] if gpu.uuid in known else next(fresh) for gpu in gpus}
@@ -42,4 +45,4 @@ def admit(nodes: Sequence[Node], found: Node, gpus: Sequence[FoundGpu]) -> tuple
 
 
 def lose(nodes: Sequence[Node], node_id: int) -> tuple[Node, ...]:
-    return tuple(replace(node, alive=False) if node.id == node_id else node for node in nodes)
+    return tuple(replace(node, alive=False, fault=None) if node.id == node_id else node for node in nodes)

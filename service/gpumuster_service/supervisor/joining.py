@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from gpumuster_core import credentials, network
 from gpumuster_core.client import Client
 from gpumuster_core.errors import AuthError, StateError, UnavailableError, VersionError
-from gpumuster_core.models import ClusterInfo, Topology
+from gpumuster_core.models import ClusterInfo, Topology, describe_faults
 from gpumuster_core.orders import Started
 from gpumuster_core.versions import versions
 from gpumuster_service import launch
@@ -73,4 +73,7 @@ def _join_once(here: Children, client: Client) -> subprocess.Popen[bytes]:
         if time.monotonic() > deadline or ray.poll() is not None:
             raise UnavailableError(f"Ray has started, but the service cannot reach this machine at {address}.")
         time.sleep(0.2)
+    ours = [node for node in client.get(Topology, "/v1/topology").nodes if node.address == address]
+    for line in describe_faults([node for node in ours if node.id not in others]):
+        log.warning("%s", line)
     return ray

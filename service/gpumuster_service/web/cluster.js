@@ -28,7 +28,7 @@ export function clusterView() {
       h(
         "div.stack",
         many ? filter.view : "",
-        gpus.length ? "" : empty("There are no GPUs here. To try gpumuster without any: ", h("code", "gpumuster serve --simulate 2x4")),
+        gpus.length || nodes.some((node) => node.fault) ? "" : empty("There are no GPUs here. To try gpumuster without any: ", h("code", "gpumuster serve --simulate 2x4")),
         h("div.nodes", { class: many && "compact", onkeydown: moveFocus }, shown.map((node) => nodeCard(node, holders))),
         shown.length ? "" : empty("No node matches."),
       ),
@@ -51,8 +51,9 @@ function nodeCard(node, holders) {
   return h(
     "section.card",
     { key: node.id, "aria-label": node.host },
-    h("h2", node.host, " ", !node.alive && badge("lost"), node.simulated && badge("simulated")),
+    h("h2", node.host, " ", !node.alive && badge("lost"), node.fault && badge("faulty"), node.simulated && badge("simulated")),
     h("p.hint", facts.join(" · ")),
+    node.fault && h("p.fault", node.fault, " For the remedy, run ", h("code", "gpumuster doctor"), "."),
     h("div.tiles", node.gpus.map((gpu, place) => tile(node, gpu, holders.get(gpu.id) ?? [], place))),
   );
 }
