@@ -18,6 +18,7 @@ from gpumuster_service.nodes import Machine, Nodes
 from gpumuster_service.ray_side.driver import Actor, ActorLostError
 from gpumuster_service.scheduler.demand import WHOLE, Demand
 from gpumuster_service.scheduler.verdict import verdict
+from gpumuster_service.scheduler.visibility import visible_gpus
 from gpumuster_service.state import SavedRanks
 from gpumuster_service.tasks import in_background
 from gpumuster_workers.command import describe_exit
@@ -214,7 +215,7 @@ class Ranks:
 
     def _assignment(self, place: Rank) -> Assignment:
         machine, demand = self.holding.machines[place.node], self._demand
-        visible = sorted({gpu for other in self.places if other.node == place.node for gpu in other.gpus})
+        visible = visible_gpus(place, self.places, self._gpus, machine.report.driver)
         # Other groups may come to use the node's other GPUs, so each GPU comes with its share of the CPUs.
         part = demand.width * demand.share / WHOLE / machine.ray.gpus if demand.width else 1 / place.local_world_size
         return Assignment(

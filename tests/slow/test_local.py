@@ -69,6 +69,15 @@ def test_a_preset_device_is_the_one_that_is_listed_and_used(monkeypatch, device)
         assert cluster.group(gpus=1).run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == [device]
 
 
+def test_each_rank_on_a_mig_instance_is_shown_only_its_own(monkeypatch):
+    instances = [f"MIG-{digit * 8}-7b6a-5f4e-8d3c-2b1a0f9e8d7c" for digit in "12"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(instances))
+    with gm.local(gpus_per_node=2) as cluster:
+        listed = [gpu.uuid for gpu in cluster.topology().gpus]
+        assert sorted(listed) == instances
+        assert cluster.group(gpus=2).run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == listed
+
+
 def test_a_start_that_fails_half_way_leaves_nothing_held(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
     with gm.local(gpus_per_node=2, keep_warm=0) as cluster:

@@ -25,6 +25,7 @@ class NodeReport:
     gpus: tuple[probe.FoundGpu, ...]
     endpoint: Endpoint
     fault: str | None = None
+    driver: str | None = None
 
 
 class NodeActor:
@@ -43,8 +44,9 @@ class NodeActor:
             found = probe.real_gpus(ray_ids)
         else:
             found = probe.uncounted_gpus(visible)
+        driver = probe.driver()[0] if found.gpus and not simulated else None
         cores = len(os.sched_getaffinity(0))
-        self._report = NodeReport(host, cores, memory()[0], found.gpus, self._server.endpoint, found.fault)
+        self._report = NodeReport(host, cores, memory()[0], found.gpus, self._server.endpoint, found.fault, driver)
 
     def report(self) -> NodeReport:
         return self._report
