@@ -1,4 +1,5 @@
 # For KubeRay 1.6 or later. Replace the image with one built from deploy/docker/Dockerfile, here and in service.yaml.
+# For InfiniBand or RoCE, see rdma.patch.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -84,6 +84,27 @@ def test_with_the_units_a_worker_may_start_first_and_restarting_the_service_keep
         assert others == ["ray::GpuActor"] * 2
 
 
+def in_dockerfile(instruction):
+    """The words of all instructions of one kind."""
+    lines = (DEPLOY / "docker" / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
+    return [word for line in lines if line.startswith(f"{instruction} ") for word in shlex.split(line)[1:]]
+
+
+def image_variables():
+    return dict(word.split("=", 1) for word in in_dockerfile("ENV"))
+
+
+@pytest.mark.parametrize("package", ["g++", "libibverbs1", "ibverbs-providers"])
+def test_the_image_installs_what_torch_compile_and_rdma_need(package):
+    words = in_dockerfile("RUN")
+    from_install = words[words.index("install") :]
+    assert package in from_install[: from_install.index("&&")]
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    assert "/usr/local/nvidia/lib64" in image_variables().get("LD_LIBRARY_PATH", "").split(":")
+
+
 def compose(*files):
     require(shutil.which("docker-compose"), "docker-compose")
     options = [word for file in ("compose.yaml", *files) for word in ("--file", DEPLOY / "docker" / file)]
@@ -112,9 +133,8 @@ def test_the_compose_commands_start_a_head_and_two_workers_that_pass_their_healt
 
 
 def manifests():
-    return [
-        found for path in sorted((DEPLOY / "kubernetes").iterdir()) for found in yaml.safe_load_all(path.read_text())
-    ]
+    paths = [path for path in sorted((DEPLOY / "kubernetes").iterdir()) if path.suffix != ".patch"]
+    return [found for path in paths for found in yaml.safe_load_all(path.read_text())]
 
 
 def manifest(kind):
@@ -132,13 +152,30 @@ def test_the_manifests_and_the_ray_clusters_pods_fit_the_schema_of_kubernetes():
         kubernetes_validate.validate(found, kubernetes_validate.latest_version(), strict=True)
 
 
+def test_the_rdma_patch_adds_a_device_to_what_the_gpu_workers_ask_for():
+    ray = manifest("RayCluster")
+    for operation in yaml.safe_load((DEPLOY / "kubernetes" / "rdma.patch").read_text()):
+        assert operation["op"] == "add"
+        *steps, key = [step.replace("~1", "/") for step in operation["path"].split("/")[1:]]
+        target = ray
+        for step in steps:
+            target = target[int(step) if isinstance(target, list) else step]
+        target[key] = operation["value"]
+    (workers,) = ray["spec"]["workerGroupSpecs"]
+    (container,) = workers["template"]["spec"]["containers"]
+    assert {"nvidia.com/gpu", "rdma/rdma_shared_device_a"} <= container["resources"]["limits"].keys()
+    pod = {"apiVersion": "v1", "kind": "Pod", **workers["template"], "metadata": {"name": "pod"}}
+    kubernetes_validate.validate(pod, kubernetes_validate.latest_version(), strict=True)
+
+
 def test_the_deployments_command_serves_a_ray_cluster_that_is_started_as_kuberay_would(rig):
     head, worker, pod = rig.host("ray-head"), rig.host("ray-worker"), rig.host("gpumuster")
     ray, (container,) = manifest("RayCluster"), manifest("Deployment")["spec"]["template"]["spec"]["containers"]
     head_name = f"{ray['metadata']['name']}-head-svc"
     rig.resolve({head_name: head.address, **{host.name: host.address for host in (head, worker, pod)}})
     (rig.folder / "ray_bootstrap_config.yaml").write_text("{}")  # As in the image.
-    image = {"HOME": str(rig.folder), "RAY_USAGE_STATS_ENABLED": "0", "GPUMUSTER_PORT": "tcp://10.96.0.5:7411"}
+    image = image_variables() | {"HOME": str(rig.folder), "GPUMUSTER_PORT": "tcp://10.96.0.5:7411"}
+    assert image["RAY_USAGE_STATS_ENABLED"] == "0"
     auth = {"RAY_AUTH_MODE": ray["spec"]["authOptions"]["mode"], "RAY_AUTH_TOKEN": TOKEN}
     rig.callback(rig.end_all_on, head, worker, pod)
 
