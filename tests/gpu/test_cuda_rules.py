@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from emulation.machine import is_emulated
-from support.gpus import contexts, fail_a_kernel, in_new_process, is_busy, keep_busy, need_local_gpus
+from support.children import in_new_process
+from support.gpus import contexts, fail_a_kernel, is_busy, keep_busy, need_local_gpus
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.gpus import in_new_processes, is_busy, keep_busy, need_local_gpus
+from support.children import in_new_processes
+from support.gpus import is_busy, keep_busy, need_local_gpus
 
 
 @pytest.fixture

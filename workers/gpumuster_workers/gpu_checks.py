@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from gpumuster_core.errors import StateError
 from gpumuster_workers.here import here
+from gpumuster_workers.torch_compat.world import own_subgroup
 
 ALL_REDUCE_BYTES = 16 << 20
 SHARD_NAME = "gpumuster-doctor"
@@ -53,19 +54,18 @@ def describe_rank() -> RankFacts:
 def all_reduce_within(ranks_by_node: list[list[int]]) -> float:
     """Among the ranks of each list. Returns this rank's bus bandwidth, in 10**9 bytes a second as in nccl-tests."""
     me = here()
-    groups = [(ranks, dist.new_group(ranks)) for ranks in ranks_by_node]  # Every rank has to help make each one.
-    ranks, group = next((ranks, group) for ranks, group in groups if me.rank in ranks)
+    ranks = next(ranks for ranks in ranks_by_node if me.rank in ranks)
     ramp = torch.arange(ALL_REDUCE_BYTES // 4, device=me.device) % 1000
     total = (ramp + me.rank).float()
-    dist.all_reduce(total, group=group)
-    if not torch.equal(total, (ramp * len(ranks) + sum(ranks)).float()):
-        raise StateError("The all-reduce gave a wrong sum.")
-    start = time.perf_counter()
-    for _ in range(_ROUNDS):
+    with own_subgroup(ranks_by_node) as group:
         dist.all_reduce(total, group=group)
-    total[0].item()  # NCCL's calls return once they are queued.
-    seconds = (time.perf_counter() - start) / _ROUNDS
-    dist.destroy_process_group(group)
+        if not torch.equal(total, (ramp * len(ranks) + sum(ranks)).float()):
+            raise StateError("The all-reduce gave a wrong sum.")
+        start = time.perf_counter()
+        for _ in range(_ROUNDS):
+            dist.all_reduce(total, group=group)
+        total[0].item()  # NCCL's calls return once they are queued.
+        seconds = (time.perf_counter() - start) / _ROUNDS
     return total.nbytes / seconds / 1e9 * 2 * (len(ranks) - 1) / len(ranks)
 
 

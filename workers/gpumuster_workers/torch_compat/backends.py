@@ -1,11 +1,12 @@
 """What a process group's backends know, and `torch.distributed` does not tell."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
+from torch.distributed.distributed_c10d import PG_WRAPPER_STORE_PREFIX
 
 _NCCL_ERRORS = {
     ErrorType.TIMEOUT: "a collective timed out",
@@ -14,9 +15,14 @@ _NCCL_ERRORS = {
 }
 
 
-def gloo_backends(group: dist.ProcessGroup) -> dict[str, Any]:
-    """By the type of device."""
-    return {device: backend for device, backend in _backends(group).items() if backend.name() == "gloo"}
+def gloo_prefixes(group: dist.ProcessGroup) -> Iterator[str]:
+    """Where in the group's store gloo may have met. The wrapper of a backend has a gloo group for its own checks."""
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        if _unwrapped(backend).name() == "gloo":
+            yield f"{device.type}//"
+        if _unwrapped(backend) is not backend:
+            yield f"{device.type}//{PG_WRAPPER_STORE_PREFIX}:{group.group_name}/"
 
 
 def nccl_backend(group: dist.ProcessGroup) -> Any | None:
@@ -41,7 +47,10 @@ def collectives_begun_by(backend: Any) -> int:
 
 
 def _backends(group: dist.ProcessGroup) -> dict[str, Any]:
-    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each."""
-    devices: list[torch.device] = group._device_types
-    found = {device.type: group._get_backend(device) for device in devices}
-    return {device: getattr(backend, "wrapped_pg", backend) for device, backend in found.items()}
+    """By the type of device."""
+    return {device.type: _unwrapped(group._get_backend(device)) for device in group._device_types}
+
+
+def _unwrapped(backend: Any) -> Any:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each backend."""
+    return getattr(backend, "wrapped_pg", backend)

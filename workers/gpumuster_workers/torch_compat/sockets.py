@@ -5,6 +5,7 @@ belongs to the group exactly if one of its ends is such an address.
 """
 
 import ipaddress
+import itertools
 import os
 import select
 import socket
@@ -66,13 +67,14 @@ def connections_to(target: Address) -> set[Socket]:
 
 def gloo_listeners(group: dist.ProcessGroup) -> set[Address]:
     """Where the ranks of a group listen, on each interface in GLOO_SOCKET_IFNAME. Empty if it does not use gloo."""
-    store = group.get_group_store()
-    for device, backend in backends.gloo_backends(group).items():
-        interfaces = range(len(backend.options._devices))
-        keys = [f"{device}//{interface}/{rank}" for interface in interfaces for rank in range(group.size())]
-        if store.check(keys):
-            return {_listener(record) for record in store.multi_get(keys)}
-    return set()
+    store, listeners = group.get_group_store(), set[Address]()
+    for prefix in backends.gloo_prefixes(group):
+        for interface in itertools.count():
+            keys = [f"{prefix}{interface}/{rank}" for rank in range(group.size())]
+            if not store.check(keys):
+                break
+            listeners.update(map(_listener, store.multi_get(keys)))
+    return listeners
 
 
 def _listener(record: Any) -> Address:

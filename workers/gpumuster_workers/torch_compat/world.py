@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -63,8 +64,10 @@ class World:
         A group that is bound to `device` refuses every other GPU.
         """
         # NCCL connects at its first collective, and cannot be aborted while it does. So that happens here, when one on
-        # the CPU has just shown that every rank has come. A rank whose GPU has failed gets no further than this line.
-        totals = [torch.tensor([rank + 1], device=place) for place in (["cpu", device] if backend == NCCL else ["cpu"])]
+        # the CPU has just shown that every rank has come. A rank whose GPU has failed raises before it meets them.
+        totals = [torch.tensor([rank + 1], device="cpu")]
+        if backend == NCCL:
+            totals.append(torch.tensor([rank + 1], device=device))
         store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=limit))
         with self._lock:
             self._store_sockets = sockets.connections_to(sockets.address(meeting.address, meeting.port))
@@ -170,3 +173,14 @@ class World:
     def _shut_down(found: set[sockets.Socket]) -> None:
         for sock in found:
             sock.shut_down()
+
+
+@contextmanager
+def own_subgroup(partition: list[list[int]]) -> Iterator[dist.ProcessGroup]:
+    """Split the current world into these groups of ranks, and give this rank's. Every rank has to call it.
+
+    After an error the group is left to its world, since destroying it would wait for its kernels.
+    """
+    group, _ = dist.new_subgroups_by_enumeration(partition)
+    yield group
+    dist.destroy_process_group(group)
