@@ -136,6 +136,20 @@ def test_doctor_looks_at_all_nodes(cli):
     assert (findings["nodes"]["detail"], findings["reachability"]["level"]) == ("2 nodes answered.", "ok")
 
 
+def test_doctor_says_that_the_gpus_which_it_tries_are_simulated(cli, empty_cluster):
+    empty_cluster.group(gpus=[0, 1, 2, 4, 5])
+    report = cli("doctor", "--gpus", "--json")
+    findings = {finding["check"]: finding for finding in report["findings"]}
+    assert (report["simulated"], report["errors"], findings["group"]["level"]) == (True, {}, "warning")
+    assert findings["group"]["detail"].startswith("Took GPUs 3, 6, 7 on 2 nodes. They are simulated")
+    assert (len(report["ranks"]), len(report["nodes"]), len(report["bus_gbps"])) == (3, 2, 2)
+
+
+def test_doctor_fails_if_it_is_to_try_gpus_and_none_is_free(cli, empty_cluster):
+    empty_cluster.group(gpus="all", gpus_per_rank=4)
+    assert "No GPU is free" in cli("doctor", "--gpus", code=1)
+
+
 def test_bench_gives_bus_bandwidth_as_nccl_tests_does_and_every_pair_of_nodes(cli, empty_cluster):
     measured = cli("bench", "--gpus", "0,1,4", "--largest", 1, "--json")
     factors = {(c["collective"], round(c["bus_gbps"] / c["algorithm_gbps"], 3)) for c in measured["collectives"]}

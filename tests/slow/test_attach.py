@@ -60,7 +60,7 @@ def test_under_torchrun_two_uneven_nodes_share_one_buffer_and_one_tensor(tmp_pat
     nodes = [subprocess.Popen(torchrun(path, 1 + n, *where, str(n)), stdout=subprocess.PIPE, env=env) for n in (0, 1)]
     lines = sorted(json.loads(line) for node in nodes for line in node.communicate()[0].splitlines())
     assert [node.returncode for node in nodes] == [0, 0]
-    assert [line[0] for line in lines] == [[0, 0, 0, 1, [0, 1, 2, 3]], [1, 1, 0, 2, [4, 5]], [2, 1, 1, 2, [6, 7]]]
+    assert [line[0] for line in lines] == [[0, 0, 0, 1, [0, 1, 2, 3]], [1, 1, 0, 2, [4, 6]], [2, 1, 1, 2, [5, 7]]]
     assert [line[1:] for line in lines] == [[list(range(15)), [[2, 2], [1, 1]], False]] * 3
 
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import gpumuster as gm
 from support.leaks import leaving_nothing
 from support.programs import script
+from support.recovery import fail_spawn_drop_and_reduce
 from support.servers import Serve
 from support.waiting import eventually, is_running
 
@@ -170,3 +171,7 @@ def test_a_timeout_shows_the_stacks_of_a_launched_script(group, tmp_path):
     run = group.options(timeout=25).launch(["python", script(tmp_path, source)], wait=False)
     with pytest.raises(gm.DeadlineError, match=r"(?s)Ranks 0, 1 are waiting in barrier. Rank 2 has not.*sleep\(600\)"):
         run.result()
+
+
+def test_a_run_fails_and_then_a_spawn_is_made_and_dropped_200_times(group):
+    fail_spawn_drop_and_reduce(group, 200)

@@ -33,3 +33,10 @@ def test_a_stack_counts_for_more_than_a_count():
         [Sighting(0, "  a", "barrier", None), Sighting(1, "  a", "barrier", 1), Sighting(2, "  b", None, 9)]
     )
     assert (found.waiting, found.missing) == ((0, 1), (2,))
+
+
+def test_only_ranks_with_nccl_collectives_of_two_owners_are_warned_of_a_deadlock():
+    both = ("the run", "spawn 'agents'")
+    report = diagnose([Sighting(0, "", queued=both), Sighting(1, "", queued=both[:1])]).report
+    assert report.startswith("Rank 0 has NCCL collectives of the run and spawn 'agents' on the GPU at once.")
+    assert "Rank 1" not in report

@@ -3,7 +3,7 @@ import pytest
 from gpumuster_core.link import Access, NodeAccess
 from gpumuster_core.models import Rank
 from gpumuster_core.wire.server import Endpoint
-from gpumuster_workers.environment import meeting_variables, rank_variables
+from gpumuster_workers.environment import for_command, meeting_variables, rank_variables
 from gpumuster_workers.jobs import GLOO, Assignment, Meeting
 
 # One rank on the cluster's node 5, and three on its node 8.
@@ -52,6 +52,13 @@ def test_the_interface_that_the_user_chose_is_kept(name):
 
 def test_an_nccl_error_aborts_the_communicator_and_spares_the_rank():
     assert variables(0)["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2"
+
+
+def test_a_command_ends_after_an_nccl_error_as_under_torchrun_and_keeps_the_users_settings():
+    inherited = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9000"}
+    found = for_command(inherited | variables(0, inherited))
+    of_nccl = {name: value for name, value in found.items() if name.startswith("TORCH_NCCL")}
+    assert of_nccl == inherited | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 
 def test_the_meeting_is_the_master():

@@ -29,11 +29,26 @@ def test_the_first_host_of_a_slurm_list(hostlist, first):
 def test_ranks_that_are_dealt_round_the_nodes_still_find_their_neighbours():
     ranks = [(node, "same", "abcd") for node in "0101"]
     assert placed(*ranks) == [
-        (0, 0, 2, (0, 1), [0, 1]),
-        (1, 0, 2, (4, 5), [0, 1]),
-        (0, 1, 2, (2, 3), [2, 3]),
-        (1, 1, 2, (6, 7), [2, 3]),
+        (0, 0, 2, (0, 2), [0, 2]),
+        (1, 0, 2, (4, 6), [0, 2]),
+        (0, 1, 2, (1, 3), [1, 3]),
+        (1, 1, 2, (5, 7), [1, 3]),
     ]
+
+
+@pytest.mark.parametrize(
+    ("bound", "current", "own"),
+    [
+        ((None, None), (0, 0), [[0, 2], [1, 3]]),
+        ((None, None), (0, 2), [[0, 1], [2, 3]]),
+        ((None, None), (1, 0), [[1, 2], [0, 3]]),
+        ((3, 2), (0, 1), [[3, 0], [2, 1]]),
+    ],
+    ids=["local ranks", "every other one", "crossed", "bound"],
+)
+def test_a_ranks_first_gpu_is_the_bound_one_or_the_scripts_or_that_of_its_local_rank(bound, current, own):
+    reports = [Report("0", "m", "host", "", 1, tuple("abcd"), *chosen) for chosen in zip(bound, current, strict=True)]
+    assert [positions for _, positions in places(reports)] == own
 
 
 def test_without_a_node_number_the_machine_decides():
