@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 READY = .venv/ready
 
-.PHONY: demo test test-slow test-hosts test-gpu soak fuzz lint bench screenshot model
+.PHONY: demo test test-slow test-hosts test-gpu test-emulated soak fuzz lint bench screenshot model
 
 demo: $(READY)
 	@$(BIN)/gpumuster demo
@@ -25,8 +25,13 @@ fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python tests/support/fuzzing.py -max_total_time=600 -malloc_limit_mb=17000
 
-test-gpu: $(READY)
+# It fails where there is no GPU.
+test-gpu: $(READY) model
 	$(BIN)/pytest tests/gpu
+
+# The same tests on emulated GPUs. It needs g++.
+test-emulated: $(READY) model
+	$(BIN)/python tests/emulation/machine.py $(BIN)/pytest tests/gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -42,7 +47,7 @@ bench: $(READY)
 screenshot: $(READY)
 	$(BIN)/python docs/screenshots.py
 
-# A real embedding table, 90 MB. Without it, the one test that reads it is skipped.
+# A real embedding table, 90 MB. Without it, the tests that read it are skipped.
 model: .venv/model
 .venv/model: | $(READY)
 	-$(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 model.safetensors && touch $@
