@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -187,6 +188,42 @@ def test_after_a_time_out_the_watchdog_aborts_silently_or_ends_the_process(on_ra
 
     found = on_ranks(time_out, TORCH_NCCL_ASYNC_ERROR_HANDLING=handling, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100")
     assert found[0] == outcome
+
+
+@pytest.mark.parametrize(("monitoring", "outcome"), [("1", f"ended with code {-signal.SIGABRT}"), ("0", "alive")])
+def test_a_while_after_a_time_out_in_any_group_the_monitor_ends_the_process(on_ranks, monitoring, outcome):
+    def time_out(rank, store):
+        other = dist.new_group()
+        dist.all_reduce(torch.ones(1, device="cuda"), group=other)
+        if rank == 0:
+            other._get_backend(torch.device("cuda"))._set_default_timeout(timedelta(seconds=0.5))
+            dist.all_reduce(torch.ones(1, device="cuda"), group=other)
+            time.sleep(8)
+        return "alive"
+
+    settings = {
+        "ASYNC_ERROR_HANDLING": "2",
+        "WAIT_TIMEOUT_DUMP_MILSEC": "100",
+        "HEARTBEAT_TIMEOUT_SEC": "2",
+        "DUMP_ON_TIMEOUT": monitoring,
+        "ENABLE_MONITORING": monitoring,
+    }
+    assert on_ranks(time_out, **{f"TORCH_NCCL_{name}": value for name, value in settings.items()})[0] == outcome
+
+
+@pytest.mark.parametrize("collective", [partial(dist.broadcast, src=0), partial(dist.reduce, dst=1)])
+def test_a_rank_that_only_sends_a_little_finishes_before_its_peer_has_come(on_ranks, collective):
+    def send_early(rank, store):
+        collective(torch.zeros(1, device="cuda"))  # NCCL may connect for each kind of collective.
+        if rank == 1:
+            store.wait(["finished"])
+        values = torch.tensor([7.0 * (1 - rank)], device="cuda")
+        collective(values)
+        torch.cuda.synchronize()
+        store.set("finished", "")
+        return values.item()
+
+    assert on_ranks(send_early) == [7, 7]
 
 
 def test_gloo_takes_cuda_tensors_from_ranks_on_one_gpu(on_ranks):

@@ -89,10 +89,14 @@ bool Communicator::exchange(const std::string& signature, const std::vector<at::
   std::vector<Transfer> transfers(sockets_.size());
   for (size_t rank = 0; rank < transfers.size(); rank++) {
     Transfer& transfer = transfers[rank];
-    transfer.outgoing = header(signature, sent[rank]);
-    transfer.outgoing.append(static_cast<const char*>(sent[rank].const_data_ptr()), sent[rank].nbytes());
-    transfer.expected_header = header(signature, received[rank]);
-    transfer.incoming.resize(transfer.expected_header.size() + received[rank].nbytes());
+    if (sent[rank].defined()) {
+      transfer.outgoing = header(signature, sent[rank]);
+      transfer.outgoing.append(static_cast<const char*>(sent[rank].const_data_ptr()), sent[rank].nbytes());
+    }
+    if (received[rank].defined()) {
+      transfer.expected_header = header(signature, received[rank]);
+      transfer.incoming.resize(transfer.expected_header.size() + received[rank].nbytes());
+    }
   }
   Transfer& own = transfers[rank_];
   TORCH_CHECK(own.outgoing.size() == own.incoming.size(), "A rank sends itself more or less than it expects.");
@@ -114,7 +118,9 @@ bool Communicator::exchange(const std::string& signature, const std::vector<at::
   }
   for (size_t rank = 0; rank < transfers.size(); rank++) {
     const char* payload = transfers[rank].incoming.data() + transfers[rank].expected_header.size();
-    if (received[rank].nbytes()) memcpy(received[rank].data_ptr(), payload, received[rank].nbytes());
+    if (received[rank].defined() && received[rank].nbytes()) {
+      memcpy(received[rank].data_ptr(), payload, received[rank].nbytes());
+    }
   }
   return true;
 }

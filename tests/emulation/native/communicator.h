@@ -14,7 +14,8 @@ class Communicator {
   Communicator(const std::string& id, int rank, int size, const std::string& gpu);
   ~Communicator();
 
-  // Send `sent[r]` to each rank r and fill `received[r]` from it. All are contiguous CPU tensors.
+  // Send `sent[r]` to each rank r and fill `received[r]` from it. Each is a contiguous CPU tensor, or undefined
+  // where nothing travels. As with NCCL's buffers, a small send is over before its receiver has come.
   // Returns false, with nothing received, once `give_up` says so. A rank that has died, has aborted or is in a
   // collective with another `signature` never answers: within a node, NCCL notices none of these.
   bool exchange(const std::string& signature, const std::vector<at::Tensor>& sent,

@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include <random>
+#include <thread>
 
 namespace emulation {
 namespace {
@@ -17,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 using Tensors = Nccl::Tensors;
 
 enum ErrorHandling { kNoHandling = 0, kTearDown = 1, kCleanUpOnly = 2, kSkipCleanUp = 3 };
+
+std::atomic<bool> any_group_timed_out = false;
 
 int setting(const char* name, int fallback) { return getenv(name) ? std::stoi(getenv(name)) : fallback; }
 
@@ -32,7 +35,14 @@ Tensor checked_view(const Tensor& tensor) {
 }
 
 Tensors checked_views(Tensors tensors) {
-  for (Tensor& tensor : tensors) tensor = checked_view(tensor);
+  for (Tensor& tensor : tensors) tensor = tensor.defined() ? checked_view(tensor) : tensor;
+  return tensors;
+}
+
+// Undefined for every other rank.
+Tensors for_one_rank(const Tensor& tensor, int rank, int size) {
+  Tensors tensors(size);
+  tensors.at(rank) = tensor;
   return tensors;
 }
 
@@ -102,10 +112,24 @@ Nccl::Nccl(c10::intrusive_ptr<c10d::Store> store, int rank, int size, std::chron
       dump_time_(4 * setting("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15'000)),
       error_handling_(setting("TORCH_NCCL_ASYNC_ERROR_HANDLING", kSkipCleanUp)) {
   TORCH_CHECK_VALUE(device_count() > 0, "ProcessGroupNCCL is only supported with GPUs, no GPUs found!");
+  static std::once_flag first;
+  std::call_once(first, [&] {
+    if (setting("TORCH_NCCL_DUMP_ON_TIMEOUT", 1) && setting("TORCH_NCCL_ENABLE_MONITORING", 1)) {
+      std::thread(monitor, health_, std::chrono::seconds(setting("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480))).detach();
+    }
+  });
+}
+
+// HeartbeatMonitor::runLoop: after a time-out in any group, the monitor of the process's first group waits and then
+// ends the process, unless that group has been aborted or shut down.
+void Nccl::monitor(std::shared_ptr<Health> health, std::chrono::seconds patience) {
+  while (!any_group_timed_out && !health->closed) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  if (!health->closed) std::this_thread::sleep_for(patience);
+  if (!health->closed) std::abort();
 }
 
 // abort: kernels that wait just end, and leave their outputs as they are. Nothing raises, and getError stays as it is.
-void Nccl::abort() { health_->terminated = true; }
+void Nccl::abort() { health_->closed = health_->terminated = true; }
 
 // shutdown: it waits for every kernel that has been launched.
 void Nccl::shutdown() {
@@ -113,7 +137,7 @@ void Nccl::shutdown() {
   for (auto& [device, channel] : channels_) {
     if (!health_->terminated) channel.last_kernel.synchronize();
   }
-  health_->terminated = true;
+  abort();
 }
 
 // initNCCLComm: a communicator is made at the first collective on a device, with an id that rank 0 puts in the store.
@@ -145,7 +169,10 @@ Nccl::Work Nccl::launch(Exchange exchange, const Tensors& outputs, bool async) {
 
   // Watchdog::runLoop: it notes a time-out, leaves time for a dump, and then aborts or ends the process.
   auto give_up = [health = health_, deadline = Clock::now() + timeout_, dump = dump_time_, handling = error_handling_] {
-    if (Clock::now() > deadline && !health->terminated) health->error = c10d::ErrorType::TIMEOUT;
+    if (Clock::now() > deadline && !health->terminated) {
+      health->error = c10d::ErrorType::TIMEOUT;
+      any_group_timed_out = true;
+    }
     if (Clock::now() > deadline + dump && !health->terminated && handling != kNoHandling) {
       if (handling != kCleanUpOnly) std::abort();
       health->terminated = true;
@@ -158,8 +185,10 @@ Nccl::Work Nccl::launch(Exchange exchange, const Tensors& outputs, bool async) {
     stream.wait_for(channel.last_kernel);  // NCCL's enqueue.cc: a communicator's kernels keep their order.
     stream.launch([exchange = std::move(exchange), communicator = channel.communicator, give_up] {
       Tensors sent, received;
-      for (const Tensor& tensor : exchange.sent) sent.push_back(tensor.contiguous());
-      for (const Tensor& tensor : exchange.expected) received.push_back(at::empty(tensor.sizes(), tensor.options()));
+      for (const Tensor& tensor : exchange.sent) sent.push_back(tensor.defined() ? tensor.contiguous() : tensor);
+      for (const Tensor& tensor : exchange.expected) {
+        received.push_back(tensor.defined() ? at::empty(tensor.sizes(), tensor.options()) : tensor);
+      }
       if (communicator->exchange(exchange.signature, sent, received, give_up)) exchange.finish(received);
     });
     channel.last_kernel = stream.record();
@@ -176,7 +205,8 @@ Nccl::Work Nccl::launch_reduction(const std::string& name, const Tensors& inputs
     if (keeps_result) result.copy_(combine(at::stack(received)));
   };
   std::string signature = c10::str(name, int(op.op_), output.scalar_type());
-  return launch({signature, checked_views(inputs), Tensors(size_, result), finish}, {output}, async);
+  Tensors expected(size_, keeps_result ? result : Tensor());
+  return launch({signature, checked_views(inputs), expected, finish}, {output}, async);
 }
 
 Nccl::Work Nccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -184,10 +214,12 @@ Nccl::Work Nccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
   return launch_reduction("allreduce", Tensors(size_, tensor), tensor, options.reduceOp, true, options.asyncOp);
 }
 
+// NCCL's reduce.h: the ring's first rank only sends. Here all but the root do.
 Nccl::Work Nccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   Tensor tensor = tensors.at(0).is_complex() && options.reduceOp == ReduceOp::SUM ? at::view_as_real(tensors[0]) : tensors[0];
-  return launch_reduction(c10::str("reduce to ", options.rootRank), Tensors(size_, tensor), tensor, options.reduceOp,
-                          rank_ == options.rootRank, options.asyncOp);
+  int root = options.rootRank;
+  return launch_reduction(c10::str("reduce to ", root), for_one_rank(tensor, root, size_), tensor, options.reduceOp,
+                          rank_ == root, options.asyncOp);
 }
 
 Nccl::Work Nccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ReduceScatterOptions& options) {
@@ -195,11 +227,13 @@ Nccl::Work Nccl::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs, 
   return launch_reduction("reduce_scatter", inputs[0], outputs.at(0), options.reduceOp, true, options.asyncOp);
 }
 
+// NCCL's broadcast.h: the root only sends.
 Nccl::Work Nccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   Tensor view = checked_view(tensors.at(0));
-  auto finish = [view, root = options.rootRank](const Tensors& received) { view.copy_(received.at(root)); };
-  Tensors everyones(size_, view);
-  return launch({c10::str("broadcast from ", options.rootRank), everyones, everyones, finish}, tensors, options.asyncOp);
+  int root = options.rootRank;
+  auto finish = [view, root](const Tensors& received) { view.copy_(received.at(root)); };
+  Tensors sent(size_, rank_ == root ? view : Tensor()), expected = for_one_rank(view, root, size_);
+  return launch({c10::str("broadcast from ", root), sent, expected, finish}, tensors, options.asyncOp);
 }
 
 Nccl::Work Nccl::allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {

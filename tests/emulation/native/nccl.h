@@ -41,7 +41,7 @@ class Nccl : public c10d::Backend {
  private:
   // Queued kernels share this, since they may outlive the process group.
   struct Health {
-    std::atomic<bool> terminated = false;
+    std::atomic<bool> terminated = false, closed = false;  // The watchdog can terminate it, and only its owner close it.
     std::atomic<c10d::ErrorType> error = c10d::ErrorType::SUCCESS;
   };
 
@@ -59,6 +59,7 @@ class Nccl : public c10d::Backend {
     std::function<void(const Tensors& received)> finish;
   };
 
+  static void monitor(std::shared_ptr<Health> health, std::chrono::seconds patience);
   Channel& channel_on(at::Device device);
   Work launch(Exchange exchange, const Tensors& outputs, bool async);
   Work launch_reduction(const std::string& name, const Tensors& inputs, const at::Tensor& output, c10d::ReduceOp op,
