@@ -11,6 +11,11 @@ _TO_SURVIVE = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     # The watchdog sleeps four times this long before it aborts, which is a minute by default.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",
+    # After an error in any group, torch's monitor would write a dump, sleep for 8 minutes and then kill the rank.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # Connect for all algorithms with the group. At its first use, each would wait for peers beyond reach of an abort.
+    "NCCL_RUNTIME_CONNECT": "0",
 }
 
 
