@@ -154,6 +154,28 @@ class RecoveryTests:
         gm.drop(agents)
         assert future.result() == list(range(size))
 
+    def test_a_broadcast_that_one_rank_has_missed_by_raising_is_not_taken_for_the_next(self, group):
+        def broadcast(self, value, raising=None):
+            if gm.here().rank == raising:
+                raise ValueError
+            values = torch.tensor([value], device=gm.here().device)
+            work = dist.broadcast(values, 0, async_op=True)
+            if raising is None:
+                work.wait()
+            return values.item()
+
+        agents = group.options(timeout=20).spawn(Agent)
+        with pytest.raises(ValueError):
+            agents.do(broadcast, 1, 1)
+        assert agents.do(broadcast, 2) == [2] * group.world_size
+
+    def test_a_spawn_keeps_its_process_group_after_an_error_that_left_no_collective_unmatched(self, group):
+        agents = spawn_agents(group)
+        agents.do(lambda self: setattr(self, "world", dist.group.WORLD))
+        with pytest.raises(ZeroDivisionError):
+            agents.do(lambda self: add_up_ranks() / gm.here().rank)
+        assert agents.do(lambda self: add_up_ranks(self.world)) == sums(group)
+
     def test_a_failed_run_leaves_the_users_own_sockets_alone(self, group):
         def connect(self):
             with socket.create_server(("127.0.0.1", 0)) as server:

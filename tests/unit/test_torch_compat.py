@@ -117,6 +117,15 @@ def test_gloos_addresses_in_the_store_lead_to_the_sockets_that_free_its_collecti
     assert on_two_ranks(abort, **variables) == [3, 3]
 
 
+def test_the_sockets_of_a_group_that_was_split_off_are_found():
+    """A device mesh makes its groups in this way, where the default group is bound to a GPU."""
+
+    def split(rank, own, spawns):
+        return len(sockets.gloo_listeners(dist.group.WORLD.split_group([0, 1], group_name="split")))
+
+    assert on_two_ranks(split) == [2, 2]
+
+
 def test_a_rank_sees_that_its_peer_has_aborted():
     def watch(rank, own, spawns):
         before = spawns.has_lost_a_peer()

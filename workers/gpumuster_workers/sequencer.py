@@ -18,11 +18,15 @@ _WATCH_SECONDS = 0.2
 
 
 class Sequencer:
-    """`abort` is called, in a thread of this object's, with each epoch that has to be aborted on all ranks."""
+    """`abort` is called, in a thread of this object's, with each epoch that has to be aborted on all ranks.
 
-    def __init__(self, address: str, abort: Callable[[Epoch], None]) -> None:
+    After a call that has raised, `are_in_step` is asked whether all ranks began the same collectives in it.
+    """
+
+    def __init__(self, address: str, abort: Callable[[Epoch], None], are_in_step: Callable[[Epoch], bool]) -> None:
         self._address = address
         self._abort = abort
+        self._are_in_step = are_in_step
         self._holder: Session | None = None
         self._last_holder: Session | None = None
         self._contested = 0.0
@@ -53,6 +57,13 @@ class Sequencer:
             return self._epoch, time.monotonic() > self._contested + _CALM_SECONDS
 
     def end_turn(self, session: Session) -> None:
+        with self._changed:
+            if self._holder is not session:
+                return
+            epoch, has_raised = self._epoch, self._trouble_since is not None
+            self._trouble_since = None
+        if has_raised and not self._are_in_step(epoch):
+            self.end_epoch(epoch)
         with self._changed:
             if self._holder is session:
                 self._holder = self._trouble_since = None

@@ -39,6 +39,7 @@ class _SpawnWorld:
     """A spawn's process group in one epoch. Once it is `retired`, the last call that leaves destroys it.
 
     It is `reported` once the sequencer knows that it has failed. `calls` go by the threads that serve them.
+    `begun_before` counts the collectives that had been begun before the latest call to all ranks.
     """
 
     epoch: Epoch
@@ -48,6 +49,7 @@ class _SpawnWorld:
     retired: bool = False
     dropped: bool = False
     calls: dict[int, _CallStart] = field(default_factory=dict)
+    begun_before: dict[str, int] = field(default_factory=dict)
 
     def note_call(self) -> None:
         """When it arrives, and again when its turn in the object has come."""
@@ -118,6 +120,12 @@ class Spawns:
             current.world.abort()
 
     @operation
+    def begun_in_last_call(self, session: Session, generation: int, epoch: Epoch) -> dict[str, int]:
+        with self._using(generation, epoch) as current:
+            begun = current.world.collectives_begun_by_backend()
+            return {backend: count - current.begun_before.get(backend, 0) for backend, count in begun.items()}
+
+    @operation
     def discard(self, session: Session, generation: int) -> None:
         self._host.discard(session, generation)
         if sequencer := self._sequencers.pop(generation, None):
@@ -130,7 +138,8 @@ class Spawns:
 
     def _grant_turn(self, session: Session, generation: int, creating: bool) -> Epoch:
         if creating:
-            self._sequencers[generation] = Sequencer(self._address, partial(self._abort_everywhere, generation))
+            abort, are_in_step = partial(self._abort_everywhere, generation), partial(self._are_in_step, generation)
+            self._sequencers[generation] = Sequencer(self._address, abort, are_in_step)
         if generation not in self._sequencers:
             raise instance_missing(self._host.rank)
         epoch, uncontested = self._sequencers[generation].take_turn(session)
@@ -145,6 +154,7 @@ class Spawns:
             with self._using(generation, epoch) as current:
                 if not current.formed:
                     self._form(generation, current)
+                current.begun_before = current.world.collectives_begun_by_backend()
                 self._perform(session, request, current, with_all=True)
         except NotFoundError:
             self._tell_sequencer("note_missing", generation, rank=self._host.rank)
@@ -234,6 +244,20 @@ class Spawns:
         for rank in range(self._size):
             with suppress(Error):
                 self._host.link.ask(f"ranks/{rank}", "abort_epoch", _ANSWER_SECONDS, generation=generation, epoch=epoch)
+
+    def _are_in_step(self, generation: int, epoch: Epoch) -> bool:
+        """A rank that only sends can finish a collective that its peer never began. The next would get that data."""
+        agreed: dict[str, int] = {}
+        for rank in range(self._size):
+            try:
+                begun = self._host.link.ask(
+                    f"ranks/{rank}", "begun_in_last_call", _ANSWER_SECONDS, generation=generation, epoch=epoch
+                )
+            except Error:
+                return False
+            if any(agreed.setdefault(backend, count) != count for backend, count in begun.items()):
+                return False
+        return True
 
     def _tell_sequencer(self, op: str, generation: int, **args: object) -> None:
         with suppress(Error):

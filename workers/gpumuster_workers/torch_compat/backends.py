@@ -1,7 +1,6 @@
 """What a process group's backends know, and `torch.distributed` does not tell."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -17,6 +16,7 @@ _NCCL_ERRORS = {
 
 def gloo_prefixes(group: dist.ProcessGroup) -> Iterator[str]:
     """Where in the group's store gloo may have met. The wrapper of a backend has a gloo group for its own checks."""
+    yield ""  # For a group that was split off another.
     for device in group._device_types:
         backend = group._get_backend(device)
         if _unwrapped(backend).name() == "gloo":
@@ -35,15 +35,21 @@ def nccl_error(backend: Any) -> str | None:
     return _NCCL_ERRORS.get(backend.get_error())
 
 
+def by_name(group: dist.ProcessGroup) -> dict[str, Any]:
+    """Such as "gloo" and "nccl"."""
+    return {backend.name(): backend for backend in _backends(group).values()}
+
+
 def collectives_begun(group: dist.ProcessGroup) -> int:
     """Each backend counts for itself."""
-    return sum(map(collectives_begun_by, set(_backends(group).values())))
+    return sum(map(collectives_begun_by, by_name(group).values()))
 
 
 def collectives_begun_by(backend: Any) -> int:
-    with suppress(RuntimeError):  # Not every backend counts.
+    try:
         return int(backend._get_sequence_number_for_group())
-    return 0
+    except RuntimeError:  # Not every backend counts.
+        return 0
 
 
 def _backends(group: dist.ProcessGroup) -> dict[str, Any]:

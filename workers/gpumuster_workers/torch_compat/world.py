@@ -30,6 +30,7 @@ class World:
         self._store_sockets: set[sockets.Socket] = set()
         self._gloo_sockets: dict[str, set[sockets.Socket]] = {}
         self._lazy_listeners: dict[str, set[sockets.Address]] = {}
+        self._backends: dict[str, dict[str, Any]] = {}
         self._nccl: dict[str, Any] = {}
         self._aborts: list[threading.Thread] = []
         self._lock = threading.RLock()
@@ -103,6 +104,14 @@ class World:
         """In the default group, in which every rank should begin the same number."""
         return backends.collectives_begun(self._formed_as) if self._formed_as else 0
 
+    def collectives_begun_by_backend(self) -> dict[str, int]:
+        """For each backend of each group. Its key is the same on all ranks that are in that group."""
+        return {
+            f"{group} {name}": backends.collectives_begun_by(backend)
+            for group, by_name in list(self._backends.items())
+            for name, backend in by_name.items()
+        }
+
     def nccl_collectives_begun(self) -> int:
         return sum(map(backends.collectives_begun_by, list(self._nccl.values())))
 
@@ -125,9 +134,13 @@ class World:
                     self._abort_nccl(self.groups[name])
 
     @property
+    def is_aborting(self) -> bool:
+        return any(thread.is_alive() for thread in self._aborts)
+
+    @property
     def is_stuck(self) -> bool:
         """Aborting NCCL can itself hang, which shows when the world is destroyed. Then only a new process helps."""
-        return self._destroyed and any(thread.is_alive() for thread in self._aborts)
+        return self._destroyed and self.is_aborting
 
     def destroy(self) -> None:
         """Abort, wait for that to end or get stuck, and let go of the groups. No thread may be using them."""
@@ -142,7 +155,7 @@ class World:
         """Told of each new group, the user's own too. Its sockets are noted now, while its store still answers."""
         listeners, nccl = sockets.gloo_listeners(group), backends.nccl_backend(group)
         with self._lock:
-            self.groups[name] = group
+            self.groups[name], self._backends[name] = group, backends.by_name(group)
             self._gloo_sockets[name] = sockets.connections(listeners)
             if os.environ.get("TORCH_GLOO_LAZY_INIT"):  # Then gloo connects later.
                 self._lazy_listeners[name] = listeners
@@ -155,7 +168,7 @@ class World:
 
     def remove(self, name: str) -> None:
         with self._lock:
-            for known in (self.groups, self._gloo_sockets, self._lazy_listeners, self._nccl):
+            for known in (self.groups, self._backends, self._gloo_sockets, self._lazy_listeners, self._nccl):
                 known.pop(name, None)
 
     def _abort_nccl(self, group: dist.ProcessGroup) -> None:
