@@ -36,7 +36,7 @@ class PatientNode(Node):
         # Ray does not pass this one port on to the raylet, which therefore still waits for the agent's file.
         port_file = Path(self.get_session_dir_path(), f"dashboard_agent_listen_port_{self._node_id}")
         port_file.write_text(str(self._ray_params.dashboard_agent_listen_port))
-        super().start_ray_processes()
+        super().start_ray_processes()  # type: ignore[no-untyped-call]
         while not self._is_registered():
             for name, process in self.dead_processes():
                 if name in ("raylet", "gcs_server"):
