@@ -13,12 +13,13 @@ from functools import cache
 
 import torch
 
-# torch has 32 streams of each priority, and hands them out in turn. NCCL and most programs take those of priority 0.
-_OBJECT_PRIORITY, _ROW_PRIORITY = -1, -2
+# torch has 32 streams of each priority, and hands them out in turn. Programs and NCCL take those of priority 0, FSDP
+# those of -1, and NCCL on request those of -3. That leaves these: the first for rows, and the others for objects.
+_PRIORITY, _POOL_SIZE = -2, 32
 
-_object_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
-_unused: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
-_lock = threading.Lock()
+_users: defaultdict[torch.device, dict[torch.cuda.Stream, int]] = defaultdict(dict)
+"""The streams that objects have had on each GPU, with how many have them now."""
+_lock = threading.RLock()  # An object may be collected, and give its stream back, while this is held.
 
 
 class ObjectStreams:
@@ -27,7 +28,7 @@ class ObjectStreams:
     def __init__(self, gpus: Sequence[torch.device]) -> None:
         self._streams = [_take_object_stream(gpu) for gpu in gpus]
         for stream in self._streams:
-            weakref.finalize(self, _unused[stream.device].append, stream)
+            weakref.finalize(self, _give_back, stream)
 
     def enter(self) -> None:
         """Make them this thread's current streams, and the first GPU its current device."""
@@ -49,18 +50,19 @@ class ObjectStreams:
 @contextmanager
 def on_row_stream(gpu: torch.device) -> Iterator[None]:
     """Work inside this waits for nothing else on the GPU, and has finished by the end of it."""
+    stream = _pool(gpu)[0]
     # Leaving a stream sets the device that the thread had before. On a new thread that would make a context on GPU 0.
-    with torch.cuda.device(gpu), torch.cuda.stream(_row_stream(gpu)):
+    with torch.cuda.device(gpu), torch.cuda.stream(stream):
         yield
-        _row_stream(gpu).synchronize()
+        stream.synchronize()
 
 
-def await_run(gpus: Sequence[torch.device]) -> None:
-    """Wait for what a run has queued. Its side streams count too, unless that would mean waiting for an object."""
+def await_run(gpus: Sequence[torch.device], *, side_streams: bool) -> None:
+    """Wait for what a run has queued."""
     for gpu in gpus:
         torch.cuda.current_stream(gpu).synchronize()
         torch.cuda.default_stream(gpu).synchronize()
-        if not _objects_are_busy(gpu):
+        if side_streams:
             torch.cuda.synchronize(gpu)
 
 
@@ -70,7 +72,7 @@ def run_is_busy(gpus: Sequence[torch.device]) -> bool:
 
 def free_after_use(tensor: torch.Tensor) -> None:
     """Keep torch from handing out a shard's memory again while the run or an object still has kernels that use it."""
-    for stream in (torch.cuda.default_stream(tensor.device), *_object_streams[tensor.device]):
+    for stream in (torch.cuda.default_stream(tensor.device), *_users[tensor.device]):
         tensor.record_stream(stream)
 
 
@@ -98,19 +100,23 @@ def describe_sticky_error(rank: int, error: str) -> str:
 
 
 def _objects_are_busy(gpu: torch.device) -> bool:
-    return not all(stream.query() for stream in _object_streams[gpu])
+    return not all(stream.query() for stream in list(_users[gpu]))
 
 
 def _take_object_stream(gpu: torch.device) -> torch.cuda.Stream:
-    """Those of dropped objects are used again, or a new object would soon get the stream of a living one."""
     with _lock:
-        if _unused[gpu]:
-            return _unused[gpu].pop()
-        stream = torch.cuda.Stream(gpu, priority=_OBJECT_PRIORITY)
-        _object_streams[gpu].append(stream)
+        users = _users[gpu]
+        stream = min(_pool(gpu)[1:], key=lambda stream: users.get(stream, 0))
+        users[stream] = users.get(stream, 0) + 1
         return stream
 
 
+def _give_back(stream: torch.cuda.Stream) -> None:
+    with _lock:
+        _users[stream.device][stream] -= 1
+
+
 @cache
-def _row_stream(gpu: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(gpu, priority=_ROW_PRIORITY)
+def _pool(gpu: torch.device) -> list[torch.cuda.Stream]:
+    with _lock:  # Two threads that took turns would each get every other stream twice.
+        return [torch.cuda.Stream(gpu, priority=_PRIORITY) for _ in range(_POOL_SIZE)]

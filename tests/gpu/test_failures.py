@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -13,6 +14,7 @@ from emulation.machine import is_emulated
 from support.gpus import fail_a_kernel
 from support.recovery import Agent, RecoveryTests, add_up_ranks, fail_spawn_drop_and_reduce, spawn_agents, sums
 from support.values import counting
+from support.waiting import eventually
 
 
 def queue_a_collective():
@@ -80,6 +82,11 @@ def test_a_method_whose_last_collective_timed_out_is_no_success(nccl_pair):
     assert agents.add_up() == [3, 3]
 
 
+def test_torch_does_not_end_a_rank_some_minutes_after_a_time_out(nccl_group):
+    names = ["TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_ENABLE_MONITORING"]  # test_nccl_rules.py shows what they do.
+    assert nccl_group.run(lambda: list(map(os.environ.get, names)))[0] == ["0", "0"]
+
+
 def test_a_rank_that_dies_in_a_runs_collective_is_named_and_frees_the_others(group):
     survivor = group.run(os.getpid)[0]
     with pytest.raises(gm.RankError, match=r"Rank 1 on \S+ exited with code 7"):
@@ -117,6 +124,8 @@ def test_after_a_device_side_assert_in_a_method_everything_on_that_gpu_asks_for_
         with pytest.raises(gm.RankError, match=r"Rank 1 can no longer use its GPU .*device-side assert.*restart\(\)"):
             use()
     assert table[:2].tolist() == [0, 1]
+    gm.drop(table)
+    assert group.info().state == "ready"
     group.restart()
     assert group.run(add_up_ranks) == sums(group)
 
@@ -132,3 +141,32 @@ def test_a_rank_whose_abort_hangs_is_replaced(nccl_group):
         nccl_group.run(fail_and_hang_in_the_abort)
     after = nccl_group.run(os.getpid)
     assert (after[0] != before[0], after[1:]) == (True, before[1:])
+
+
+def test_an_abort_that_only_waits_for_a_spawns_collective_costs_no_rank(nccl_pair):
+    agents, notes, pids = spawn_agents(nccl_pair), nccl_pair.share("notes", set), nccl_pair.run(os.getpid)
+
+    def reduce_late(self):
+        if gm.here().rank == 1:
+            eventually(lambda: "aborting" in notes)
+            time.sleep(12)  # Longer than an abort may take.
+        queue_a_collective()
+        notes.add("queued")
+
+    def fail():
+        def abort_and_free_memory(self):
+            """As NCCL's does, which waits for every kernel on the GPU."""
+            dist.ProcessGroup.abort = abort
+            abort(self)
+            notes.add("aborting")
+            torch.cuda.synchronize(gm.here().device)
+
+        abort, dist.ProcessGroup.abort = dist.ProcessGroup.abort, abort_and_free_memory
+        raise ValueError
+
+    call = agents.do.future(reduce_late)
+    eventually(lambda: "queued" in notes)
+    with pytest.raises(gm.RankError, match="ValueError"):
+        nccl_pair.run(fail)
+    call.result()
+    assert nccl_pair.run(os.getpid) == pids

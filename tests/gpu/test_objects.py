@@ -80,15 +80,27 @@ def test_a_method_is_over_only_when_its_kernels_are(nccl_group):
     assert agents.do(lambda self: is_busy()) == [False] * nccl_group.world_size
 
 
-def test_a_run_waits_for_its_side_streams(nccl_group):
+def test_a_run_waits_for_its_side_streams_also_while_an_object_is_busy(nccl_group):
     def compute():
         result = torch.zeros(1, device="cuda")
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             keep_busy(0.5)
             return result.fill_(7)
 
+    notes = nccl_group.share("notes", set)
+    call = nccl_group.share("agent", Agent).do.future(lambda self: keep_busy(2) or notes.add("busy"))
+    eventually(lambda: "busy" in notes)
     assert nccl_group.run(compute)[0].item() == 7
+    call.result()
+
+
+def test_no_stream_that_torch_or_fsdp_takes_is_an_objects(nccl_group):
+    def take_streams():
+        return {torch.cuda.Stream(priority=priority).cuda_stream for priority in (0, -1, -3) for _ in range(32)}
+
+    own = spawn_agents(nccl_group)[0].do(lambda self: torch.cuda.current_stream().cuda_stream)
+    assert own not in nccl_group.run(take_streams)[0]
 
 
 def test_hooks_in_backward_see_the_spawns_process_group(group):

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager, suppress
@@ -80,9 +81,7 @@ class RankProcess:
 
     def form(self, meeting: Meeting, timeout: float) -> None:
         self._last_turn, self._last_outcome = Turn(f"form-{meeting.port}"), Outcome(intact=False)
-        self._world.destroy()
-        if self._world.is_stuck:
-            raise StateError(f"NCCL did not finish aborting the last process group within {ABORT_SECONDS} s.")
+        self._end_world(timeout)
         world = self._world = World.of_process()
         self._begun = self._begun_by_nccl = 0
         os.environ.update(environment.meeting_variables(meeting))
@@ -148,6 +147,16 @@ class RankProcess:
             queued += [f"spawn {name!r}" for name in self._spawns.waiting_on_gpu()]
         return stacks.from_inside(self._me.rank, self._world.collectives_begun() - self._begun, queued)
 
+    def _end_world(self, timeout: float) -> None:
+        """NCCL's abort frees memory, which waits for every kernel. A spawn's may rightly be waiting for a peer."""
+        self._world.abort()
+        deadline = time.monotonic() + timeout
+        while self._world.is_aborting and self._spawns.waiting_on_gpu() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        self._world.destroy()
+        if self._world.is_stuck:
+            raise StateError(f"NCCL did not finish aborting the last process group within {ABORT_SECONDS} s.")
+
     def _run(self, job: Code, command: Command) -> bytes | None:
         call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))
         with self._working_in(job):
@@ -166,7 +175,8 @@ class RankProcess:
 
     def _await_gpus(self) -> None:
         """A job is over only when its kernels are. Those that NCCL has aborted just end, so it has to be asked."""
-        streams.await_run(self._gpus)
+        # Waiting for side streams means waiting for all, and a spawn's collective may be waiting for this job to end.
+        streams.await_run(self._gpus, side_streams=not self._spawns.waiting_on_gpu())
         if error := self._world.nccl_error():
             raise dist.DistBackendError(f"NCCL failed, so the result cannot be trusted: {error}.")
 

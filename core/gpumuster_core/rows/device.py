@@ -84,8 +84,9 @@ class DeviceRows:
         with self._lock:
             dropped = self.bytes
             self.bytes = torch.empty((0, self.spec.row_bytes), dtype=torch.uint8, device="cpu")
-        if self._on_gpu:
-            with suppress(RuntimeError):  # The GPU has failed, and its memory goes with the rank.
+        # On a GPU that has failed, freeing memory that other streams have used would end the process.
+        if self._on_gpu and not streams.sticky_error([self.device]):
+            with suppress(RuntimeError):  # It has failed just now.
                 streams.free_after_use(dropped)
                 del dropped
                 streams.release_cached_memory([self.device])
