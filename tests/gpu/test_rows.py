@@ -1,14 +1,13 @@
 """Shards in GPU memory, and rows on their way to a GPU."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
 from safetensors import safe_open
 
 import gpumuster as gm
-from gpumuster_core.arrays import Spec
-from gpumuster_core.rows.device import DeviceRows
 from support.examples import MINILM_KEY, minilm_file
 from support.gpus import is_busy, keep_busy
 from support.values import DTYPES, bits, counting, random_bits
@@ -111,16 +110,21 @@ def test_a_shard_is_read_written_and_dropped_while_its_ranks_stream_is_held_up(g
     assert group.run(hold_up) == [True, (counting(20, 2) + 1).tolist()]
 
 
-def test_a_new_shard_loads_the_kernels_for_few_rows_and_for_many():
-    sizes = {"index_select": set(), "index_add_": set()}
+def test_a_new_shard_loads_the_kernels_for_few_rows_and_for_many(nccl_group):
+    def stitch():
+        sizes = {"index_select": set(), "index_add_": set()}
 
-    class Recorder(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ in sizes:
-                sizes[function.__name__].add(len(args[2]) > 16)
-            return function(*args, **(kwargs or {}))
+        def recording(name):
+            def record(tensor, dimension, rows, *values):
+                sizes[name].add(len(rows) > 16)
+                return method(tensor, dimension, rows, *values)
 
-    with Recorder():
-        rows = DeviceRows(Spec((4, 3), "float32"), torch.device("cuda", 0), 0)
-    assert sizes == {"index_select": {False, True}, "index_add_": {False, True}}
-    assert not rows.values.any()
+            method = getattr(torch.Tensor, name)
+            return mock.patch.object(torch.Tensor, name, record)
+
+        with recording("index_select"), recording("index_add_"):
+            table = gm.here().stitch("table", torch.arange(12.0, device="cuda").view(4, 3))
+        return sizes, table.local.flatten().tolist()
+
+    both = {False, True}
+    assert nccl_group.run(stitch)[0] == ({"index_select": both, "index_add_": both}, list(range(12)))
