@@ -54,6 +54,10 @@ def test_an_nccl_error_aborts_the_communicator_and_spares_the_rank():
     assert variables(0)["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2"
 
 
+def test_gloo_connects_when_a_group_is_made_whatever_the_node_says():
+    assert variables(0, {"TORCH_GLOO_LAZY_INIT": "1"})["TORCH_GLOO_LAZY_INIT"] == "0"
+
+
 def test_a_command_ends_after_an_nccl_error_as_under_torchrun_and_keeps_the_users_settings():
     inherited = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9000"}
     found = for_command(inherited | variables(0, inherited))

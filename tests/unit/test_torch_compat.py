@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -115,6 +116,14 @@ def test_gloos_addresses_in_the_store_lead_to_the_sockets_that_free_its_collecti
         return add_up(rank)
 
     assert on_two_ranks(abort, **variables) == [3, 3]
+
+
+def test_a_lazy_group_knows_where_a_rank_listens_that_came_later():
+    def make(rank, own, spawns):
+        time.sleep(0.5 * rank)
+        return len(sockets.gloo_listeners(dist.new_group()))
+
+    assert on_two_ranks(make, TORCH_GLOO_LAZY_INIT="1") == [2, 2]
 
 
 def test_the_sockets_of_a_group_that_was_split_off_are_found():

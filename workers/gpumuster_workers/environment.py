@@ -45,6 +45,7 @@ def rank_variables(assignment: Assignment, interface: str, inherited: Mapping[st
         "TORCHELASTIC_USE_AGENT_STORE": True,  # The store is already listening, so rank 0 must not start one.
         "OMP_NUM_THREADS": assignment.threads,
         "CUDA_VISIBLE_DEVICES": ",".join(assignment.visible),
+        "TORCH_GLOO_LAZY_INIT": 0,  # Nothing can free a collective that waits for a peer to connect.
     }
     kept = {name: inherited.get(name) or value for name, value in defaults.items()}
     return kept | {name: str(value) for name, value in fixed.items()}

@@ -71,8 +71,9 @@ def gloo_listeners(group: dist.ProcessGroup) -> set[Address]:
     for prefix in backends.gloo_prefixes(group):
         for interface in itertools.count():
             keys = [f"{prefix}{interface}/{rank}" for rank in range(group.size())]
-            if not store.check(keys):
+            if not store.check([keys[group.rank()]]):
                 break
+            # This waits for the other ranks, which gloo itself has not done if TORCH_GLOO_LAZY_INIT is set.
             listeners.update(map(_listener, store.multi_get(keys)))
     return listeners
 

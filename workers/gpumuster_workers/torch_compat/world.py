@@ -157,7 +157,7 @@ class World:
         with self._lock:
             self.groups[name], self._backends[name] = group, backends.by_name(group)
             self._gloo_sockets[name] = sockets.connections(listeners)
-            if os.environ.get("TORCH_GLOO_LAZY_INIT"):  # Then gloo connects later.
+            if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":  # An attached script's gloo may connect later.
                 self._lazy_listeners[name] = listeners
             if nccl:
                 self._nccl[name] = nccl
