@@ -105,7 +105,7 @@ class Link:
 
     def connect(self, peer: Peer) -> Connection:
         """A new, authenticated connection."""
-        failure: Exception | None = None
+        failure: Exception | str | None = None
         if not self.relayed or peer == self.home:
             try:
                 return self._introduce(peer, self._dial(peer))
@@ -114,13 +114,15 @@ class Link:
         if self.access.relay:
             from gpumuster_core.wire.relay import RelayStream
 
-            with suppress(OSError):
-                url = f"{self.access.relay}/{peer.replace('shards', 'ranks')}"
-                stream = RelayStream(url, handshake.relay_pass(self.access.secret))
-                connection = self._introduce(peer, stream)
+            url = f"{self.access.relay}/{peer.replace('shards', 'ranks')}"
+            try:
+                connection = self._introduce(peer, RelayStream(url, handshake.relay_pass(self.access.secret)))
+            except OSError as error:
+                failure = failure or f"the relay does not answer ({error})"
+            else:
                 self.relayed = True
                 return connection
-        raise UnavailableError(f"Cannot reach {self.describe(peer)}: {failure or 'the relay does not answer'}.")
+        raise UnavailableError(f"Cannot reach {self.describe(peer)}: {failure}.")
 
     @contextmanager
     def talking_to(self, peer: Peer, timeout: float | None = limits.SILENCE_SECONDS) -> Iterator[Connection]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gpumuster as gm
-from support.programs import BIN, output_of
+from support.programs import BIN, new_certificate
 from support.servers import Command, Serve, segments, survivors
 from support.waiting import eventually
 
@@ -106,9 +106,7 @@ def test_what_keeps_a_server_from_starting_is_said_in_one_message(tmp_path):
 
 
 def test_with_a_certificate_rest_and_the_relay_use_tls(tmp_path, monkeypatch):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    output_of("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", cert, "-keyout", key, *names)
+    cert, key = new_certificate(tmp_path)
     assert "must be PEM files that belong together" in refusal("serve", "--port", 0, "--tls-cert", cert)
     options = ["--simulate", "1", "--tls-cert", cert, "--tls-key", key, "--allowed-hosts", "gpus.example"]
     with Serve(tmp_path, *options, "--tensor-memory", "1MiB") as server:

@@ -30,3 +30,11 @@ def script(folder, source, name="main.py"):
 
 def start_python(path, *arguments, **options):
     return subprocess.Popen([sys.executable, "-u", path, *arguments], stdout=subprocess.PIPE, text=True, **options)
+
+
+def new_certificate(folder):
+    """The paths of a self-signed certificate for 127.0.0.1, and of its key."""
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
+    output_of("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", cert, "-keyout", key, *names)
+    return cert, key

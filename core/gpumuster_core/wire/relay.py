@@ -4,7 +4,10 @@ It is a WebSocket and not one POST for each frame, so that the handshake, deadli
 client work exactly as on a direct connection.
 """
 
+import ssl
+import threading
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -31,7 +34,7 @@ class RelayStream:
                 "ws" + url.removeprefix("http"),
                 additional_headers={"Authorization": f"Bearer {relay_pass}"},
                 proxy=None if is_this_machine(urlsplit(url).hostname) else True,
-                ssl=tls.client_context(url),
+                ssl=_tls_context(url),
                 open_timeout=limits.HANDSHAKE_SECONDS,
                 close_timeout=0.1,
                 compression=None,
@@ -72,3 +75,27 @@ class RelayStream:
 
     def close(self) -> None:
         self._websocket.close()
+
+
+def _tls_context(url: str) -> ssl.SSLContext | None:
+    """For one connection, which reads nothing until it has written its request.
+
+    websockets reads in a thread of its own, and OpenSSL has no lock. If that thread takes in the session tickets of
+    TLS 1.3 while the request is being written, the connection hangs. The tickets come before the server's answer.
+    """
+    context, written = tls.client_context(url), threading.Event()
+
+    class WritesFirst(ssl.SSLSocket):
+        def sendall(self, *arguments: Any, **options: Any) -> None:
+            try:
+                super().sendall(*arguments, **options)
+            finally:
+                written.set()
+
+        def recv(self, *arguments: Any, **options: Any) -> bytes:
+            written.wait(limits.HANDSHAKE_SECONDS)
+            return super().recv(*arguments, **options)
+
+    if context:
+        context.sslsocket_class = WritesFirst
+    return context
