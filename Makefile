@@ -7,11 +7,11 @@ READY = .venv/ready
 demo: $(READY)
 	@$(BIN)/gpumuster demo
 
-test: $(READY) model
+test: $(READY)
 	$(BIN)/pytest tests/unit tests/cluster
 
 # Each of these starts clusters of its own.
-test-slow: $(READY)
+test-slow: $(READY) model
 	$(BIN)/pytest tests/slow
 
 # Several hosts, as network namespaces. It needs root.

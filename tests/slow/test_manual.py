@@ -1,10 +1,11 @@
-"""The Python in the README and the guides is run. A block that starts with an import starts a new script."""
+"""The examples and the Python in the README and the guides are run."""
 
 import re
 import sys
 
 import pytest
 
+from support.examples import ExampleTests
 from support.programs import ROOT, output_of, pointing_at
 from support.servers import Serve
 
@@ -12,6 +13,7 @@ GUIDES = ["discover", "two-gpus-a-rank", "gather-rows", "share-an-object", "para
 
 
 def run_page(page, folder, env=None):
+    """A block that starts with an import starts a new script."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
     for source in filter(None, re.split(r"^(?=import )", "\n".join(blocks), flags=re.MULTILINE)):
@@ -34,3 +36,12 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize("guide", GUIDES)
 def test_a_guides_code_runs(server, tmp_path, guide):
     run_page(ROOT / "docs" / f"{guide}.md", tmp_path, pointing_at(server))
+
+
+class TestExamples(ExampleTests):
+    @pytest.fixture
+    def empty_cluster(self, server):
+        with server.connect() as cluster:
+            for group in cluster.groups():
+                group.close()
+            yield cluster
