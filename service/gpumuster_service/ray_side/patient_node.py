@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import ray._private.services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray.exceptions import GetTimeoutError, RpcError
 
 from gpumuster_core.errors import UnavailableError
 from gpumuster_workers.command import describe_exit
@@ -45,8 +45,10 @@ class PatientNode(Node):
             time.sleep(0.05)
 
     def _is_registered(self) -> bool:
-        with suppress(RuntimeError):
-            return bool(ray._private.services.get_node(self.gcs_address, self._node_id))
+        """Ray's own `get_node` would wait for the node, also after its raylet has ended."""
+        with suppress(RpcError, GetTimeoutError):
+            known = self.get_gcs_client().get_all_node_info(timeout=5)
+            return any(node_id.hex() == self._node_id for node_id in known)
         return False
 
     def _first_error(self, name: str) -> str:
