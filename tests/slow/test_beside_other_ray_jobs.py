@@ -88,6 +88,9 @@ def test_a_selection_gets_exactly_its_gpus_while_another_job_holds_one(ray_env, 
             cluster.group(gpus=[1])
         with cluster.group(gpus=3) as group:
             assert group.run(ray_gpu) == [0, 2, 3]
+        # While the count of others' GPUs is still falling, a request is tried again at each change.
+        eventually(lambda: other_job("free()") == 3)
+        eventually(lambda: cluster.topology().nodes[0].foreign_gpus == 1)
         queued = cluster.request(gpus=[1], wait=600)
         assert queued.info().state == "waiting"
         other_job("give(1)")

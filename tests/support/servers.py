@@ -97,7 +97,7 @@ def plain_ray(folder, gpus, labels="gpumuster/simulated=true"):
             try:
                 yield {**env, "RAY_ADDRESS": f"127.0.0.1:{port}"}
             finally:
-                for process in {*started, *head.family()}:
+                for process in {*started, *head.family(), head.process}:  # `ray start` takes 20 s to stop by itself.
                     with suppress(psutil.Error):
                         process.kill()
 
