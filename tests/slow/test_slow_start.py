@@ -54,7 +54,7 @@ def test_rays_agents_may_take_longer_than_the_15_s_that_a_raylet_gives_them(in_e
     with gm.local(gpus_per_node=1) as cluster:
         eventually((tmp_path / "was-slow").exists)
         assert cluster.group(gpus=1).run(lambda: "ran") == ["ran"]
-        (raylet,) = [line for line in map(command_line, family(os.getpid())) if "/raylet --" in line]
+        (raylet,) = [line for line in map(command_line, family(os.getpid())) if re.match(r"\S*/raylet ", line)]
         given = set(re.findall(r"--(?:grpc|listen|metrics-export|runtime-env-agent)-port=(\d+)", raylet))
         assert len(given) == 4
         eventually(lambda: given <= {str(c.laddr.port) for c in psutil.net_connections() if c.status == "LISTEN"})
