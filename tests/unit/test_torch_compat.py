@@ -153,6 +153,7 @@ def test_a_socket_that_has_taken_over_a_descriptor_is_left_alone():
             (found,) = sockets.connections_to(sockets.address(*server.getsockname()))
         with socket.create_connection(server.getsockname()) as later:
             assert later.fileno() == found.descriptor
+            assert not found.is_connected()
             found.shut_down()
             assert later.send(b"a") == 1
 

@@ -11,7 +11,7 @@ import select
 import socket
 import struct
 from collections.abc import Iterator, Set
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,22 +33,16 @@ class Socket:
     inode: int
 
     def shut_down(self) -> None:
-        with suppress(OSError), self._borrowed() as sock:
-            sock.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError), _duplicate(self.descriptor) as sock:
+            if os.fstat(sock.fileno()).st_ino == self.inode:
+                sock.shutdown(socket.SHUT_RDWR)
 
     def is_connected(self) -> bool:
-        with suppress(OSError), self._borrowed() as sock:
+        with suppress(OSError):
             poll = select.poll()
-            poll.register(sock, select.POLLRDHUP)
-            return not poll.poll(0)
+            poll.register(self.descriptor, select.POLLRDHUP)
+            return not poll.poll(0) and os.fstat(self.descriptor).st_ino == self.inode
         return False
-
-    @contextmanager
-    def _borrowed(self) -> Iterator[socket.socket]:
-        with _duplicate(self.descriptor) as sock:
-            if os.fstat(sock.fileno()).st_ino != self.inode:
-                raise ConnectionResetError
-            yield sock
 
 
 def address(host: str, port: int) -> Address:
