@@ -106,6 +106,22 @@ def test_a_rank_that_fails_ends_the_job(tmp_path, ending):
     assert (done.returncode, done.stdout) == (1, "failing\n")
 
 
+@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
+def test_a_collective_that_waits_for_a_rank_whose_script_has_ended_fails(tmp_path, ending):
+    source = f"""
+        import torch, torch.distributed as dist, gpumuster as gm
+        if gm.attach().rank == 0:
+            {ending}
+        else:
+            try:
+                dist.all_reduce(torch.ones(1))
+            except RuntimeError:
+                print("freed")
+        """
+    done = subprocess.run(torchrun(script(tmp_path, source), 2), capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "freed\n")
+
+
 def test_a_script_without_a_launcher_is_a_job_of_one_rank(tmp_path):
     source = (
         "import gpumuster as gm; me = gm.attach(); print(me.world_size, me.share('l', list, 'a')[0], gm.here() is me)"

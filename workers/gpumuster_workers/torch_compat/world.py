@@ -29,6 +29,7 @@ class World:
         self._formed_as: dist.ProcessGroup | None = None
         self._store_sockets: set[sockets.Socket] = set()
         self._gloo_sockets: dict[str, set[sockets.Socket]] = {}
+        self._sockets_of_removed: set[sockets.Socket] = set()
         self._lazy_listeners: dict[str, set[sockets.Address]] = {}
         self._backends: dict[str, dict[str, Any]] = {}
         self._nccl: dict[str, Any] = {}
@@ -120,7 +121,7 @@ class World:
         with self._lock:
             for listeners in self._lazy_listeners.values():
                 self._shut_down(sockets.connections(listeners))
-            for found in self._gloo_sockets.values():
+            for found in (*self._gloo_sockets.values(), self._sockets_of_removed):
                 self._shut_down(found)
 
     def abort(self) -> None:
@@ -167,7 +168,12 @@ class World:
                     self._abort_nccl(group)
 
     def remove(self, name: str) -> None:
+        """gloo keeps a destroyed group's sockets open for as long as anything refers to it, such as a DDP model."""
         with self._lock:
+            left = self._sockets_of_removed | self._gloo_sockets.get(name, set())
+            if name in self._lazy_listeners:
+                left |= sockets.connections(self._lazy_listeners[name])
+            self._sockets_of_removed = {sock for sock in left if sock.is_connected()}
             for known in (self.groups, self._backends, self._gloo_sockets, self._lazy_listeners, self._nccl):
                 known.pop(name, None)
 
