@@ -189,6 +189,19 @@ class RecoveryTests:
         fail_a_run(group)
         assert agents.do(lambda self: (self.ends[0].send(b"a"), self.ends[1].recv(1)))[1] == (1, b"a")
 
+    def test_ranks_that_wait_to_initialize_a_group_again_are_freed_and_keep_their_processes(self, group):
+        def initialize_again():
+            dist.destroy_process_group()
+            if gm.here().rank == 1:
+                time.sleep(0.5)
+                raise ValueError
+            dist.init_process_group("gloo")
+
+        pids = group.run(os.getpid)
+        with pytest.raises(gm.RankError, match=r"Rank 1 on \S+ raised ValueError"):
+            group.run(initialize_again)
+        assert group.run(os.getpid) == pids
+
     def test_a_subgroup_is_aborted_with_its_own_default_group_and_no_other(self, group):
         agents = spawn_agents(group)
         agents.do(lambda self: add_up_ranks(vars(self).setdefault("subgroup", dist.new_group())))

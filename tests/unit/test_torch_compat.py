@@ -135,6 +135,18 @@ def test_the_sockets_of_a_group_that_was_split_off_are_found():
     assert on_two_ranks(split) == [2, 2]
 
 
+def test_an_abort_frees_a_split_that_waits_on_its_own_connection_to_the_store():
+    def split(rank, own, spawns):
+        if rank == 0:
+            threading.Timer(0.5, own.abort).start()
+            with pytest.raises(RuntimeError):
+                dist.group.WORLD.split_group([0, 1], group_name="split")
+        with spawns.entered():
+            return add_up(rank)
+
+    assert on_two_ranks(split) == [3, 3]
+
+
 def test_a_rank_sees_that_its_peer_has_aborted():
     def watch(rank, own, spawns):
         before = spawns.has_lost_a_peer()

@@ -19,6 +19,20 @@ from gpumuster_workers.torch_compat import backends, registry, sockets
 ABORT_SECONDS = 10
 
 
+class _StoreClient:
+    """A world's first connection to its store. Splitting a group, or initializing one again, opens further ones."""
+
+    def __init__(self, store: dist.TCPStore, meeting: Meeting) -> None:
+        self._store = store  # This keeps the connection open, also if the user's code destroys the group.
+        self._address = sockets.address(meeting.address, meeting.port)
+        self._first = sockets.connections_to(self._address)
+
+    def all_connections(self) -> set[sockets.Socket]:
+        """None once the store has gone, since its port may then be somebody else's."""
+        is_there = any(sock.is_connected() for sock in self._first)
+        return sockets.connections_to(self._address) if is_there else set()
+
+
 class World:
     """A rank has one for its runs, and one for each spawn. After a failure it is aborted, and a new one is formed."""
 
@@ -27,7 +41,7 @@ class World:
         self.groups: dict[str, dist.ProcessGroup] = {}
         self.aborted = self._destroyed = False
         self._formed_as: dist.ProcessGroup | None = None
-        self._store_sockets: set[sockets.Socket] = set()
+        self._store: _StoreClient | None = None
         self._gloo_sockets: dict[str, set[sockets.Socket]] = {}
         self._sockets_of_removed: set[sockets.Socket] = set()
         self._lazy_listeners: dict[str, set[sockets.Address]] = {}
@@ -72,7 +86,7 @@ class World:
             totals.append(torch.tensor([rank + 1], device=device))
         store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=limit))
         with self._lock:
-            self._store_sockets = sockets.connections_to(sockets.address(meeting.address, meeting.port))
+            self._store = _StoreClient(store, meeting)
             if self.aborted:
                 raise StateError("The process group was aborted while it was being formed.")
         timeout = timedelta(seconds=limits.SLOW_SECONDS)
@@ -129,7 +143,8 @@ class World:
         with self._lock:
             if not self.aborted:
                 self.aborted = True
-                self._shut_down(self._store_sockets)
+                if self._store:
+                    self._shut_down(self._store.all_connections())
                 self.disconnect()
                 for name in self._nccl:
                     self._abort_nccl(self.groups[name])
@@ -149,7 +164,7 @@ class World:
         deadline = time.monotonic() + ABORT_SECONDS
         for thread in list(self._aborts):
             thread.join(max(0, deadline - time.monotonic()))
-        self._formed_as, self._destroyed = None, True
+        self._formed_as, self._store, self._destroyed = None, None, True
         registry.clear(self)
 
     def add(self, name: str, group: dist.ProcessGroup) -> None:
