@@ -80,6 +80,16 @@ def test_a_world_hears_of_each_group_that_is_made_or_destroyed_in_it():
     assert on_two_ranks(count) == [([2, 1, 0], False, True)] * 2
 
 
+def test_groups_that_are_named_by_their_ranks_have_other_names_in_each_world():
+    def make(rank, own, spawns):
+        groups = [dist.new_group([0, 1], use_local_synchronization=True)]
+        with spawns.entered():
+            groups.append(dist.new_group([0, 1], use_local_synchronization=True))
+        return [_resolve_process_group(group.group_name) is group for group in groups]
+
+    assert on_two_ranks(make) == [[True, True]] * 2
+
+
 def test_a_world_takes_over_the_groups_that_a_script_has_made():
     def take_over(rank, own, spawns):
         dist.new_group()

@@ -7,9 +7,9 @@ own multi-threaded tests do, so that `dist.all_reduce(x)` in a spawn's method ne
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -21,8 +21,9 @@ Records = dict[str, Any]
 
 
 class Owner(Protocol):
-    """`records` is None for the owner of torch's own fields."""
+    """`records` is None, and `number` is 0, for the owner of torch's own fields."""
 
+    number: int
     records: Records | None
     groups: dict[str, dist.ProcessGroup]
 
@@ -57,11 +58,11 @@ def entered(owner: Owner) -> Iterator[None]:
         _current.owner = before
 
 
-def new_records(first_name: int) -> Records:
+def new_records(number: int) -> Records:
     """Groups are named by a count, and the whole process shares those names. So each owner counts from elsewhere."""
     _intercept_registration()
     _answer_by_thread()
-    return {name: _empty_value(name) for name in _fields()} | {"group_count": first_name}
+    return {name: _empty_value(name) for name in _fields()} | {"group_count": number * 1_000_000}
 
 
 def clear(owner: Owner) -> None:
@@ -110,6 +111,7 @@ def _answer_by_thread() -> None:
 def _intercept_registration() -> None:
     """However a group is made or destroyed, torch passes it to one of these."""
     vars(c10d).update(
+        _hash_ranks_to_str=partial(_hashed_name, c10d._hash_ranks_to_str),
         _register_process_group=_register,
         _unregister_process_group=_unregister,
         _unregister_all_process_groups=_unregister_all,
@@ -122,6 +124,12 @@ def _owner() -> Owner:
     owner = _current.owner or _process_wide
     assert owner, "A process has its own world before it has a spawn's."
     return owner
+
+
+def _hashed_name(hash_ranks: Callable[[list[int]], str], ranks: list[int]) -> str:
+    """Some groups are named by their ranks instead of a count, and two owners may have groups of the same ranks."""
+    number = _owner().number
+    return hash_ranks([*ranks, -number] if number else ranks)
 
 
 def _register(name: c10d.GroupName, group: dist.ProcessGroup) -> None:

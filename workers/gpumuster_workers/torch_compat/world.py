@@ -36,7 +36,8 @@ class _StoreClient:
 class World:
     """A rank has one for its runs, and one for each spawn. After a failure it is aborted, and a new one is formed."""
 
-    def __init__(self, records: registry.Records | None) -> None:
+    def __init__(self, number: int, records: registry.Records | None) -> None:
+        self.number = number
         self.records = records
         self.groups: dict[str, dist.ProcessGroup] = {}
         self.aborted = self._destroyed = False
@@ -53,14 +54,14 @@ class World:
     @classmethod
     def of_process(cls) -> Self:
         """The world of every thread that has not entered another. Any earlier one must have been destroyed."""
-        world = cls(None)
+        world = cls(0, None)
         registry.set_process_wide(world)
         return world
 
     @classmethod
     def apart(cls, number: int) -> Self:
         """A world for the threads that enter it. All of its ranks give the same number, which no other world has."""
-        return cls(registry.new_records(first_name=number * 1_000_000))
+        return cls(number, registry.new_records(number))
 
     def entered(self) -> AbstractContextManager[None]:
         """Meanwhile `torch.distributed` means this world in this thread."""
