@@ -97,6 +97,7 @@ class RecoveryTests:
         agents = group.options(timeout=20).spawn(Agent)
         with pytest.raises(gm.RankError, match="Rank 1"):
             agents[1].do(lambda self: os._exit(1))
+        assert agents[0].do(lambda self: time.sleep(1) or "rescued") == "rescued"
         group.restart()
         for method in (agents.rank, agents.add_up, agents.rank):
             with pytest.raises(gm.NotFoundError, match="no longer on rank 1"):

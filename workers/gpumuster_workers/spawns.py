@@ -166,6 +166,8 @@ class Spawns:
     def _perform(self, session: Session, request: Frame, current: _SpawnWorld, *, with_all: bool) -> None:
         """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word."""
         world, generation = current.world, request.key
+        if self._backend == NCCL and not world.aborted and world.has_lost_a_peer():
+            world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
         with world.entered():
             served = self._host.perform(session, request, on_entry=current.note_call)
             if with_all and served.reply.kind == Kind.RAISED:
@@ -190,7 +192,7 @@ class Spawns:
         if began_collectives or not (start.had_failed or current.dropped):
             rank, host = self._host.rank, self._host.name
             detail = f"Rank {rank} on {host} lost a peer under NCCL, so its result cannot be trusted: {error}."
-            served.reply = Frame.of_error(RankError(f"{detail} The next call gets a new process group.", rank, host))
+            served.reply = Frame.of_error(RankError(f"{detail} Make the call again.", rank, host))
 
     @contextmanager
     def _using(self, generation: int, epoch: Epoch | None) -> Iterator[_SpawnWorld]:

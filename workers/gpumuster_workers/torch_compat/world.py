@@ -159,12 +159,16 @@ class World:
         """Aborting NCCL can itself hang, which shows when the world is destroyed. Then only a new process helps."""
         return self._destroyed and self.is_aborting
 
-    def destroy(self) -> None:
-        """Abort, wait for that to end or get stuck, and let go of the groups. No thread may be using them."""
+    def abort_and_wait(self) -> None:
+        """Returns when NCCL has finished aborting, or has got stuck."""
         self.abort()
         deadline = time.monotonic() + ABORT_SECONDS
         for thread in list(self._aborts):
             thread.join(max(0, deadline - time.monotonic()))
+
+    def destroy(self) -> None:
+        """Abort, and let go of the groups. No thread may be using them."""
+        self.abort_and_wait()
         self._formed_as, self._store, self._destroyed = None, None, True
         registry.clear(self)
 
