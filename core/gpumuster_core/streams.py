@@ -7,7 +7,7 @@ asking this one for rows or calling one of its objects, so those are served on s
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
@@ -39,9 +39,12 @@ class ObjectStreams:
             # For a GPU, autograd would run backward on a thread of its own, where hooks see the rank's process group.
             torch.autograd.set_multithreading_enabled(False)
 
-    def synchronize(self) -> None:
-        for stream in self._streams:
-            stream.synchronize()
+    def synchronize(self, unless: Callable[[], bool] | None = None) -> None:
+        """Wait for what has been queued so far. Whatever is queued after `unless` has answered is not waited for."""
+        events = [stream.record_event() for stream in self._streams]
+        if events and not (unless and unless()):
+            for event in events:
+                event.synchronize()
 
     def are_busy(self) -> bool:
         return not all(stream.query() for stream in self._streams)

@@ -135,6 +135,32 @@ def reduce_when_told(notes, owner):
     return total.item()
 
 
+def test_a_concurrent_instance_answers_a_rank_that_its_collective_waits_for(nccl_pair):
+    agents, notes = nccl_pair.options(concurrent=True, timeout=20).spawn(Agent), nccl_pair.share("notes", set)
+    call = agents.do.future(lambda self: reduce_when_told(notes, "spawn"))
+    eventually(lambda: "spawn" in notes)
+    assert agents[0].rank() == 0
+    notes.add("go")
+    assert call.result() == sums(nccl_pair)
+
+
+def test_a_callback_is_answered_while_the_collective_of_its_caller_waits(nccl_pair):
+    agents, helper = spawn_agents(nccl_pair), nccl_pair.options(timeout=20).share("helper", Agent)
+    notes = nccl_pair.share("notes", set)
+
+    def reduce_and_be_called_back(self):
+        total = torch.tensor([gm.here().rank + 1], device="cuda")
+        if gm.here().rank == 1:
+            eventually(lambda: "answered" in notes)
+        dist.all_reduce(total)
+        if gm.here().rank == 0:
+            helper.do(lambda _: agents[0].rank())
+            notes.add("answered")
+        return total.item()
+
+    assert agents.do(reduce_and_be_called_back) == sums(nccl_pair)
+
+
 def test_a_run_begins_and_ends_while_a_spawn_waits_in_a_collective(nccl_pair):
     agents, notes = spawn_agents(nccl_pair), nccl_pair.share("notes", set)
     nccl_pair.all_reduce([1, 2])

@@ -56,6 +56,11 @@ class _SpawnWorld:
         start = _CallStart(self.world.nccl_collectives_begun(), had_failed=bool(self.world.nccl_error()))
         self.calls[threading.get_ident()] = start
 
+    def another_call_has_collectives(self) -> bool:
+        """Whether NCCL collectives have been queued during a call that another thread still serves."""
+        others = [start for thread, start in list(self.calls.items()) if thread != threading.get_ident()]
+        return any(start.collectives_begun < self.world.nccl_collectives_begun() for start in others)
+
 
 class Spawns:
     def __init__(self, host: Host, backend: str, device: torch.device) -> None:
@@ -172,7 +177,8 @@ class Spawns:
             served = self._host.perform(session, request, on_entry=current.note_call)
             if with_all and served.reply.kind == Kind.RAISED:
                 self._tell_sequencer("note_raised", generation, epoch=current.epoch)
-            gpus_work = self._host.await_gpus(served)
+            # Another call's collective may be waiting for a rank which is waiting for this reply.
+            gpus_work = self._host.await_gpus(served, unless=None if with_all else current.another_call_has_collectives)
         error = world.nccl_error()
         if error and gpus_work and served.reply.kind != Kind.RAISED:
             self._fail_if_cut_short(served, current, error)

@@ -107,10 +107,10 @@ class Host:
             reply = protocol.raised(error, self.rank, self.name, as_json=bool(flags & AS_JSON))
         return Served(reply, call, hosted)
 
-    def await_gpus(self, served: Served) -> bool:
+    def await_gpus(self, served: Served, unless: Callable[[], bool] | None = None) -> bool:
         """A method is over only when its kernels are. Returns False if one has failed, which becomes the reply."""
         try:
-            served.hosted.streams.synchronize()
+            served.hosted.streams.synchronize(unless)
         except RuntimeError as error:
             served.reply = Frame.of_error(self.gpu_failure() or RankError(str(error), self.rank, self.name))
             return False
