@@ -59,8 +59,8 @@ def test_gloo_connects_when_a_group_is_made_whatever_the_node_says():
 
 
 def test_a_command_ends_after_an_nccl_error_as_under_torchrun_and_keeps_the_users_settings():
-    inherited = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9000"}
-    found = for_command(inherited | variables(0, inherited))
+    inherited = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9000", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+    found = for_command(inherited | variables(0, inherited), inherited)
     of_nccl = {name: value for name, value in found.items() if name.startswith("TORCH_NCCL")}
     assert of_nccl == inherited | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 

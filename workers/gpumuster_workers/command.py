@@ -15,7 +15,10 @@ _SECONDS_TO_CLEAN_UP = 3
 
 
 class Command:
-    def __init__(self) -> None:
+    """`inherited` has the variables with which the rank's process was started."""
+
+    def __init__(self, inherited: Mapping[str, str]) -> None:
+        self._inherited = inherited
         self.exit_code: int | None = None
         self.child: subprocess.Popen[bytes] | None = None
 
@@ -23,7 +26,8 @@ class Command:
         """Wait for the command. If the wait is interrupted, the command is ended with all that it started."""
         # `python` should be the one that has the cluster's packages, whether or not its environment was activated.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-        env = {**environment.for_command(os.environ), "PATH": path, "PYTHONUNBUFFERED": "1", **variables}
+        env = environment.for_command(os.environ, self._inherited)
+        env.update({"PATH": path, "PYTHONUNBUFFERED": "1", **variables})
         try:
             child = self.child = subprocess.Popen(
                 arguments, env=env, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tracing_by(os.getpid())

@@ -51,9 +51,10 @@ def rank_variables(assignment: Assignment, interface: str, inherited: Mapping[st
     return kept | {name: str(value) for name, value in fixed.items()}
 
 
-def for_command(of_rank: Mapping[str, str]) -> dict[str, str]:
+def for_command(of_rank: Mapping[str, str], inherited: Mapping[str, str]) -> dict[str, str]:
     """A command's environment. As under torchrun, it ends after an error where a rank would go on."""
-    kept = {name: value for name, value in of_rank.items() if _TO_SURVIVE.get(name) != value}
+    ours = {name: value for name, value in _TO_SURVIVE.items() if not inherited.get(name)}
+    kept = {name: value for name, value in of_rank.items() if ours.get(name) != value}
     return kept | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 

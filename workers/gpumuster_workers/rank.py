@@ -51,7 +51,8 @@ class RankProcess:
         self._world = World.of_process()
         self._last_turn = Turn("")
         self._last_outcome = Outcome()
-        self._command = Command()
+        self._inherited = dict(os.environ)
+        self._command = Command(self._inherited)
         self._printed = self._begun = self._begun_by_nccl = 0
 
         server = Server(node.address)
@@ -100,7 +101,7 @@ class RankProcess:
         self._last_turn, world = turn, self._world
         self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
         here.begin_series(self._me, turn.id)
-        command = self._command = Command()
+        command = self._command = Command(self._inherited)
         value = failure = None
         try:
             value = self._interruption.guard(
