@@ -119,11 +119,7 @@ class _Checks:
         if self._info.simulated:
             return "Not checked: a simulated GPU has no UUID that CUDA knows."
         given = {gpu.id: gpu.uuid for gpu in self._report.topology.gpus}
-        for place, facts in zip(self._info.ranks, self._report.ranks, strict=True):
-            uuid = given[place.gpus[0]]
-            if uuid.partition("-")[2] != facts.uuid:
-                raise StateError(f"Rank {place.rank} on {place.host} was given {uuid}, but is on GPU-{facts.uuid}.")
-        return "Each rank is on the GPU whose UUID it was given."
+        return compare_uuids([given[place.gpus[0]] for place in self._info.ranks], self._report.ranks)
 
     def _within_nodes(self) -> str:
         shared = [ranks for ranks in self._ranks_by_node if len(ranks) > 1]
@@ -160,6 +156,21 @@ class _Checks:
         if replaced:
             raise StateError(f"{text.numbered('Rank', replaced)} did not come free, and had to be replaced.")
         return f"Rank {size - 1} raised during a collective, and the group went on in the same processes."
+
+
+def compare_uuids(given: list[str], ranks: list[gpu_checks.RankFacts]) -> str:
+    """For a MIG instance, some versions of CUDA tell the UUID of the whole GPU. That proves nothing either way."""
+    unconfirmed = []
+    for uuid, facts in zip(given, ranks, strict=True):
+        kind, _, digits = uuid.partition("-")
+        if digits == facts.uuid:
+            continue
+        if kind != "MIG":
+            raise StateError(f"Rank {facts.rank} on {facts.host} was given {uuid}, but is on GPU-{facts.uuid}.")
+        unconfirmed.append(facts.rank)
+    if unconfirmed:
+        return f"Not checked for {text.numbered('rank', unconfirmed)}: CUDA does not confirm a MIG instance's UUID."
+    return "Each rank is on the GPU whose UUID it was given."
 
 
 def _all_reduce_went_at(speeds: str) -> str:

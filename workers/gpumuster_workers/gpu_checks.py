@@ -40,9 +40,6 @@ def describe_rank() -> RankFacts:
     if me.device.type == "cuda":
         index = torch.ones(1, device="cuda").device.index
         uuid = str(torch.cuda.get_device_properties(index).uuid)
-        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index]
-        if visible.startswith("MIG-"):  # Depending on its version, CUDA gives the UUID of the whole GPU.
-            uuid = visible.removeprefix("MIG-")
         nccl = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None
     prefixes = ("CUDA_", "NCCL_", "TORCH_NCCL_", "GLOO_")
     variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)}
