@@ -226,7 +226,8 @@ class RecoveryTests:
         def add_up_as_dtensor_does(self):
             from torch.distributed._functional_collectives import all_reduce
 
-            return all_reduce(torch.tensor([gm.here().rank + 1]), "sum", dist.group.WORLD.group_name).wait().item()
+            own = torch.tensor([gm.here().rank + 1], device=gm.here().device)
+            return all_reduce(own, "sum", dist.group.WORLD.group_name).wait().item()
 
         agents = spawn_agents(group)
         upset(group)
