@@ -88,11 +88,15 @@ def test_a_selection_gets_exactly_its_gpus_while_another_job_holds_one(ray_env, 
             cluster.group(gpus=[1])
         with cluster.group(gpus=3) as group:
             assert group.run(ray_gpu) == [0, 2, 3]
-        # While the count of others' GPUs is still falling, a request is tried again at each change.
-        eventually(lambda: other_job("free()") == 3)
-        eventually(lambda: cluster.topology().nodes[0].foreign_gpus == 1)
         queued = cluster.request(gpus=[1], wait=600)
-        assert queued.info().state == "waiting"
+
+        def is_queued_behind_the_other_job():
+            """It is "starting" whenever the service finds out, by trying, which GPUs other jobs hold."""
+            info = queued.info()
+            assert info.state in ("starting", "waiting")
+            return (info.state, info.place) == ("waiting", 1) and "on node 0 (GPU 1)" in info.waiting_for
+
+        eventually(is_queued_behind_the_other_job)
         other_job("give(1)")
         assert queued.wait().run(ray_gpu) == [1]
 
