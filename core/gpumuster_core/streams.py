@@ -41,8 +41,12 @@ class ObjectStreams:
 
     def synchronize(self, unless: Callable[[], bool] | None = None) -> None:
         """Wait for what has been queued so far. Whatever is queued after `unless` has answered is not waited for."""
+        if unless is None:
+            for stream in self._streams:
+                stream.synchronize()
+            return
         events = [stream.record_event() for stream in self._streams]
-        if events and not (unless and unless()):
+        if events and not unless():
             for event in events:
                 event.synchronize()
 
