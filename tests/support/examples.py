@@ -25,12 +25,12 @@ def minilm_file():
 class ExampleTests:
     @pytest.fixture
     def example(self, empty_cluster):
-        def run(name, gpus=8, nodes=1):
+        def run(name, gpus=8, nodes=1, **options):
             topology = empty_cluster.topology()
             if len(topology.gpus) < gpus or len(topology.nodes) < nodes:
                 pytest.skip(f"needs {gpus} GPUs on {nodes} or more nodes")
             env = pointing_at(empty_cluster, HF_HUB_OFFLINE="1")
-            printed = output_of("bash" if name.endswith(".sh") else sys.executable, EXAMPLES / name, env=env)
+            printed = output_of("bash" if name.endswith(".sh") else sys.executable, EXAMPLES / name, env=env, **options)
             assert empty_cluster.groups() == []
             return printed.splitlines()
 
@@ -73,8 +73,9 @@ class ExampleTests:
         with safe_open(path, "pt") as file:
             assert bits(table[:]) == bits(file.get_tensor(MINILM_KEY))
 
+    @pytest.mark.timeout(600)  # On emulated GPUs, its thousands of steps take minutes.
     def test_parallel_agents_learn(self, example):
-        before, after = (int(line.split()[-2]) for line in example("parallel_agents.py", gpus=2))
+        before, after = (int(line.split()[-2]) for line in example("parallel_agents.py", gpus=2, timeout=540))
         assert before < 50
         assert after > 100
 

@@ -15,8 +15,8 @@ def pointing_at(cluster, **more):
     return {**os.environ, "GPUMUSTER_URL": cluster.url, "GPUMUSTER_TOKEN": cluster.token, **more}
 
 
-def output_of(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=200, **options)
+def output_of(*command, timeout=200, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
