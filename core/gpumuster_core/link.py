@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gpumuster_core import codec, limits
+from gpumuster_core import codec, handles, limits
 from gpumuster_core.errors import Error, NotFoundError, UnavailableError
 from gpumuster_core.wire import handshake
 from gpumuster_core.wire.frames import Connection, Frame, Kind, Stream, tune
@@ -33,7 +33,11 @@ class NodeAccess:
 
 @dataclass(frozen=True)
 class Access:
-    """All that it takes to reach a group's data. `rank_nodes` gives each rank's position in `nodes`."""
+    """All that it takes to reach a group's data. `rank_nodes` gives each rank's position in `nodes`.
+
+    Without a `secret`, the group is known to be gone. A process that says nothing for `silence_timeout` seconds,
+    when it should, counts as stopped.
+    """
 
     group: str
     name: str
@@ -41,6 +45,32 @@ class Access:
     nodes: tuple[NodeAccess, ...]
     rank_nodes: tuple[int, ...]
     relay: str | None = None
+    silence_timeout: float = limits.SILENCE_SECONDS
+
+    def to_fields(self) -> handles.Fields:
+        """As part of a pickled handle."""
+        return {
+            "id": self.group,
+            "name": self.name,
+            "secret": self.secret,
+            "nodes": [(n.id, n.host, n.endpoint.address, n.endpoint.port, n.endpoint.local) for n in self.nodes],
+            "rank_nodes": self.rank_nodes,
+            "relay": self.relay,
+            "silence_timeout": self.silence_timeout,
+        }
+
+    @classmethod
+    def from_fields(cls, fields: handles.Fields) -> "Access":
+        nodes = tuple(NodeAccess(id, host, Endpoint(*endpoint)) for id, host, *endpoint in fields["nodes"])
+        return cls(
+            group=fields["id"],
+            name=fields["name"],
+            secret=fields["secret"],
+            nodes=nodes,
+            rank_nodes=fields["rank_nodes"],
+            relay=fields["relay"],
+            silence_timeout=fields["silence_timeout"],
+        )
 
 
 Peer = str
@@ -50,7 +80,7 @@ only for rows and so has a node's deadlines."""
 Progress = Callable[[int], object]
 """Is told how many more bytes are done."""
 
-_links: weakref.WeakValueDictionary[str, "Link"] = weakref.WeakValueDictionary()
+_links: weakref.WeakValueDictionary[tuple[str, str], "Link"] = weakref.WeakValueDictionary()
 
 
 class Link:
@@ -70,14 +100,14 @@ class Link:
     @staticmethod
     def to(access: Access) -> "Link":
         """The link that all handles to this group share. A handle from a rank so gets the client's way to the relay."""
-        return _links.get(access.secret) or _links.setdefault(access.secret, Link(access))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Link.to, (self.access,)
+        key = access.group, access.secret
+        return _links.get(key) or _links.setdefault(key, Link(access))
 
     @cached_property
     def home(self) -> Peer | None:
         """The node whose memory this process may map, if any."""
+        if not self.access.secret:
+            return None
         told = os.environ.get(NODE_VARIABLE)
         for peer, node in zip(self.nodes, self.access.nodes, strict=True):
             if sys.platform == "linux" and not self._relay_only and told in (None, node.endpoint.local):
@@ -105,6 +135,11 @@ class Link:
 
     def connect(self, peer: Peer) -> Connection:
         """A new, authenticated connection."""
+        if not self.access.secret:
+            raise NotFoundError(
+                f"This handle was pickled by gpumuster 0.1, and its group {self.access.name!r} is gone. "
+                "A handle holds no data: keep a tensor's rows with save(), and an object with gm.fetch()."
+            )
         failure: Exception | str | None = None
         if not self.relayed or peer == self.home:
             try:

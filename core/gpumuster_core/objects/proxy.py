@@ -6,8 +6,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from gpumuster_core import text
+from gpumuster_core import handles, text
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError
+from gpumuster_core.link import Access, Link
+from gpumuster_core.names import ObjectEntry
 from gpumuster_core.objects.calls import Arguments, Target
 
 
@@ -54,6 +56,9 @@ class Method:
         return [
             (tuple(c[rank] for c in columns), {name: c[rank] for name, c in named.items()}) for rank in range(ranks)
         ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return handles.reduce("method", {**_fields_of(self._target), "method": self.__name__, "each": self._each})
 
     def __repr__(self) -> str:
         return f"<method {self._target}.{self.__name__}>"
@@ -103,7 +108,7 @@ class Handle:
         return self.__target.entry.generation, self.__target.rank, self.__target.path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (replace(self.__target), self.__methods)
+        return handles.reduce("object", {**_fields_of(self.__target), "own_methods": self.__methods})
 
     def __repr__(self) -> str:
         target = self.__target
@@ -156,5 +161,37 @@ class Spawn(Handle):
         return map(self.__getitem__, range(len(self)))
 
 
-def handle_for(target: Target) -> Any:
-    return (Spawn if target.rank is None else SharedObject)(target)
+def handle_for(target: Target, methods: Iterable[str] | None = None) -> Any:
+    return (Spawn if target.rank is None else SharedObject)(target, methods)
+
+
+def object_from_fields(fields: handles.Fields) -> Any:
+    return handle_for(_target_from(fields), fields["own_methods"])
+
+
+def method_from_fields(fields: handles.Fields) -> Method:
+    return Method(_target_from(fields), fields["method"], each=fields["each"])
+
+
+def _fields_of(target: Target) -> handles.Fields:
+    entry = target.entry
+    return {
+        "group": target.link.access.to_fields(),
+        "name": entry.name,
+        "generation": entry.generation,
+        "type": entry.type,
+        "owner": entry.rank,
+        "methods": entry.methods,
+        "concurrent": entry.concurrent,
+        "rank": target.rank,
+        "path": target.path,
+        "timeout": target.timeout,
+    }
+
+
+def _target_from(fields: handles.Fields) -> Target:
+    link = Link.to(Access.from_fields(fields["group"]))
+    entry = ObjectEntry(
+        fields["name"], fields["generation"], fields["type"], fields["owner"], fields["methods"], fields["concurrent"]
+    )
+    return Target(link, entry, fields["rank"], fields["path"], fields["timeout"])

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -44,9 +43,6 @@ class Table:
         self._cell = cell_dtype(self._row_bytes)
         self._most_rows = min(limits.ROWS_PER_REQUEST, limits.RESULT_BYTES // (self._row_bytes or 1))
         self._chunk_rows = CHUNK_BYTES // (self._row_bytes or 1) or 1
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.link, self.entry)
 
     @property
     def info(self) -> TensorInfo:

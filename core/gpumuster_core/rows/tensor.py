@@ -9,10 +9,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from gpumuster_core import streams, text
-from gpumuster_core.arrays import Array, broadcast, raw
+from gpumuster_core import handles, streams, text
+from gpumuster_core.arrays import Array, Spec, broadcast, raw
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError, StateError
+from gpumuster_core.link import Access, Link
 from gpumuster_core.models import Device, Shard
+from gpumuster_core.names import TensorEntry
 from gpumuster_core.objects.futures import in_background
 from gpumuster_core.rows import saving
 from gpumuster_core.rows.device import DeviceStore, own_stores
@@ -223,6 +225,19 @@ class ShardedTensor:
         ready = type(values) is torch.Tensor and values.dtype is self.dtype and values.layout is torch.strided
         return broadcast(to_array(values if ready else self._converted(values)), shape)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        entry = self._table.entry
+        fields = {
+            "group": self._table.link.access.to_fields(),
+            "name": entry.name,
+            "generation": entry.generation,
+            "shape": entry.spec.shape,
+            "dtype": entry.spec.dtype,
+            "shard_rows": entry.shard_rows,
+            "device": entry.device,
+        }
+        return handles.reduce("tensor", fields)
+
     def _repr_html_(self) -> str:
         rows = [(shard.rank, shard.node, shard.start, shard.stop, shard.rows) for shard in self.shards]
         return text.html_table([("Rank", "Node", "Start", "Stop", "Rows"), *rows], repr(self)[1:-1])
@@ -234,6 +249,12 @@ class ShardedTensor:
             f"<ShardedTensor {self.name!r} {tuple(self.shape)} {self.dtype}, {text.size(self.nbytes)}"
             f" in {text.count(len(access.rank_nodes), 'shard')} on {place}>"
         )
+
+
+def tensor_from_fields(fields: handles.Fields) -> ShardedTensor:
+    spec = Spec(fields["shape"], fields["dtype"])
+    entry = TensorEntry(fields["name"], fields["generation"], spec, fields["shard_rows"], fields["device"])
+    return ShardedTensor(Table(Link.to(Access.from_fields(fields["group"])), entry))
 
 
 def _to_gpu(staged: torch.Tensor, out: torch.Tensor | None, gpu: torch.device) -> torch.Tensor:
