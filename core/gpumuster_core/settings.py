@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from gpumuster_core import limits
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.network import port_range
 
@@ -28,6 +29,8 @@ class Settings(BaseSettings):
     keep_warm: float | None = Field(None, ge=0)
     start_timeout: float = Field(300, gt=0)
     grace: float = Field(10, gt=0)
+    silence_timeout: float = Field(limits.SILENCE_SECONDS, ge=2, le=10**6)
+    spool_limit: ByteSize = ByteSize(16 << 30)
     tensor_memory: ByteSize | None = None
     allowed_hosts: str = ""
     tls_cert: Path | None = None

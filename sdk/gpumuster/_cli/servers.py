@@ -39,6 +39,12 @@ def serve(
     keep_warm: Annotated[float | None, typer.Option(help="Seconds for which an idle GPU keeps a rank ready.")] = None,
     start_timeout: StartTimeout = None,
     grace: Annotated[float | None, typer.Option(help="Seconds that an interrupted rank gets to come free.")] = None,
+    silence_timeout: Annotated[
+        float | None, typer.Option(help="Seconds after which a stopped process makes its callers fail.")
+    ] = None,
+    spool_limit: Annotated[
+        str | None, typer.Option(help="The most that queued runs and unfetched results may take, such as 64GiB.")
+    ] = None,
     tensor_memory: TensorMemory = None,
     allowed_hosts: Annotated[str | None, typer.Option(help="More names of this server, with commas between.")] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")] = None,
