@@ -15,22 +15,23 @@ import numpy as np
 from benchmarks.report import Row
 from benchmarks.timing import OURS, Timing, race
 from gpumuster_core import codec
-from gpumuster_core.arrays import Spec
-from gpumuster_core.link import Access, Link, NodeAccess
+from gpumuster_core.config.settings import Settings
+from gpumuster_core.config.state_dir import StateDir
+from gpumuster_core.link.membership import Access, NodeAccess
+from gpumuster_core.link.pool import Link
 from gpumuster_core.models import ClusterInfo, Gpu, Node
-from gpumuster_core.processes import Child
 from gpumuster_core.rows import create
-from gpumuster_core.rows.table import Table
-from gpumuster_core.settings import Settings
-from gpumuster_core.state_dir import StateDir
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Spec
+from gpumuster_core.system.processes import Child
 from gpumuster_core.wire.server import Endpoint
 from gpumuster_service.api.app import create_app
-from gpumuster_service.cluster import Cluster
-from gpumuster_service.group import Group
-from gpumuster_service.scheduler.demand import WHOLE, Demand
+from gpumuster_service.groups.cluster import Cluster
+from gpumuster_service.groups.group import Group
+from gpumuster_service.groups.state import State
 from gpumuster_service.scheduler.placement import Vacancy, place
-from gpumuster_service.state import State
-from gpumuster_workers.attached_node import NodeOrders
+from gpumuster_service.scheduler.request import WHOLE, Demand
+from gpumuster_workers.attach.node import NodeOrders
 
 ROWS, COLUMNS = 1_000_000, 128
 
@@ -50,7 +51,7 @@ def table_on(servers: int) -> Iterator[Table]:
     secret, holders = f"secret-{servers}", tuple(range(servers))
     with ExitStack() as stack:
         orders = [NodeOrders("127.0.0.1", "g", secret, node, holders, (os.getpid(),)) for node in holders]
-        children = [Child("gpumuster_workers.attached_node", order) for order in orders]
+        children = [Child("gpumuster_workers.attach.node", order) for order in orders]
         for child in children:
             stack.callback(child.process.wait)
             stack.callback(child.process.terminate)

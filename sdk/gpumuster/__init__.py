@@ -9,7 +9,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpumuster_core.diagnosis import Diagnosis
+from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import (
     AuthError,
     BadIndexError,
@@ -36,11 +36,11 @@ if TYPE_CHECKING:
     from gpumuster._group import Group
     from gpumuster._handles import drop, fetch, owner
     from gpumuster._run import Run
-    from gpumuster_core.checkup import Finding
+    from gpumuster_core.diagnostics.checkup import Finding
     from gpumuster_core.objects.proxy import SharedObject, Spawn
     from gpumuster_core.rows.tensor import ShardedTensor
-    from gpumuster_workers.attach import attach
-    from gpumuster_workers.here import Here, here
+    from gpumuster_workers.attach.job import attach
+    from gpumuster_workers.rank.here import Here, here
 
 # These are imported on first use, because torch takes seconds and the HTTP client a tenth of one.
 _LAZY = {
@@ -48,11 +48,11 @@ _LAZY = {
     "gpumuster._group": ("Group",),
     "gpumuster._handles": ("drop", "fetch", "owner"),
     "gpumuster._run": ("Run",),
-    "gpumuster_core.checkup": ("Finding",),
+    "gpumuster_core.diagnostics.checkup": ("Finding",),
     "gpumuster_core.objects.proxy": ("SharedObject", "Spawn"),
-    "gpumuster_workers.attach": ("attach",),
+    "gpumuster_workers.attach.job": ("attach",),
     "gpumuster_core.rows.tensor": ("ShardedTensor",),
-    "gpumuster_workers.here": ("Here", "here"),
+    "gpumuster_workers.rank.here": ("Here", "here"),
 }
 
 __all__ = [

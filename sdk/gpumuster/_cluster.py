@@ -12,14 +12,15 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 from gpumuster._group import Group
 from gpumuster._lease import Leases
 from gpumuster._server import Server
-from gpumuster_core import credentials, text
-from gpumuster_core.checkup import Checkup, Finding, findings, unreachable
-from gpumuster_core.client import Client, normal_url, page_link
+from gpumuster_core import text
+from gpumuster_core.config import credentials
+from gpumuster_core.config.launch_spec import Orders
+from gpumuster_core.config.state_dir import find_server
+from gpumuster_core.diagnostics.checkup import Checkup, Finding, findings, unreachable
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
 from gpumuster_core.models import ClusterInfo, GroupInfo, Proposal, Topology
-from gpumuster_core.orders import Orders
-from gpumuster_core.state_dir import find_server
-from gpumuster_core.versions import versions
+from gpumuster_core.system.versions import versions
+from gpumuster_core.wire.rest import Client, normal_url, page_link
 
 Gpus = int | Iterable[int] | Literal["all"] | None
 

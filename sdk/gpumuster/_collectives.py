@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from gpumuster._run import Options
 from gpumuster_core import codec
-from gpumuster_core.arrays import Spec, raw
-from gpumuster_core.client import Client
-from gpumuster_core.collectives import FROM_ROOT, ONE_RESULT, Collective, Op
+from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.link import Link
-from gpumuster_core.names import TensorEntry
-from gpumuster_core.rows.table import Table
+from gpumuster_core.link.pool import Link
+from gpumuster_core.rows.collectives import FROM_ROOT, ONE_RESULT, Collective, Op
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Spec, raw
 from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.rest import Client
 
 if TYPE_CHECKING:
     import torch
@@ -76,7 +76,7 @@ class Collectives:
 
     def _collective(self, kind: Collective, inputs: Any, into: str | None, **terms: object) -> Any:
         from gpumuster_core.rows.tensor import ShardedTensor
-        from gpumuster_core.tensors import as_tensor, to_array, to_tensor
+        from gpumuster_core.serialization.tensors import as_tensor, to_array, to_tensor
 
         if isinstance(inputs, ShardedTensor):
             inputs = self._name_of(inputs)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from gpumuster._cluster import Cluster
 from gpumuster._group import Group
 from gpumuster_core import text
-from gpumuster_core.checkup import Finding
+from gpumuster_core.diagnostics.checkup import Finding
 from gpumuster_core.errors import Error, RankError, StateError
 from gpumuster_core.models import Topology
-from gpumuster_workers import gpu_checks
+from gpumuster_workers.rank import gpu_checks
 
 _CHECK_SECONDS = 120
 _NCCL_LOG = "To see NCCL's own account, start the nodes with NCCL_DEBUG=INFO."

@@ -15,14 +15,15 @@ from gpumuster._lease import Leases
 from gpumuster._run import Options, Run, command_request, function_request
 from gpumuster._tensors import Tensors
 from gpumuster_core import text
-from gpumuster_core.client import Client
-from gpumuster_core.diagnosis import Diagnosis
+from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import CancelledError, CapacityError, Error, NotFoundError, RankError
-from gpumuster_core.link import Access, Link
+from gpumuster_core.link.membership import Access
+from gpumuster_core.link.pool import Link
 from gpumuster_core.models import GroupInfo, LogLine, Rank, rank_rows
 from gpumuster_core.objects import sharing
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.rest import Client
 
 if TYPE_CHECKING:
     from types import EllipsisType

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gpumuster_core import names
+from gpumuster_core.coordination import names
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.objects import sharing
-from gpumuster_core.objects.calls import Target
+from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.proxy import Handle, target_of
 
 

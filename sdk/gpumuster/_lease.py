@@ -3,8 +3,8 @@
 import threading
 from contextlib import suppress
 
-from gpumuster_core.client import Client
 from gpumuster_core.errors import Error, UnavailableError
+from gpumuster_core.wire.rest import Client
 
 
 class Leases:

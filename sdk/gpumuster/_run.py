@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpumuster_core import codec, limits, pickling, shipping
-from gpumuster_core.client import Client
+from gpumuster_core import codec, limits
 from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, RankError
 from gpumuster_core.models import LogLine, RunInfo, RunState
+from gpumuster_core.serialization import pickling, shipping
 from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.rest import Client
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 
 from gpumuster_core import codec
+from gpumuster_core.config.launch_spec import Orders, Started
+from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import StateError
-from gpumuster_core.orders import Orders, Started
-from gpumuster_core.processes import Child
-from gpumuster_core.settings import Settings
+from gpumuster_core.system.processes import Child
 
 
 class Server:

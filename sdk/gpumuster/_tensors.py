@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumuster._run import Options
-from gpumuster_core import names
-from gpumuster_core.arrays import Spec, dtype_name
+from gpumuster_core.coordination import names
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.link import Link
-from gpumuster_core.progress import showing
-from gpumuster_core.rows import create, loading
-from gpumuster_core.rows.table import Table
+from gpumuster_core.link.pool import Link
+from gpumuster_core.rows import create
+from gpumuster_core.rows.io import loading
+from gpumuster_core.rows.progress import showing
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Spec, dtype_name
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +41,7 @@ class Tensors:
     def put(self, name: str, tensor: Any, *, device: torch.device | str = "cpu") -> ShardedTensor:
         """Copy a tensor or an array to the ranks."""
         from gpumuster_core.rows.tensor import ShardedTensor
-        from gpumuster_core.tensors import as_tensor, to_array
+        from gpumuster_core.serialization.tensors import as_tensor, to_array
 
         # An array may be a mapped file, so it is converted piece by piece.
         values: Any = tensor if isinstance(tensor, np.ndarray | ShardedTensor) else as_tensor(tensor)

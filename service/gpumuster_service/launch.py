@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.network import interface_of, is_loopback
-from gpumuster_workers.node_server import SCRATCH_VARIABLE
+from gpumuster_core.system.network import interface_of, is_loopback
+from gpumuster_workers.node.server import SCRATCH_VARIABLE
 
 EVERYWHERE = ("0.0.0.0", "::")
 _BRIDGES = ("docker", "br-", "virbr", "cni", "lxc")  # They lead to containers, and not to other machines.

@@ -15,20 +15,21 @@ import uvicorn
 import uvloop
 
 from gpumuster_core import codec, limits
+from gpumuster_core.config.settings import Settings
+from gpumuster_core.config.state_dir import StateDir
 from gpumuster_core.errors import Error
 from gpumuster_core.models import ClusterInfo
-from gpumuster_core.processes import Parent
-from gpumuster_core.settings import Settings
-from gpumuster_core.state_dir import StateDir
-from gpumuster_core.versions import versions
+from gpumuster_core.system.processes import Parent
+from gpumuster_core.system.versions import versions
 from gpumuster_core.wire.relay import MESSAGE_BYTES
-from gpumuster_service import journal, state
 from gpumuster_service.api.app import create_app
-from gpumuster_service.api.strangers import wary_protocol
-from gpumuster_service.cluster import Cluster
+from gpumuster_service.api.unauthenticated import wary_protocol
+from gpumuster_service.groups import state
+from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.launch import ServiceOrders
 from gpumuster_service.ray_side.driver import Driver
 from gpumuster_service.tasks import in_background
+from gpumuster_service.telemetry import journal
 
 _THREADS = 256  # They wait on node servers and ranks, and use little CPU.
 

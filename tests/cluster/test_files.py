@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 import gpumuster as gm
-from gpumuster_core import progress
-from gpumuster_core.rows import saving
+from gpumuster_core.rows import progress
+from gpumuster_core.rows.io import saving
 from support.programs import ROOT
 from support.values import DTYPES, bits, counting, random_bits
 

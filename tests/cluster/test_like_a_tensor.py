@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import gpumuster as gm
 from gpumuster_core import limits
-from gpumuster_core.arrays import Spec, dtype_name
 from gpumuster_core.rows.create import creating
+from gpumuster_core.serialization.arrays import Spec, dtype_name
 from gpumuster_core.wire.frames import Frame, Kind
 from support.values import DTYPES, bits, counting, random_bits
 

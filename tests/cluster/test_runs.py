@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import gpumuster as gm
-from gpumuster_core import limits, shipping
+from gpumuster_core import limits
+from gpumuster_core.serialization import shipping
 from support.programs import output_of, pointing_at, script, start_python
 from support.values import counting
 from support.waiting import eventually, is_running

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpumuster._gpu_doctor import GpuReport, _Checks
-from gpumuster_workers import gpu_checks
+from gpumuster_workers.rank import gpu_checks
 from support.programs import BIN, pointing_at
 
 CHECKS = ["group", "identity", "within nodes", "between nodes", "GPU shard", "recovery"]

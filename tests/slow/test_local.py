@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import gpumuster as gm
-from gpumuster_core.network import is_loopback
+from gpumuster_core.system.network import is_loopback
 from support.programs import output_of, script, start_python
 from support.servers import command_line, family, listeners, survivors
 from support.waiting import eventually

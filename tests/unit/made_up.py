@@ -5,8 +5,8 @@ from itertools import count
 from hypothesis import HealthCheck, settings
 
 from gpumuster_core.models import Gpu, Node
-from gpumuster_service.scheduler.demand import demand
 from gpumuster_service.scheduler.ledger import Ledger
+from gpumuster_service.scheduler.request import demand
 
 GIB = 1 << 30
 

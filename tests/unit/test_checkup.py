@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpumuster_core.checkup import Checkup, NodeFacts, findings
+from gpumuster_core.diagnostics.checkup import Checkup, NodeFacts, findings
 from gpumuster_core.wire.server import Endpoint
-from gpumuster_workers.speed import LinkSpeed, mark_slow
+from gpumuster_workers.rank.speed import LinkSpeed, mark_slow
 
 VERSIONS = {"python": "3.12.4", "torch": "2.13.0"}
 A = NodeFacts(

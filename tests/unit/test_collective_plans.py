@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpumuster_core.arrays import Spec
-from gpumuster_core.collectives import plan
 from gpumuster_core.errors import InvalidError, MismatchError
+from gpumuster_core.rows.collectives import plan
+from gpumuster_core.serialization.arrays import Spec
 from unit.made_up import repeatable
 
 

@@ -3,7 +3,8 @@ import socket
 import pytest
 
 import gpumuster as gm
-from gpumuster_core import credentials, limits
+from gpumuster_core import limits
+from gpumuster_core.config import credentials
 
 
 @pytest.mark.parametrize(

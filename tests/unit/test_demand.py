@@ -1,8 +1,8 @@
 import pytest
 
 from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
-from gpumuster_service.scheduler.demand import WHOLE, demand
 from gpumuster_service.scheduler.numbering import lose
+from gpumuster_service.scheduler.request import WHOLE, demand
 from unit.made_up import GIB, cluster
 
 NODES = cluster(4, 4, 0, large={5, 6, 7})

@@ -1,4 +1,4 @@
-from gpumuster_core.diagnosis import Sighting, diagnose
+from gpumuster_core.diagnostics.diagnosis import Sighting, diagnose
 
 
 def test_equal_stacks_are_shown_once_below_who_waits_for_whom():

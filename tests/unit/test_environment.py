@@ -1,6 +1,6 @@
 import pytest
 
-from gpumuster_core.link import Access, NodeAccess
+from gpumuster_core.link.membership import Access, NodeAccess
 from gpumuster_core.models import Rank
 from gpumuster_core.wire.server import Endpoint
 from gpumuster_workers.environment import for_command, meeting_variables, rank_variables

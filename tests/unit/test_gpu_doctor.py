@@ -2,7 +2,7 @@ import pytest
 
 import gpumuster as gm
 from gpumuster._gpu_doctor import compare_uuids
-from gpumuster_workers.gpu_checks import RankFacts
+from gpumuster_workers.rank.gpu_checks import RankFacts
 
 
 def ranks_on(*uuids):

@@ -3,7 +3,7 @@
 import pytest
 
 from gpumuster_core.errors import StateError
-from gpumuster_workers.launcher import Report, first_host, places, rendezvous_variables
+from gpumuster_workers.attach.launcher import Report, first_host, places, rendezvous_variables
 
 
 def placed(*ranks):

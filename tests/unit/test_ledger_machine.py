@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpumuster_core.errors import CapacityError
-from gpumuster_service.scheduler.demand import WHOLE, Demand, demand
 from gpumuster_service.scheduler.ledger import Expire, Foreign, Ledger, Refuse, Start
 from gpumuster_service.scheduler.numbering import lose
+from gpumuster_service.scheduler.request import WHOLE, Demand, demand
 from unit.made_up import cluster, repeatable
 
 NODES = cluster(4, 2, 3, cpus=4, links=[{0, 2}, {1, 3}], large={3, 4, 5})

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gpumuster_core import memory
 from gpumuster_core.errors import CapacityError
+from gpumuster_core.system import memory
 
 MACHINE = (64_000, 50_000)
 

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gpumuster_core import network
 from gpumuster_core.errors import InvalidError
+from gpumuster_core.system import network
 
 INTERFACES = {
     "lo": ["127.0.0.1", "::1"],

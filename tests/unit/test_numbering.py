@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from gpumuster_core.models import Node, Topology
 from gpumuster_service.scheduler.numbering import admit, lose
-from gpumuster_workers.probe import FoundGpu
+from gpumuster_workers.node.probe import FoundGpu
 from unit.made_up import repeatable
 
 

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from gpumuster_core import limits
-from gpumuster_workers.output import Line, Pipe
+from gpumuster_workers.node.output import Line, Pipe
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from gpumuster_core import pickling
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.tensors import TORCH_DTYPES
+from gpumuster_core.serialization import pickling
+from gpumuster_core.serialization.tensors import TORCH_DTYPES
 from gpumuster_core.wire.frames import Frame
 
 TABLE = torch.arange(200_000, dtype=torch.float32).view(2000, 100)

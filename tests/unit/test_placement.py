@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpumuster_service.scheduler.demand import WHOLE, demand
 from gpumuster_service.scheduler.numbering import lose
 from gpumuster_service.scheduler.placement import Vacancy, by_node, place
+from gpumuster_service.scheduler.request import WHOLE, demand
 from unit.made_up import GIB, cluster, gpus_of, repeatable
 
 

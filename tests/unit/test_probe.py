@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gpumuster_workers import probe
-from gpumuster_workers.probe import FoundGpu, Inventory
+from gpumuster_workers.node import probe
+from gpumuster_workers.node.probe import FoundGpu, Inventory
 
 PRETEND_DRIVER = """
 import ctypes, json, os, uuid

@@ -10,10 +10,10 @@ import typer
 import gpumuster as gm
 from gpumuster._cli import app
 from gpumuster._cluster import Terms
-from gpumuster_core.settings import Settings
-from gpumuster_core.state_dir import StateDir
-from gpumuster_service import state
+from gpumuster_core.config.settings import Settings
+from gpumuster_core.config.state_dir import StateDir
 from gpumuster_service.api.app import create_app
+from gpumuster_service.groups import state
 from support.programs import ROOT
 
 SAMPLES = ROOT / "tests" / "samples"

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.settings import Settings
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from gpumuster_core import limits, shipping
+from gpumuster_core import limits
 from gpumuster_core.errors import FileError, InvalidError, LimitError, NotFoundError, VersionError
-from gpumuster_core.shipping import Unpacker, folder_files, pack, script_files
+from gpumuster_core.serialization import shipping
+from gpumuster_core.serialization.shipping import Unpacker, folder_files, pack, script_files
 from gpumuster_core.wire.frames import Frame
 
 PROJECT = {

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpumuster_core import state_dir
-from gpumuster_core.state_dir import StateDir, find_server
+from gpumuster_core.config import state_dir
+from gpumuster_core.config.state_dir import StateDir, find_server
 
 
 @pytest.fixture

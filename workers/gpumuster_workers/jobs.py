@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from gpumuster_core.arrays import Array
-from gpumuster_core.collectives import Plan
-from gpumuster_core.link import Access
+from gpumuster_core.coordination.names import TensorEntry
+from gpumuster_core.link.membership import Access
 from gpumuster_core.models import Rank
-from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.collectives import Plan
+from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.wire.frames import Buffer
 
 NCCL = "cpu:gloo,cuda:nccl"

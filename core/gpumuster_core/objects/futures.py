@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any
 
-from gpumuster_core.objects.gate import context
+from gpumuster_core.objects.lock import context
 
 
 class _Waiters(list[Any]):

@@ -12,20 +12,23 @@ from typing import Any
 
 import torch
 
-from gpumuster_core import names, pickling, streams, text
+from gpumuster_core import text
+from gpumuster_core.coordination import names
+from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import Error, InvalidError, NotFoundError, RankError
-from gpumuster_core.json_values import from_json, to_json
-from gpumuster_core.link import Link
-from gpumuster_core.names import ObjectEntry
+from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import protocol
-from gpumuster_core.objects.calls import Target
-from gpumuster_core.objects.gate import Call, Gate, context
+from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.interrupts import Interrupts
+from gpumuster_core.objects.lock import Call, Gate, context
 from gpumuster_core.objects.protocol import AS_JSON, CREATE, PACKED, PREFIX, TO_ALL, Message
 from gpumuster_core.objects.proxy import Handle, SharedObject
-from gpumuster_core.shipping import Unpacker
+from gpumuster_core.serialization import pickling
+from gpumuster_core.serialization.json_values import from_json, to_json
+from gpumuster_core.serialization.shipping import Unpacker
+from gpumuster_core.system import streams
 from gpumuster_core.wire.frames import Frame, Kind
-from gpumuster_core.wire.operations import operation
+from gpumuster_core.wire.messages import operation
 from gpumuster_core.wire.server import Session
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {

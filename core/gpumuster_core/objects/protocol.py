@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpumuster_core import pickling
 from gpumuster_core.errors import InvalidError, RankError
+from gpumuster_core.serialization import pickling
 from gpumuster_core.wire.frames import Frame, Kind
 
 PREFIX = struct.Struct("<IIIQ")

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from gpumuster_core import handles, text
+from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError
-from gpumuster_core.link import Access, Link
-from gpumuster_core.names import ObjectEntry
-from gpumuster_core.objects.calls import Arguments, Target
+from gpumuster_core.link.membership import Access
+from gpumuster_core.link.pool import Link
+from gpumuster_core.objects.caller import Arguments, Target
 
 
 class Method:

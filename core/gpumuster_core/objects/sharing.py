@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gpumuster_core import names, text
+from gpumuster_core import text
+from gpumuster_core.coordination import names
+from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import Error, InvalidError
-from gpumuster_core.link import Link
-from gpumuster_core.names import ObjectEntry
-from gpumuster_core.objects.calls import Target
+from gpumuster_core.link.pool import Link
+from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.protocol import CREATE
 from gpumuster_core.objects.proxy import checked_timeout, handle_for
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from gpumuster_core import limits, names, text
-from gpumuster_core.arrays import Array, Spec
+from gpumuster_core import limits, text
+from gpumuster_core.coordination import names
 from gpumuster_core.errors import InvalidError, LimitError
-from gpumuster_core.link import Link, Progress
+from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
 from gpumuster_core.rows.layout import split_evenly
-from gpumuster_core.rows.table import Table
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Array, Spec
 
 
 @contextmanager

@@ -8,14 +8,15 @@ from contextlib import contextmanager, nullcontext, suppress
 import numpy as np
 import torch
 
-from gpumuster_core import streams, text
-from gpumuster_core.arrays import DTYPES, Array, Spec
+from gpumuster_core import text
+from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError, RankError
-from gpumuster_core.memory import Budget
-from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.holder import Store
 from gpumuster_core.rows.segment import cell_dtype
-from gpumuster_core.rows.store import Store
-from gpumuster_core.tensors import TORCH_DTYPES
+from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
+from gpumuster_core.serialization.tensors import TORCH_DTYPES
+from gpumuster_core.system import streams
+from gpumuster_core.system.memory import Budget
 
 own_stores: dict[str, "DeviceStore"] = {}
 """This process's store in each group of which it is a rank, by the group's id."""

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gpumuster_core import limits
-from gpumuster_core.arrays import Array
 from gpumuster_core.errors import BadIndexError
-from gpumuster_core.rows.table import Table
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Array
 
 _INT64 = np.dtype(np.int64)
 

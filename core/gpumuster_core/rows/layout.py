@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from gpumuster_core.arrays import Array
 from gpumuster_core.errors import BadIndexError
+from gpumuster_core.serialization.arrays import Array
 
 _FEW_SPANS = 4  # Up to here, one pass over the batch for each span is faster than sorting it.
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpumuster_core.arrays import DTYPES, Array, Spec
+from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
 
 _HEADER_BYTES = mmap.PAGESIZE
 _GENERATION, _WRITES = 0, 1  # The header's two uint64. A dropped segment has generation 0. Odd: a write is under way.

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpumuster_core.arrays import DTYPES, Array, Spec, broadcast
 from gpumuster_core.errors import BadIndexError
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.table import Table, check_size, steps
-from gpumuster_core.tensors import as_tensor, to_array, to_tensor
+from gpumuster_core.rows.reader import Table, check_size, steps
+from gpumuster_core.serialization.arrays import DTYPES, Array, Spec, broadcast
+from gpumuster_core.serialization.tensors import as_tensor, to_array, to_tensor
 
 
 def numbers_in(index: Any, table: Table) -> Array | None:

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from gpumuster_core import codec, text
-from gpumuster_core.arrays import Spec, dtype_name
-from gpumuster_core.collectives import require_joinable
+from gpumuster_core.coordination.names import TensorEntry
+from gpumuster_core.coordination.rendezvous import Attendee
 from gpumuster_core.errors import Error, InvalidError, MismatchError
-from gpumuster_core.meetings import Attendee
 from gpumuster_core.models import Device
-from gpumuster_core.names import TensorEntry
+from gpumuster_core.rows.collectives import require_joinable
 from gpumuster_core.rows.create import creating, device_named
-from gpumuster_core.rows.table import Table
+from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
-from gpumuster_core.tensors import as_tensor
+from gpumuster_core.serialization.arrays import Spec, dtype_name
+from gpumuster_core.serialization.tensors import as_tensor
 
 
 def stitch(me: Attendee, name: str, rows: Any, device: object) -> Table:

@@ -9,19 +9,21 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from gpumuster_core import handles, streams, text
-from gpumuster_core.arrays import Array, Spec, broadcast, raw
+from gpumuster_core import handles, text
+from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError, StateError
-from gpumuster_core.link import Access, Link
+from gpumuster_core.link.membership import Access
+from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Device, Shard
-from gpumuster_core.names import TensorEntry
 from gpumuster_core.objects.futures import in_background
-from gpumuster_core.rows import saving
 from gpumuster_core.rows.device import DeviceStore, own_stores
 from gpumuster_core.rows.exchange import Select, exchange
+from gpumuster_core.rows.io import saving
+from gpumuster_core.rows.reader import Table, steps
 from gpumuster_core.rows.selection import Selection, numbers_in
-from gpumuster_core.rows.table import Table, steps
-from gpumuster_core.tensors import TORCH_DTYPES, as_tensor, to_array, to_tensor
+from gpumuster_core.serialization.arrays import Array, Spec, broadcast, raw
+from gpumuster_core.serialization.tensors import TORCH_DTYPES, as_tensor, to_array, to_tensor
+from gpumuster_core.system import streams
 
 Where = torch.device | str | int | None
 

@@ -15,9 +15,10 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.protocol import State
 from websockets.sync.client import connect
 
-from gpumuster_core import limits, tls
+from gpumuster_core import limits
+from gpumuster_core.config import tls
 from gpumuster_core.errors import NotFoundError
-from gpumuster_core.network import is_this_machine
+from gpumuster_core.system.network import is_this_machine
 from gpumuster_core.wire.frames import Buffer, tune
 
 MESSAGE_BYTES = 1 << 20

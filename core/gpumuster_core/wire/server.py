@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gpumuster_core import limits, network
+from gpumuster_core import limits
 from gpumuster_core.errors import Error, InvalidError, LimitError
+from gpumuster_core.system import network
 from gpumuster_core.wire import handshake
 from gpumuster_core.wire.frames import Connection, Frame, Kind, tune
 

@@ -60,7 +60,7 @@ def bench(
 ) -> None:
     """Measure all-reduce and all-gather by size, and gathers between each pair of nodes."""
     from gpumuster._cli.groups import parse_gpus
-    from gpumuster_workers import speed
+    from gpumuster_workers.rank import speed
 
     with gm.connect(url) as cluster, cluster.group(parse_gpus(gpus), wait=wait, strategy="spread") as group:
         collectives = group.run(speed.collectives, largest << 20)[0]

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 import typer
 
 from gpumuster._cli.terminal import show
-from gpumuster_core.network import is_loopback
+from gpumuster_core.system.network import is_loopback
 
 if TYPE_CHECKING:
     from gpumuster._server import Server
-    from gpumuster_core.orders import Started
+    from gpumuster_core.config.launch_spec import Started
 
 Simulate = Annotated[str | None, typer.Option(metavar="NODESxGPUS", help="Simulate nodes and GPUs, such as 2x4.")]
 TokenFile = Annotated[Path | None, typer.Option(help="Read the token from this file.")]
@@ -117,7 +117,7 @@ def demo() -> None:
 
 def _start(settings: dict[str, Any], join: str | None = None, wait: float = 0, *, only_head: bool = False) -> "Server":
     from gpumuster._server import Server
-    from gpumuster_core.orders import Orders
+    from gpumuster_core.config.launch_spec import Orders
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
@@ -128,8 +128,8 @@ def _start(settings: dict[str, Any], join: str | None = None, wait: float = 0, *
 
 
 def _announce(started: "Started") -> None:
-    from gpumuster_core.client import page_link
-    from gpumuster_core.state_dir import StateDir
+    from gpumuster_core.config.state_dir import StateDir
+    from gpumuster_core.wire.rest import page_link
 
     assert started.about
     folder = Path(started.token_file or "").parent

@@ -49,7 +49,7 @@ def gather(
     url: Url = None,
 ) -> None:
     """Print rows of a tensor, one on each line."""
-    from gpumuster_core.json_values import to_json
+    from gpumuster_core.serialization.json_values import to_json
 
     with gm.connect(url) as cluster:
         found = to_json(cluster.find(group).tensor(name)[integers(",".join(rows), "The rows")])

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from gpumuster_core.models import ClusterInfo
 from gpumuster_service.api import collectives, groups, objects, openapi, problems, relay, runs, server, tensors
 from gpumuster_service.api.guard import Guard
-from gpumuster_service.cluster import Cluster
+from gpumuster_service.groups.cluster import Cluster
 
 
 def create_app(cluster: Cluster, about: ClusterInfo, token: str) -> Guard:

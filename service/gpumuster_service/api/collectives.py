@@ -6,16 +6,16 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from gpumuster_core import codec
-from gpumuster_core.arrays import Array, Spec, dtype_name, raw
-from gpumuster_core.collectives import ONE_RESULT
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.json_values import array_from_json, array_to_json
-from gpumuster_core.rows.table import Table
+from gpumuster_core.rows.collectives import ONE_RESULT
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Array, Spec, dtype_name, raw
+from gpumuster_core.serialization.json_values import array_from_json, array_to_json
 from gpumuster_core.wire.frames import Frame
-from gpumuster_service import work
 from gpumuster_service.api import common
 from gpumuster_service.api.common import TheGroup, json_response
 from gpumuster_service.api.schemas import CollectiveReply, CollectiveRequest
+from gpumuster_service.groups import work
 
 router = APIRouter(tags=["collectives"])
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from gpumuster_core import codec, limits
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.wire.frames import MEDIA_TYPE, Frame
-from gpumuster_service.cluster import Cluster
-from gpumuster_service.group import Group
+from gpumuster_service.groups.cluster import Cluster
+from gpumuster_service.groups.group import Group
 
 M = TypeVar("M", bound=BaseModel)
 

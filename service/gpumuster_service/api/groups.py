@@ -8,15 +8,15 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
 from gpumuster_core import limits
-from gpumuster_core.diagnosis import Diagnosis
+from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import Error
-from gpumuster_core.link import Access
+from gpumuster_core.link.membership import Access
 from gpumuster_core.models import GroupInfo, LogLine, Proposal, Topology
 from gpumuster_service.api.common import TheCluster, TheGroup, Wait, json_response
 from gpumuster_service.api.schemas import Choice, GroupRequest, RestartRequest
-from gpumuster_service.cluster import Cluster
-from gpumuster_service.group import Group
-from gpumuster_service.scheduler.demand import Demand, demand
+from gpumuster_service.groups.cluster import Cluster
+from gpumuster_service.groups.group import Group
+from gpumuster_service.scheduler.request import Demand, demand
 
 router = APIRouter(tags=["groups"])
 

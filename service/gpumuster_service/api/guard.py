@@ -16,9 +16,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gpumuster_core import codec, limits, text
 from gpumuster_core.errors import AuthError, Error, ForbiddenError, LimitError
 from gpumuster_core.wire.frames import MEDIA_TYPE
-from gpumuster_service import metrics
 from gpumuster_service.api.problems import problem_response
 from gpumuster_service.api.server import OPEN
+from gpumuster_service.telemetry import metrics
 
 
 def bearer(headers: Headers) -> bytes:

@@ -4,11 +4,11 @@ import asyncio
 
 from fastapi import APIRouter, Response
 
-from gpumuster_core import names
+from gpumuster_core.coordination import names
+from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.names import ObjectEntry
 from gpumuster_core.objects import sharing
-from gpumuster_core.objects.calls import Target
+from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.protocol import AS_JSON
 from gpumuster_service.api.common import TheGroup, json_response
 from gpumuster_service.api.schemas import CallReply, CallRequest, ObjectInfo

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import FastAPI
 
 from gpumuster_core import codec, errors
-from gpumuster_core.checkup import Checkup
-from gpumuster_core.diagnosis import Sighting, diagnose
+from gpumuster_core.diagnostics.checkup import Checkup
+from gpumuster_core.diagnostics.diagnosis import Sighting, diagnose
 from gpumuster_core.models import (
     ClusterInfo,
     Gpu,

@@ -11,15 +11,15 @@ from fastapi.responses import StreamingResponse
 from gpumuster_core import text
 from gpumuster_core.errors import CancelledError, InvalidError, StateError
 from gpumuster_core.models import LogLine, RunInfo
-from gpumuster_core.shipping import require_same_python
+from gpumuster_core.serialization.shipping import require_same_python
 from gpumuster_core.wire.frames import Frame, Kind
-from gpumuster_service import work
 from gpumuster_service.api import common
 from gpumuster_service.api.common import TheGroup, Wait, json_response
 from gpumuster_service.api.groups import follow_logs
 from gpumuster_service.api.schemas import FramedRunRequest, RunRequest
-from gpumuster_service.group import Group
-from gpumuster_service.run import Run
+from gpumuster_service.groups import work
+from gpumuster_service.groups.group import Group
+from gpumuster_service.groups.run import Run
 from gpumuster_workers.jobs import Code, Outcome
 
 router = APIRouter(prefix="/groups/{group}/runs", tags=["runs"])

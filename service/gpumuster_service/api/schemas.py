@@ -14,9 +14,9 @@ from pydantic import (
 )
 
 from gpumuster_core import limits
-from gpumuster_core.collectives import Collective, Op
 from gpumuster_core.models import Device, TensorInfo
-from gpumuster_service.scheduler.demand import Strategy
+from gpumuster_core.rows.collectives import Collective, Op
+from gpumuster_service.scheduler.request import Strategy
 
 
 def _or_say(message: str) -> WrapValidator:

@@ -7,11 +7,11 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, PlainTextResponse, RedirectResponse
 
-from gpumuster_core.checkup import Checkup
+from gpumuster_core.diagnostics.checkup import Checkup
 from gpumuster_core.errors import NotFoundError
 from gpumuster_core.models import ClusterInfo
 from gpumuster_service.api.common import TheCluster
-from gpumuster_service.metrics import Snapshot
+from gpumuster_service.telemetry.metrics import Snapshot
 
 router = APIRouter(tags=["server"])
 

@@ -12,20 +12,22 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from gpumuster_core import codec, limits, names, text
-from gpumuster_core.arrays import Array, Spec, broadcast, dtype_name, raw
+from gpumuster_core import codec, limits, text
+from gpumuster_core.coordination import names
 from gpumuster_core.errors import Error, FileError, InvalidError, LimitError, MismatchError
-from gpumuster_core.json_values import array_from_json, array_to_json
-from gpumuster_core.link import Link
+from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Device, TensorInfo
-from gpumuster_core.rows import create, formats, loading, saving
+from gpumuster_core.rows import create
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.table import Table
+from gpumuster_core.rows.io import formats, loading, saving
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Array, Spec, broadcast, dtype_name, raw
+from gpumuster_core.serialization.json_values import array_from_json, array_to_json
 from gpumuster_service.api import common
 from gpumuster_service.api.common import TheGroup, json_response
 from gpumuster_service.api.guard import too_large
 from gpumuster_service.api.schemas import GatherRequest, SaveRequest, TensorJson, TensorRequest, WriteRequest
-from gpumuster_service.group import Group
+from gpumuster_service.groups.group import Group
 
 router = APIRouter(prefix="/groups/{group}/tensors", tags=["tensors"])
 

@@ -11,15 +11,15 @@ import ray._private.utils
 from ray._private.parameter import RayParams
 
 from gpumuster_core import codec
+from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import Error
-from gpumuster_core.memory import memory
 from gpumuster_core.models import SIMULATED_LABEL
-from gpumuster_core.network import port_range
-from gpumuster_core.processes import Parent
-from gpumuster_core.settings import Settings
+from gpumuster_core.system.memory import memory
+from gpumuster_core.system.network import port_range
+from gpumuster_core.system.processes import Parent
 from gpumuster_service.launch import NUMBER_LABEL, RayOrders
 from gpumuster_service.ray_side.patient_node import AGENT_PORTS, PatientNode
-from gpumuster_workers import probe
+from gpumuster_workers.node import probe
 
 _LEAST_SIMULATED_CPUS = 8  # So that a laptop can try `cpus_per_rank` too.
 _PORTS = ("node_manager_port", "object_manager_port", *AGENT_PORTS)

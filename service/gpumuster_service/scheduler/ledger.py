@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from gpumuster_core import limits, text
 from gpumuster_core.errors import CapacityError, LimitError
 from gpumuster_core.models import Node, Proposal, Rank, Topology
-from gpumuster_service.scheduler.demand import WHOLE, Demand, explain_missing_gpus
 from gpumuster_service.scheduler.placement import Vacancy, cpus_booked, place
+from gpumuster_service.scheduler.request import WHOLE, Demand, explain_missing_gpus
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from gpumuster_core.models import Gpu, Node
-from gpumuster_workers.probe import FoundGpu
+from gpumuster_workers.node.probe import FoundGpu
 
 
 def admit(nodes: Sequence[Node], found: Node, gpus: Sequence[FoundGpu]) -> tuple[tuple[Node, ...], int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from gpumuster_core.models import Gpu, Node, Rank
-from gpumuster_service.scheduler.demand import WHOLE, Demand
+from gpumuster_service.scheduler.request import WHOLE, Demand
 
 IDLE_RANK_CPUS = 0.125
 """What a CPU-only rank books if it names no CPUs. It keeps a slip of the finger from starting a thousand processes."""

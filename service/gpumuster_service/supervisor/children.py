@@ -9,10 +9,11 @@ from typing import IO, Any
 
 import psutil
 
-from gpumuster_core import credentials, processes
+from gpumuster_core.config import credentials
+from gpumuster_core.config.launch_spec import Orders
+from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import UnavailableError
-from gpumuster_core.orders import Orders
-from gpumuster_core.settings import Settings
+from gpumuster_core.system import processes
 from gpumuster_service import launch
 
 

@@ -7,15 +7,16 @@ from contextlib import closing
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from gpumuster_core import credentials, network
-from gpumuster_core.client import Client
+from gpumuster_core.config import credentials
+from gpumuster_core.config.launch_spec import Started
 from gpumuster_core.errors import AuthError, StateError, UnavailableError, VersionError
 from gpumuster_core.models import ClusterInfo, Topology, describe_faults
-from gpumuster_core.orders import Started
-from gpumuster_core.versions import versions
+from gpumuster_core.system import network
+from gpumuster_core.system.versions import versions
+from gpumuster_core.wire.rest import Client
 from gpumuster_service import launch
-from gpumuster_service.journal import log
 from gpumuster_service.supervisor.children import Children, end_descendants, first_to_end
+from gpumuster_service.telemetry.journal import log
 
 
 def join(here: Children, url: str) -> NoReturn:

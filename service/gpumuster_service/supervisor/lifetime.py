@@ -11,13 +11,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from gpumuster_core import codec, processes
+from gpumuster_core import codec
+from gpumuster_core.config.launch_spec import Orders
 from gpumuster_core.errors import Error
-from gpumuster_core.orders import Orders
-from gpumuster_service import journal
-from gpumuster_service.journal import log
+from gpumuster_core.system import processes
 from gpumuster_service.supervisor import joining, serving
 from gpumuster_service.supervisor.children import Children, end_descendants
+from gpumuster_service.telemetry import journal
+from gpumuster_service.telemetry.journal import log
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LONGEST_TEMPORARY_FOLDER = 24  # Ray puts sockets 80 bytes below it, and their paths end at 107.

@@ -12,15 +12,18 @@ from functools import partial
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from gpumuster_core import codec, credentials, network, tls
+from gpumuster_core import codec
+from gpumuster_core.config import credentials, tls
+from gpumuster_core.config.launch_spec import Started
+from gpumuster_core.config.settings import Settings
+from gpumuster_core.config.state_dir import StateDir
 from gpumuster_core.errors import AuthError, Error, InvalidError, StateError, UnavailableError
 from gpumuster_core.models import ClusterInfo, Topology
-from gpumuster_core.orders import Started
-from gpumuster_core.settings import Settings
-from gpumuster_core.state_dir import StateDir
-from gpumuster_service import launch, state
-from gpumuster_service.journal import log
+from gpumuster_core.system import network
+from gpumuster_service import launch
+from gpumuster_service.groups import state
 from gpumuster_service.supervisor.children import Children, first_to_end
+from gpumuster_service.telemetry.journal import log
 
 _RESTARTS = 5
 

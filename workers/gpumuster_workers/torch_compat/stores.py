@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gpumuster_core import network
+from gpumuster_core.system import network
 from gpumuster_workers.jobs import Meeting
 
 

@@ -1,0 +1,1 @@
+"""What the processes of a group agree on through its first node: names, and values that ranks swap."""

@@ -1,0 +1,1 @@
+"""What `doctor` and `diagnose` conclude from the facts that nodes and ranks report."""

@@ -1,0 +1,162 @@
+"""What usually breaks clusters: the facts that nodes report, and what follows from them."""
+
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
+
+from gpumuster_core import limits, text
+from gpumuster_core.models import HOW_TO_MEND_A_NODE
+from gpumuster_core.system.network import host_and_port, is_loopback
+from gpumuster_core.wire.server import Endpoint
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    """`presets` are the user's own choices of interface. CUDA's versions are major ones. A limit of None is none."""
+
+    host: str
+    endpoint: Endpoint
+    versions: dict[str, str]
+    interface: str
+    presets: dict[str, str]
+    unreachable: tuple[Endpoint, ...]
+    real_gpus: int
+    driver: str | None
+    driver_cuda: int | None
+    torch_cuda: int | None
+    memory: int
+    available: int
+    shared_memory: int
+    locked_memory: int | None
+    open_files: int | None
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkup:
+    nodes: tuple[NodeFacts, ...]
+    trouble: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """From `cluster.doctor()`. Whatever is not "ok" has a remedy."""
+
+    check: str
+    level: Literal["ok", "warning", "problem"]
+    detail: str
+    remedy: str = ""
+
+
+Fault = tuple[Literal["warning", "problem"], str, str]
+Nodes = Sequence[NodeFacts]
+
+
+def unreachable(endpoints: Sequence[Endpoint]) -> tuple[Endpoint, ...]:
+    def fails(endpoint: Endpoint) -> bool:
+        try:
+            socket.create_connection((endpoint.address, endpoint.port), limits.CONNECT_SECONDS).close()
+        except OSError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(64) as pool:
+        return tuple(end for end, failed in zip(endpoints, pool.map(fails, endpoints), strict=True) if failed)
+
+
+def findings(checkup: Checkup, client: Mapping[str, str], hidden: Sequence[Endpoint]) -> list[Finding]:
+    """`client` gives the asker's versions, and `hidden` the nodes that it cannot reach."""
+    nodes = checkup.nodes
+    lost: list[Fault] = [("problem", detail, "Read the log of that node.") for detail in checkup.trouble]
+    lost += [("warning", f"{host} has left or been lost.", "Start it again if it is wanted.") for host in checkup.lost]
+    drivers = _differing(nodes, lambda node: node.driver or "no NVIDIA driver")
+    checks = {
+        "nodes": (iter(lost), f"{text.count(len(nodes), 'node')} answered."),
+        "versions": (_versions(nodes, client), ", ".join(map(" ".join, nodes[0].versions.items())) if nodes else ""),
+        "reachability": (_reachability(nodes, hidden), "The nodes reach each other, and this client reaches them."),
+        "interfaces": (_interfaces(nodes), _differing(nodes, lambda node: node.interface)),
+        "driver": (_drivers(nodes), drivers),
+        "memory": (_memory(nodes), _differing(nodes, lambda node: text.size(node.memory))),
+    }
+    return [
+        finding
+        for check, (faults, fine) in checks.items()
+        for finding in [Finding(check, *fault) for fault in faults] or [Finding(check, "ok", fine)]
+    ]
+
+
+def _differing(nodes: Nodes, value: Callable[[NodeFacts], str]) -> str:
+    hosts = defaultdict(list)
+    for node in nodes:
+        hosts[value(node)].append(node.host)
+    return "; ".join(f"{shown} on {text.some(names, 4)}" for shown, names in hosts.items())
+
+
+def _versions(nodes: Nodes, client: Mapping[str, str]) -> Iterator[Fault]:
+    for name in nodes[0].versions if nodes else ():
+        if len({node.versions[name] for node in nodes}) > 1:
+            found = _differing(nodes, lambda node: node.versions[name])  # noqa: B023
+            yield "problem", f"The nodes differ in {name}: {found}.", "Install the same version on every node."
+        elif (ours := client.get(name)) and ours.split(".")[:2] != (theirs := nodes[0].versions[name]).split(".")[:2]:
+            yield (
+                "warning",
+                f"This client has {name} {ours}, and the nodes {theirs}.",
+                f"Use {theirs} to send functions.",
+            )
+
+
+def _reachability(nodes: Nodes, hidden: Sequence[Endpoint]) -> Iterator[Fault]:
+    names = {
+        node.endpoint: f"{node.host} ({host_and_port(node.endpoint.address, node.endpoint.port)})" for node in nodes
+    }
+    for node in nodes:
+        if node.unreachable:
+            detail = f"{node.host} cannot reach {text.some(names.get(end, end.address) for end in node.unreachable)}."
+            yield "problem", detail, "Let all TCP through between the nodes: gloo and NCCL choose ports at random."
+    if hidden:
+        detail = f"This client cannot reach {text.some(map(names.get, hidden))}, so rows and calls are relayed."
+        yield "warning", detail, "That works, but is slower. For the direct path, open --node-ports to this machine."
+
+
+def _interfaces(nodes: Nodes) -> Iterator[Fault]:
+    for node in nodes:
+        if is_loopback(node.endpoint.address) and not all(is_loopback(other.endpoint.address) for other in nodes):
+            yield "problem", f"{node.host} has joined on loopback.", "Start it with --host and its real address."
+        for name, value in node.presets.items():
+            listed = any(node.interface.startswith(part) for part in value.lstrip("^=").split(","))
+            if listed == value.startswith("^"):
+                detail = f"{name} is {value!r} on {node.host}, but its cluster address is on {node.interface}."
+                yield "warning", detail, "Unset it there, unless that other network connects all nodes."
+
+
+def _drivers(nodes: Nodes) -> Iterator[Fault]:
+    for node in nodes:
+        if node.fault:
+            yield "problem", f"{node.host} is faulty. {node.fault}", HOW_TO_MEND_A_NODE
+    for node in (node for node in nodes if node.real_gpus):
+        if node.torch_cuda is None:
+            yield "problem", f"{node.host} has GPUs, but a CPU build of torch.", "Install a CUDA build of torch there."
+        elif node.driver_cuda and node.driver_cuda < node.torch_cuda:
+            detail = (
+                f"torch on {node.host} needs CUDA {node.torch_cuda}, but driver {node.driver} has {node.driver_cuda}."
+            )
+            yield "problem", detail, f"Update the driver, or install torch for CUDA {node.driver_cuda}."
+
+
+def _memory(nodes: Nodes) -> Iterator[Fault]:
+    for node in nodes:
+        if node.available < node.memory / 8:
+            detail = f"{node.host} has {text.size(node.available)} left of {text.size(node.memory)}."
+            yield "warning", detail, "Drop tensors or end other work. Ray kills ranks when 95% is in use."
+        if node.real_gpus and node.shared_memory < 1 << 30:
+            detail = f"/dev/shm on {node.host} has {text.size(node.shared_memory)}, and NCCL needs about 1 GiB."
+            yield "warning", detail, "Give the container more, as with --shm-size=2g."
+        if node.real_gpus and node.locked_memory is not None:
+            detail = f"Locked memory on {node.host} is limited to {text.size(node.locked_memory)}."
+            yield "warning", detail, 'InfiniBand needs "ulimit -l unlimited", or LimitMEMLOCK=infinity under systemd.'
+        if node.open_files is not None and node.open_files < 4096:
+            yield "warning", f"{node.host} allows {node.open_files} open files.", 'Raise "ulimit -n" to 65536.'

@@ -1,0 +1,177 @@
+"""The holder's side of the row protocol. A node server holds segments in shared memory, and a rank on its GPU."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Protocol
+
+import numpy as np
+
+from gpumuster_core.coordination.names import Directory, TensorEntry
+from gpumuster_core.errors import InvalidError, NotFoundError
+from gpumuster_core.rows.layout import Layout, Span
+from gpumuster_core.rows.segment import OwnedSegment, cell_dtype
+from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
+from gpumuster_core.system.memory import Budget
+from gpumuster_core.wire.frames import HEAD, Frame, Kind
+from gpumuster_core.wire.messages import operation
+from gpumuster_core.wire.server import Handler, Session
+
+CHUNK_BYTES = 256 << 10
+"""Rows move in chunks of this size, so that gathering and sending overlap and stay in the cache."""
+
+_DONE = Frame(Kind.ROWS).to_bytes()
+
+
+class Rows(Protocol):
+    """One holder's part of a tensor. `OwnedSegment` says what each method does."""
+
+    spec: Spec
+
+    def take(self, rows: Array, out: Array) -> bool: ...
+    def change(self, numbers: Array, cells: Array, *, add: bool) -> bool: ...
+    def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None: ...
+    def drop(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Held:
+    entry: TensorEntry
+    rows: Rows
+    spans: list[Span]
+    cell: np.dtype[np.void]
+
+
+class Store:
+    """Tensors by generation. `holders` says which holder has each rank's shard, and this one is `holder`."""
+
+    def __init__(self, holder: int, holders: Sequence[int]) -> None:
+        self.directory = Directory(on_remove=self._free)
+        self.held: dict[int, Held] = {}
+        self.rows_served = self.bytes_served = 0
+        self._holder = holder
+        self._holders = holders
+
+    def handlers(self) -> dict[int, Handler]:
+        return {Kind.GATHER: self._gather, Kind.WRITE: self._write, Kind.ADD: self._write, Kind.PATCH: self._write}
+
+    @operation
+    def allocate(self, session: Session, entry: TensorEntry) -> None:
+        """Make this holder's rows of a tensor, all zeros. They are freed again if the client goes before publishing."""
+        layout = Layout(entry.shard_rows, self._holders)
+        if (spec := entry.spec.with_rows(layout.node_rows[self._holder])).nbytes:
+            spans = [span for span in layout.spans if span.node == self._holder]
+            self.held[entry.generation] = Held(entry, self._make(entry, spec), spans, cell_dtype(spec.row_bytes))
+            session.cleanup.callback(lambda: self.directory.lists(entry) or self._free(entry.generation))
+
+    @operation
+    def confirm(self, session: Session, generation: int) -> None:
+        self.find(generation)
+
+    @operation
+    def served(self, session: Session) -> tuple[int, int]:
+        return self.rows_served, self.bytes_served
+
+    def find(self, generation: int) -> Held:
+        try:
+            return self.held[generation]
+        except KeyError:
+            raise self.missing() from None
+
+    def missing(self) -> NotFoundError:
+        return NotFoundError(
+            "The tensor has been dropped. If its name is in use again, ask the group for a new handle."
+        )
+
+    def close(self) -> None:
+        for generation in list(self.held):
+            self._free(generation)
+
+    def _make(self, entry: TensorEntry, spec: Spec) -> Rows:
+        raise NotImplementedError
+
+    def _free(self, generation: int) -> Held | None:
+        if held := self.held.pop(generation, None):
+            held.rows.drop()
+        return held
+
+    def _gather(self, session: Session, request: Frame) -> None:
+        held = self.find(request.key)
+        rows = np.frombuffer(request.body, np.int64, len(request.body) // 8)
+        row_bytes = held.cell.itemsize
+        step = CHUNK_BYTES // row_bytes or 1
+        outbox, chunk = _outbox(session, request.key, step, held.cell)
+        HEAD.pack_into(outbox, 0, Kind.ROWS, 0, request.key, len(rows) * row_bytes)
+        for start in range(0, len(rows) or 1, step):
+            wanted = rows[start : start + step]
+            try:
+                taken = held.rows.take(wanted, chunk[: len(wanted)])
+            except Exception:
+                if not start:
+                    raise
+                taken = False  # An error sent now would be read as rows.
+            if not taken:
+                # Part of the reply may have gone out. The client asks again, and then hears why.
+                raise ConnectionAbortedError
+            session.socket.sendall(outbox[HEAD.size if start else 0 : HEAD.size + len(wanted) * row_bytes])
+        self.rows_served += len(rows)
+        self.bytes_served += len(rows) * row_bytes
+
+    def _write(self, session: Session, request: Frame) -> None:
+        """The whole request has arrived by now, so a writer that dies leaves no row half-written."""
+        held = self.find(request.key)
+        spec = held.rows.spec
+        cell = cell_dtype(DTYPES[spec.dtype].itemsize) if request.kind == Kind.PATCH else held.cell
+        count, spare = divmod(len(request.body), 8 + cell.itemsize)
+        unsigned = np.frombuffer(request.body, np.uint64, count)
+        if spare or not count or unsigned[unsigned.argmax()] >= spec.rows * (held.cell.itemsize // cell.itemsize):
+            raise InvalidError(f"The write does not fit the tensor {held.entry.name!r}.")
+        cells = np.frombuffer(request.body, cell, count, 8 * count)
+        if not held.rows.change(unsigned.view(np.int64), cells, add=request.kind == Kind.ADD):
+            raise self.missing()
+        session.socket.sendall(_DONE)
+
+
+class NodeStore(Store):
+    def __init__(self, node: int, rank_nodes: Sequence[int], budget: Budget) -> None:
+        super().__init__(node, rank_nodes)
+        self._budget = budget
+
+    @operation
+    def share_memory(self, session: Session, generation: int) -> EllipsisType:
+        """Hand a segment's descriptor to a client on this machine."""
+        segment = self.find(generation).rows
+        assert isinstance(segment, OwnedSegment)
+        if session.socket.family != socket.AF_UNIX:
+            raise InvalidError("Memory is handed over only on the node's own socket.")
+        with segment.lock:
+            if segment.dropped:
+                raise self.missing()
+            descriptor = os.dup(segment.descriptor)
+        try:
+            session.send_descriptors([descriptor])
+        finally:
+            os.close(descriptor)
+        return ...
+
+    def _make(self, entry: TensorEntry, spec: Spec) -> Rows:
+        with self._budget.spending(spec.nbytes, f"The tensor {entry.name!r}"):
+            return OwnedSegment(entry.generation, spec)
+
+    def _free(self, generation: int) -> Held | None:
+        if held := super()._free(generation):
+            self._budget.refund(held.rows.spec.nbytes)
+        return held
+
+
+def _outbox(session: Session, generation: int, rows: int, cell: np.dtype[np.void]) -> tuple[memoryview, Array]:
+    """Room for a head with a chunk right behind it, so that a small reply is one system call."""
+    if session.memo is None or session.memo[0] != generation:
+        outbox = np.empty(HEAD.size + rows * cell.itemsize, np.uint8).data
+        memo = generation, (outbox, np.frombuffer(outbox, cell, rows, HEAD.size))
+        if len(outbox) > 2 * CHUNK_BYTES:
+            return memo[1]
+        session.memo = memo
+    return session.memo[1]  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Loading tensors from files, and saving them."""

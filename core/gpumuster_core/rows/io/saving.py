@@ -1,0 +1,157 @@
+"""Saves a tensor. New parts are written beside the old, and replacing the manifest switches over in one step."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from gpumuster_core import codec
+from gpumuster_core.coordination.names import TensorEntry
+from gpumuster_core.errors import Error, FileError
+from gpumuster_core.link.membership import Access
+from gpumuster_core.link.pool import Link, Progress
+from gpumuster_core.rows.holder import Store
+from gpumuster_core.rows.io import formats, manifest
+from gpumuster_core.rows.io.manifest import ListedPart, Manifest
+from gpumuster_core.rows.progress import showing
+from gpumuster_core.rows.reader import Table, steps
+from gpumuster_core.serialization.arrays import Array, Spec, raw
+from gpumuster_core.wire.messages import operation, request
+from gpumuster_core.wire.server import Session
+
+
+class Saver:
+    """The holder's side."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @operation
+    def write_parts(self, session: Session, generation: int, folder: str, parts: list[ListedPart]) -> bool:
+        """The client has made the files, empty. False if this machine does not see them, or may not write."""
+        if not all(os.access(Path(folder, part.file), os.W_OK) for part in parts):
+            return False
+        held = self._store.find(generation)
+        shifts = {span.start: span.start - span.offset for span in held.spans}
+        for part in parts:
+
+            def take(start: int, stop: int, shift: int = shifts[part.start]) -> Array:
+                if not held.rows.take(np.arange(start - shift, stop - shift), out := np.empty(stop - start, held.cell)):
+                    raise self._store.missing()
+                return out
+
+            with _writing(Path(folder)):
+                _write_part(Path(folder), part, held.entry.spec, take, session.report)
+        return True
+
+    @operation
+    def save_here(self, session: Session, access: Access, entry: TensorEntry, folder: str) -> bool:
+        """Take the client's part, for a folder that only the cluster has. False if this node lacks it too."""
+        if found := os.path.isdir(Path(folder).parent):  # noqa: PTH112 - this one accepts any text
+            _save(Table(Link.to(access), entry), Path(folder), session.report)
+        return found
+
+
+def save(table: Table, folder: Path, *, quiet: bool = False) -> None:
+    """On this machine, unless the folder above is missing here and the first node has it."""
+    link = table.link
+    with showing(f"Saving {table.entry.name!r}", table.entry.spec.nbytes, quiet=quiet) as progress:
+        asking = request("save_here", access=link.access, entry=table.entry, folder=str(folder))
+        if os.path.isdir(folder.parent) or not any(link.follow({link.nodes[0]: asking}, progress).values()):  # noqa: PTH112
+            _save(table, folder, progress)
+
+
+def _save(table: Table, folder: Path, progress: Progress) -> None:
+    table.require_listed()
+    spec, mark = table.entry.spec, secrets.token_hex(6)
+    parts = {
+        ListedPart(f"part-{mark}-{number:05}.safetensors", span.start, span.stop): table.holders[span.node]
+        for number, span in enumerate(table.layout.spans)
+    }
+    with _writing(folder), _locked(folder):
+        _sweep(folder)  # What an interrupted save has left may be taking the room.
+        try:
+            for part in parts:
+                (folder / part.file).touch()
+            requests = {
+                holder: request(
+                    "write_parts",
+                    generation=table.entry.generation,
+                    folder=str(folder),
+                    parts=[part for part in parts if parts[part] == holder],
+                )
+                for holder in parts.values()
+            }
+            written = table.link.follow(requests if spec.nbytes else {}, progress)
+            for part in (part for part, holder in parts.items() if not written.get(holder)):
+                _write_part(folder, part, spec, lambda start, stop: table.gather(np.arange(start, stop)), progress)
+            listing = Manifest(manifest.FORMAT, manifest.VERSION, spec.shape, spec.dtype, tuple(parts))
+            with (draft := folder / f".{manifest.FILE}.new").open("wb") as file:
+                file.write(codec.encode(listing) + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(folder / manifest.FILE)
+            _sync(folder)
+        finally:
+            _sweep(folder)
+
+
+def _write_part(
+    folder: Path, part: ListedPart, spec: Spec, take: Callable[[int, int], Array], progress: Progress
+) -> None:
+    with (folder / part.file).open("r+b") as file:  # If the save has been given up, its file is not made again.
+        file.write(formats.safetensors_header(manifest.KEY, manifest.stored_as(spec.with_rows(part.stop - part.start))))
+        for start, stop in steps(part.start, part.stop, spec.row_bytes):
+            progress(file.write(raw(take(start, stop)).data))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sweep(folder: Path) -> None:
+    """Remove the parts that the manifest does not list. Somebody else's manifest, or a newer one, is an error."""
+    try:
+        listed = manifest.read(str(path)).parts if (path := folder / manifest.FILE).exists() else ()
+    except FileError as error:
+        raise FileError(f"{error} Saving would replace it, so remove it first or choose another folder.") from None
+    for name in {path.name for path in folder.iterdir()} - {part.file for part in listed}:
+        if manifest.PART.fullmatch(name):
+            (folder / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """One save at a time, or one would sweep away the other's parts."""
+    if folder.is_file():
+        raise FileError(f"{folder} is a file, and a tensor is saved as a folder. Choose another path.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        with suppress(ImportError, OSError):  # Windows and some network file systems have no such locks.
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _sync(folder: Path) -> None:
+    """The new manifest must be on the disk before the old parts leave it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Error, ConnectionError):
+        raise
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise FileError(f"Cannot save to {folder} on {socket.gethostname()}: {reason}.") from None

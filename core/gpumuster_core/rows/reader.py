@@ -1,0 +1,283 @@
+"""The client's side of the row protocol: gathers and writes, on NumPy arrays."""
+
+import math
+import os
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from gpumuster_core import limits, text
+from gpumuster_core.coordination.names import TensorEntry, listing
+from gpumuster_core.errors import InvalidError, LimitError, NotFoundError, UnavailableError
+from gpumuster_core.link.membership import Peer
+from gpumuster_core.link.pool import Link, Progress
+from gpumuster_core.models import Shard, TensorInfo
+from gpumuster_core.rows import recycling
+from gpumuster_core.rows.holder import CHUNK_BYTES
+from gpumuster_core.rows.layout import Layout, Share
+from gpumuster_core.rows.segment import Segment, cell_dtype
+from gpumuster_core.serialization.arrays import DTYPES, Array, raw
+from gpumuster_core.wire.frames import HEAD, Connection, Kind
+from gpumuster_core.wire.messages import request
+
+_FILL_BYTES = 8 << 20
+_WRITE_BYTES = 512 << 10
+
+# Looking for repeated rows costs a sort. It pays once this much would cross the network, in rows that are not tiny.
+_REPEATS_FROM_BYTES, _REPEATS_FROM_ROW_BYTES = 1 << 20, 256
+_MIXER = np.int64(0x61C8864680B583EB)
+_GATHER, _ROWS = int(Kind.GATHER), int(Kind.ROWS)
+
+
+class Table:
+    """Reads this node's rows from shared memory, and asks each other node once."""
+
+    def __init__(self, link: Link, entry: TensorEntry) -> None:
+        self.link = link
+        self.entry = entry
+        self.on_gpus = entry.device == "cuda"
+        self.holders = link.shards if self.on_gpus else link.nodes
+        self.layout = Layout(entry.shard_rows, range(len(link.shards)) if self.on_gpus else link.access.rank_nodes)
+        self._dtype = DTYPES[entry.spec.dtype]
+        self._row_shape = entry.spec.shape[1:]
+        self._row_bytes = entry.spec.row_bytes
+        self._cell = cell_dtype(self._row_bytes)
+        self._most_rows = min(limits.ROWS_PER_REQUEST, limits.RESULT_BYTES // (self._row_bytes or 1))
+        self._chunk_rows = CHUNK_BYTES // (self._row_bytes or 1) or 1
+
+    @property
+    def info(self) -> TensorInfo:
+        access, entry = self.link.access, self.entry
+        nodes = [access.nodes[position].id for position in access.rank_nodes]
+        shards = (Shard(rank, nodes[rank], span.start, span.stop) for rank, span in enumerate(self.layout.shards))
+        return TensorInfo(entry.name, entry.spec.shape, entry.spec.dtype, tuple(shards), entry.device)
+
+    def gather(self, rows: Array, out: Array | None = None) -> Array:
+        """The rows with these int64 numbers, in an array of shape `(*rows.shape, *row_shape)`."""
+        count = rows.size
+        if count > self._most_rows:
+            self.check_count(count)
+        size = count * self._row_bytes
+        if out is None:
+            memory = recycling.block(size) if size in recycling.SIZES else None
+            out = np.ndarray(rows.shape + self._row_shape, self._dtype, memory)
+        if not size:
+            self.layout.split(rows.ravel())  # There is nothing to fetch, but the rows and the tensor must exist.
+            self.require_listed()
+            return out
+        rows, cells = rows.ravel(), np.ndarray(count, self._cell, out)
+        if size >= _REPEATS_FROM_BYTES and self._mostly_repeats(rows):
+            distinct, places = np.unique(self.layout.wrap(rows), return_inverse=True)
+            if len(distinct) < count:
+                raw(self.gather(distinct)).view(self._cell).take(places, None, cells, "clip")
+                return out
+        try:
+            self._gather(self.layout.deal(rows, self._home), cells, self._home)
+        except UnavailableError as error:
+            if not isinstance(error.__cause__, ConnectionError):
+                raise
+            # An idle connection had gone stale, or the tensor was dropped meanwhile.
+            self._gather(self.layout.deal(rows, self._home), cells, self._home)
+        return out
+
+    def _mostly_repeats(self, rows: Array) -> bool:
+        if self._row_bytes < _REPEATS_FROM_ROW_BYTES or all(span.node == self._home for span in self.layout.spans):
+            return False
+        # All copies of one row in sixteen, which tell as much as all rows and sort faster. The mixing defeats strides.
+        sample = np.sort(rows[rows * _MIXER >> 60 == 0] if len(rows) > 1024 else rows)
+        return bool(np.count_nonzero(sample[1:] == sample[:-1]) * 2 >= len(sample))
+
+    def _gather(self, shares: Iterable[Share], cells: Array, home: int | None) -> None:
+        """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send."""
+        link, step = self.link, self._chunk_rows
+        sources: list[tuple[Peer, Connection | None, Share]] = []
+        spoiled: list[Share] = []
+        peer, longest = "", 0
+        try:
+            for share in shares:
+                peer, longest = self.holders[share[0]], max(longest, len(share[2]))
+                if share[0] == home:
+                    sources.insert(0, (peer, None, share))
+                else:
+                    sources.append((peer, asked := link.take(peer), share))
+                    asked.stream.sendall(
+                        HEAD.pack(_GATHER, 0, self.entry.generation, 8 * len(share[2])) + share[2].data
+                    )
+            chunk = np.empty(min(step, longest), self._cell) if len(sources) > 1 or home is None else cells
+            for start in range(0, longest, step):
+                for peer, connection, (node, positions, rows) in sources:  # noqa: B007 - `peer` is blamed below
+                    if not len(wanted := rows[start : start + step]):
+                        continue
+                    into = cells[start : start + step] if positions is None else chunk[: len(wanted)]
+                    if connection:
+                        self._receive(connection, into, first=not start)
+                    elif not self._segment.try_take(wanted, into):
+                        places = np.arange(start, start + len(wanted))
+                        spoiled.append((node, places if positions is None else positions[places], wanted))
+                    if positions is not None:
+                        cells.put(positions[start : start + step], into)
+        except BaseException as error:
+            for _, connection, _ in sources:
+                if connection:
+                    connection.close()  # Its reply is unread, and must not answer a later request.
+            if isinstance(error, OSError) and not isinstance(error, UnavailableError):
+                raise link.explain(peer, error) from error
+            raise
+        for peer, connection, _ in sources:
+            if connection:
+                link.give_back(peer, connection)
+        if spoiled:
+            nodes, targets, again = zip(*spoiled, strict=True)
+            self._gather([(nodes[0], np.concatenate(targets), np.concatenate(again))], cells, None)
+
+    def _receive(self, connection: Connection, into: Array, *, first: bool) -> None:
+        if first and (head := connection.receive_head())[0] != _ROWS:
+            connection.receive_rest(*head).json()
+            raise InvalidError("The node server did not reply with rows.")
+        connection.fill(into.view(np.uint8), into.nbytes)
+
+    def write(self, rows: Array, values: Array, *, add: bool = False, columns: Array | None = None) -> None:
+        """Set or add to rows. `values` has the tensor's dtype and one row, perhaps broadcast, for each of `rows`.
+
+        With `columns`, which count through a row, single values are set and the rest of each row is left alone.
+        """
+        if add and self.entry.spec.dtype.startswith("float8"):
+            raise InvalidError(f"{self.entry.spec.dtype} is for storage and cannot be added to. Use bfloat16.")
+        rows = rows.ravel()
+        shares = list(self.layout.deal(rows, self._home))
+        if not (shares and self._row_bytes):
+            return self.require_listed()
+        kind, shape = (Kind.ADD if add else Kind.WRITE, self._row_shape) if columns is None else (Kind.PATCH, ())
+        if columns is not None:
+            within, width = columns.ravel(), math.prod(self._row_shape)
+            shares = [
+                (node, at, theirs * width + (within if at is None else within[at])) for node, at, theirs in shares
+            ]
+        if self.on_gpus and len(shares) > 1:  # A rank that has been replaced is there, but its shard is not.
+            asking = request("confirm", generation=self.entry.generation)
+            self.link.exchange({self.holders[share[0]]: asking for share in shares})
+        self._write(kind, shares, values.reshape(len(rows), *shape))
+        return None
+
+    def _write(self, kind: Kind, shares: list[Share], values: Array) -> None:
+        """A chunk to each holder in turn, the next while it applies the last. So none needs room for all of it."""
+        link, step = self.link, _WRITE_BYTES // max(values.nbytes // len(values), 8) or 1
+        if kind == Kind.PATCH:  # A reader must not come between the values of one row.
+            step = len(values)
+        targets: list[tuple[Peer, Connection, Array | None, Array]] = []
+        peer = ""
+        try:
+            for node, positions, numbers in shares:  # Nothing is written unless every holder is there.
+                if len(shares) > 1 and node != self._home:
+                    link.prune(self.holders[node])
+                targets.append((peer := self.holders[node], link.take(peer), positions, numbers))
+            for start in range(0, max(len(share[2]) for share in shares), step):
+                for peer, connection, positions, numbers in targets:  # noqa: B007 - `peer` is blamed below
+                    if len(some := numbers[start : start + step]):
+                        at = slice(start, start + step) if positions is None else positions[start : start + step]
+                        message = self._message(kind, some, values, at)
+                        if start:
+                            _confirm(connection)
+                        connection.stream.sendall(message)
+            for peer, connection, _, _ in targets:  # noqa: B007
+                _confirm(connection)
+        except BaseException as error:
+            for _, connection, _, _ in targets:
+                connection.close()
+            if isinstance(error, OSError):
+                raise link.explain(peer, error) from None
+            raise
+        for peer, connection, _, _ in targets:
+            link.give_back(peer, connection)
+
+    def _message(self, kind: Kind, numbers: Array, values: Array, at: Array | slice) -> Array:
+        """A whole frame, with the values copied straight into it."""
+        start = HEAD.size + numbers.nbytes
+        message = np.empty(start + len(numbers) * (values.nbytes // len(values)), np.uint8)
+        HEAD.pack_into(message.data, 0, kind, 0, self.entry.generation, len(message) - HEAD.size)
+        np.ndarray(len(numbers), np.int64, message, HEAD.size)[:] = numbers
+        part = np.ndarray((len(numbers), *values.shape[1:]), values.dtype, message, start)
+        if isinstance(at, slice) or not values.flags.c_contiguous:  # `take` would first copy all of a broadcast array.
+            part[:] = values[at]
+        else:
+            values.take(at, 0, part, "clip")
+        return message
+
+    def fill(
+        self, read: Callable[[int, int], Array], progress: Progress = bool, holders: Collection[Peer] | None = None
+    ) -> None:
+        """Write every row of these holders, or of all, from a function that returns rows `start` to `stop`."""
+        for span in self.layout.spans if self._row_bytes else []:
+            if holders is None or self.holders[span.node] in holders:
+                for start, stop in steps(span.start, span.stop, self._row_bytes):
+                    self.write(np.arange(start, stop, dtype=np.int64), read(start, stop))
+                    progress((stop - start) * self._row_bytes)
+
+    def shard(self, rank: int) -> Array:
+        """A rank's shard as a writable view of the segment. Only for that rank, and for shards in host memory."""
+        span = self.layout.shards[rank]
+        spec = self.entry.spec.with_rows(span.stop - span.start)
+        if not spec.nbytes:
+            return np.empty(spec.shape, self._dtype)
+        if self._writable_segment.dropped:
+            self.link.ask(self.link.home or "", "confirm", generation=self.entry.generation)  # It says why.
+        return spec.view(self._writable_segment.cells[span.offset : span.offset + spec.rows].view(np.uint8))
+
+    def require_listed(self) -> None:
+        if self.entry not in listing(self.link, TensorEntry, self.entry.name):
+            raise NotFoundError(f"The tensor {self.entry.name!r} has been dropped.")
+
+    def check_count(self, rows: int) -> None:
+        if rows > limits.ROWS_PER_REQUEST:
+            raise LimitError(
+                f"{rows:,} rows are over the limit of {limits.ROWS_PER_REQUEST:,} at once. Work in batches."
+            )
+        check_size(rows * self._row_bytes, f"A batch of {rows:,} rows of {self.entry.name!r}")
+
+    @cached_property
+    def _home(self) -> int | None:
+        return None if self.on_gpus or self.link.home is None else self.link.nodes.index(self.link.home)
+
+    @cached_property
+    def _segment(self) -> Segment:
+        return self._map(writable=False)
+
+    @cached_property
+    def _writable_segment(self) -> Segment:
+        return self._map(writable=True)
+
+    def _map(self, *, writable: bool) -> Segment:
+        """Mapping takes long, so later handles to the same tensor find the mapping on the link."""
+        assert self.link.home
+        known, key = self.link.mapped, (self.entry.generation, writable)
+        for other, segment in list(known.items()):
+            if segment.dropped:
+                known.pop(other, None)
+        if found := known.get(key):
+            return found  # type: ignore[no-any-return]
+        with self.link.talking_to(self.link.home) as connection:
+            connection.send(request("share_memory", generation=self.entry.generation))
+            descriptors = connection.receive_descriptors(1)
+        try:
+            known[key] = made = Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
+            return made
+        finally:
+            os.close(descriptors[0])
+
+
+def check_size(nbytes: int, what: str) -> None:
+    if nbytes > limits.RESULT_BYTES:
+        limit = text.size(limits.RESULT_BYTES)
+        raise LimitError(f"{what} is {text.size(nbytes)}, and a result is limited to {limit}. Work in batches.")
+
+
+def steps(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
+    """A range of rows in pieces of a few MiB."""
+    step = _FILL_BYTES // max(row_bytes, 8) or 1
+    return [(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def _confirm(connection: Connection) -> None:
+    if (head := connection.receive_head())[0] != Kind.ROWS:
+        connection.receive_rest(*head).json()

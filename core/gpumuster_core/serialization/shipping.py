@@ -1,0 +1,249 @@
+"""Carries the user's own source files to nodes that lack them, along with the value that needs them."""
+
+import dis
+import hashlib
+import importlib
+import linecache
+import os
+import pickle
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from importlib.machinery import PathFinder
+from importlib.util import cache_from_source, resolve_name
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from gpumuster_core import limits, text
+from gpumuster_core.errors import FileError, InvalidError, LimitError, NotFoundError, VersionError
+from gpumuster_core.serialization import pickling
+from gpumuster_core.wire.frames import Frame
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+Files = dict[str, bytes]
+Trees = dict[str, Files]
+"""Files by relative path, under the folder that they have on the client."""
+
+_OURS = {"gpumuster", "gpumuster_core", "gpumuster_workers", "gpumuster_service"}
+_NOT_SHIPPED = {"__main__", "__mp_main__", *_OURS, *sys.stdlib_module_names}
+_INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
+_SITES = {"site-packages", "dist-packages"}
+
+
+def require_same_python(client: str | None) -> None:
+    if client != PYTHON:
+        raise VersionError(
+            f"The client runs Python {client} and the cluster runs Python {PYTHON}, and functions cannot be sent "
+            f"between versions. Use Python {PYTHON} on the client. Tensors, collectives and launch work as they are."
+        )
+
+
+def pack(value: object, what: str, trees: Trees | None = None) -> Frame:
+    """Pickle a value together with the user's modules that it refers to, and those that they import."""
+    code: set[Any] = set()
+    frame = pickling.dump(value, what, code.add)
+    files = {item.co_filename for item in code if isinstance(item, CodeType)}
+    sources = {name: linecache.getlines(name) for name in files}
+    trees = _merge(_follow(modules_of(code), sys.path), trees or {})
+    return frame._replace(body=pickle.dumps((trees, sources, frame.body), 5))
+
+
+def modules_of(code: Iterable[Any]) -> set[str]:
+    """The modules that these modules, classes, functions and code objects need."""
+    modules: set[str] = set()
+    for item in code:
+        if isinstance(item, CodeType):
+            modules.update(_imports(item, ""))
+        else:
+            modules.add(item.__name__ if isinstance(item, ModuleType) else str(item.__module__))
+    return modules
+
+
+def script_files(arguments: Iterable[str], folder: Path) -> Files:
+    """The Python scripts and `-m` modules of a command that lie under `folder`, and the modules that they import."""
+    trees: Trees = {}
+    previous = ""
+    for argument in arguments:
+        script = Path(os.path.normpath(folder / argument))
+        if previous == "-m":
+            trees = _merge(trees, _follow([argument, f"{argument}.__main__"], [str(folder)], loaded=False))
+        elif argument.endswith(".py") and os.path.isfile(script):  # noqa: PTH113 - this one accepts any text
+            source, imported = _read(script, script.stat().st_mtime_ns, "")
+            trees = _merge(trees, {str(script.parent): {script.name: source}})
+            trees = _merge(trees, _follow(imported, [str(script.parent)], loaded=False))
+        previous = argument
+    found = {Path(root, name): content for root, files in trees.items() for name, content in files.items()}
+    return {path.relative_to(folder).as_posix(): data for path, data in found.items() if path.is_relative_to(folder)}
+
+
+def folder_files(folder: Path) -> Files:
+    """Everything under a folder but hidden folders, caches and virtual environments."""
+    if not folder.is_dir():
+        raise NotFoundError(f"The working_dir {folder} is not a folder on this machine.")
+    files, size = {}, 0
+    for parent, children, names in os.walk(folder):
+        skipped = {c for c in children if c[0] == "." or c == "__pycache__" or Path(parent, c, "pyvenv.cfg").exists()}
+        children[:] = set(children) - skipped
+        for path in filter(Path.is_file, (Path(parent, name) for name in names)):
+            if (size := size + path.stat().st_size) > limits.CODE_BYTES:
+                raise LimitError(
+                    f"The working_dir {folder} holds more than {text.size(limits.CODE_BYTES)}. "
+                    "Keep data outside it, where the nodes can read it."
+                )
+            try:
+                files[path.relative_to(folder).as_posix()] = path.read_bytes()
+            except OSError as error:
+                raise FileError(f"Cannot read {path}: {error.strerror}. Move it out of the working_dir.") from None
+    return files
+
+
+class Unpacker:
+    """The rank's side. Files that this node already has are used in place, and others are written under `scratch`."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._lock = threading.Lock()
+        self._known: Trees = {}
+        self._folders: dict[str, Path] = {}
+
+    def unpack(self, frame: Frame) -> Any:
+        trees, sources, body = pickle.loads(frame.body)
+        for name, lines in sources.items():  # So that tracebacks show the lines of scripts and notebook cells.
+            linecache.cache[name] = (0, None, lines, name)
+        with self._lock:
+            for root, files in trees.items():
+                self._install(root, files)
+        return pickling.load(frame._replace(body=body))
+
+    def folder(self, root: str) -> Path:
+        """Where a folder of the client is on this node."""
+        return self._folders.get(root, Path(root))
+
+    def _install(self, root: str, files: Files) -> None:
+        known = self._known.get(root, {})
+        if root in self._folders and files.items() <= known.items():
+            return
+        edited = [name for name, content in files.items() if known.get(name, content) != content]
+        known = known | files
+        folder = Path(root)
+        if not (os.path.isdir(root) and all(_holds(folder / name, data) for name, data in known.items())):  # noqa: PTH112
+            folder = self._scratch / hashlib.sha256(os.fsencode(root)).hexdigest()[:12]
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, content in known.items():
+                _write(folder, name, content)
+        for name in edited:
+            _drop_bytecode(folder / name)
+        before = self._folders.get(root)
+        if before and (edited or before != folder):
+            stale = {str(before / name) for name in known}
+            for name in [name for name, module in list(sys.modules.items()) if _file_of(module) in stale]:
+                del sys.modules[name]
+        self._known[root], self._folders[root] = known, folder
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in (str(before), str(folder)))]
+        importlib.invalidate_caches()
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    with suppress(OSError):
+        return path.read_bytes() == content
+    return False
+
+
+def _write(folder: Path, name: str, content: bytes) -> None:
+    path = folder / name
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise InvalidError(f"The file name {name!r} leads out of its folder.")
+    if not _holds(path, content):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        path.chmod(0o700 if content.startswith((b"#!", b"\x7fELF")) else 0o600)
+        _drop_bytecode(path)
+
+
+def _drop_bytecode(source: Path) -> None:
+    """After an edit within the same second that keeps the size, it would pass for fresh."""
+    with suppress(OSError):
+        Path(cache_from_source(str(source))).unlink()
+
+
+def _merge(first: Trees, second: Trees) -> Trees:
+    return {root: first.get(root, {}) | second.get(root, {}) for root in first | second}
+
+
+def _file_of(module: object) -> str | None:
+    return getattr(module, "__dict__", {}).get("__file__")
+
+
+def _follow(modules: Iterable[str], search: list[str], *, loaded: bool = True) -> Trees:
+    """The sources of those modules that are the user's own, and of all that they import in turn."""
+    trees: Trees = {}
+    todo, seen = list(modules), set()
+    while todo:
+        name = todo.pop()
+        top = name.partition(".")[0]
+        if (
+            name in seen
+            or top in _NOT_SHIPPED
+            or not name
+            or (loaded and _is_installed(_file_of(sys.modules.get(top))))
+        ):
+            continue
+        seen.add(name)
+        todo.append(name.rpartition(".")[0])
+        if path := _locate(name, search, loaded=loaded):
+            is_package = path.name == "__init__.py"
+            relative = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+            if path.as_posix().endswith("/" + relative):
+                with suppress(OSError):
+                    package = name if is_package else name.rpartition(".")[0]
+                    source, imported = _read(path, path.stat().st_mtime_ns, package)
+                    trees.setdefault(str(path.parents[relative.count("/")]), {})[relative] = source
+                    todo += imported
+    return trees
+
+
+@lru_cache(4096)
+def _is_installed(file: str | None) -> bool:
+    return bool(file and (file.startswith(_INSTALLED) or _SITES & set(Path(file).parts)))
+
+
+def _locate(name: str, search: list[str], *, loaded: bool) -> Path | None:
+    """A module's source file, unless it is installed. Nothing is imported to find it."""
+    file = _file_of(sys.modules.get(name)) if loaded else None
+    for part in [] if file else name.split("."):
+        if not (spec := PathFinder.find_spec(part, search)):
+            return None
+        file, search = spec.origin, list(spec.submodule_search_locations or [])
+    if not file or not file.endswith(".py") or _is_installed(file):
+        return None
+    return Path(file).absolute()
+
+
+@lru_cache(4096)
+def _read(path: Path, modified: int, package: str) -> tuple[bytes, tuple[str, ...]]:
+    source = path.read_bytes()
+    try:
+        return source, _imports(compile(source, path, "exec", dont_inherit=True), package)
+    except (SyntaxError, ValueError):
+        return source, ()  # The rank reports it, if the module is ever imported.
+
+
+@lru_cache(4096)
+def _imports(code: CodeType, package: str) -> tuple[str, ...]:
+    def scan() -> Iterator[str]:
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with suppress(ImportError):
+                    module = resolve_name("." * level.argval + step.argval, package)
+                    yield from (module, *(f"{module}.{member}" for member in members.argval or ()))
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield from _imports(constant, package)
+
+    return tuple(scan())

@@ -1,0 +1,46 @@
+"""Torch tensors to NumPy arrays and back, bit for bit."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpumuster_core.errors import InvalidError
+from gpumuster_core.serialization.arrays import DISGUISES, DTYPES, Array, dtype_name
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
+
+_DISGUISED = {DTYPES[name]: (DTYPES[integer], TORCH_DTYPES[name]) for name, integer in DISGUISES.items()}
+
+
+def as_tensor(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A dense tensor from a tensor, an array or nested lists."""
+    try:
+        if isinstance(value, np.ndarray | np.generic):
+            native = DTYPES[dtype_name(value.dtype)]
+            value = np.asarray(value).view(native) if native.names else value
+            value = to_tensor(np.require(value, native, ["C", "W", "A", "E"]))
+        tensor = torch.as_tensor(value, dtype=dtype, device=value.device if isinstance(value, torch.Tensor) else "cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InvalidError(f"Cannot make a tensor from this {type(value).__name__}: {error}") from None
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+        raise InvalidError("Only dense tensors that hold data can be used. For a sparse one, call .to_dense() first.")
+    dtype_name(tensor.dtype)
+    return tensor.detach()
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """The values of a tensor in host memory, without a copy if they are there already."""
+    name = dtype_name(tensor.dtype)
+    tensor = tensor.cpu()  # `numpy` would hold the GIL while it waits for the GPU, and so stop the rank's server.
+    if name in DISGUISES:
+        disguised = tensor.detach().resolve_neg().view(TORCH_DTYPES[DISGUISES[name]])
+        return disguised.numpy(force=True).view(DTYPES[name])
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """A tensor that shares the memory of a writable array."""
+    if disguise := _DISGUISED.get(array.dtype):
+        return torch.from_numpy(array.view(disguise[0])).view(disguise[1])
+    return torch.from_numpy(array)

@@ -1,0 +1,25 @@
+"""The last lines that a group's ranks printed."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+
+from gpumuster_core import limits
+from gpumuster_core.models import LogLine
+from gpumuster_workers.node.output import Line
+
+
+class Logs:
+    def __init__(self, count: int = 0) -> None:
+        self.count = count
+        self._lines: deque[LogLine] = deque(maxlen=limits.LOG_LINES)
+
+    def add(self, lines: Iterable[Line], run: str | None) -> None:
+        for line in lines:
+            self.count += 1
+            self._lines.append(LogLine(self.count, line.rank, line.stream, line.text, run))
+
+    def after(self, number: int, run: str | None = None) -> tuple[LogLine, ...]:
+        """The lines with a higher number, of one run if it is given."""
+        newest = list(islice(reversed(self._lines), max(0, self.count - number)))
+        return tuple(line for line in reversed(newest) if run in (None, line.run))

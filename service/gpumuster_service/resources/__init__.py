@@ -1,0 +1,1 @@
+"""What the service has in Ray: nodes, slots, and what each group holds of them."""

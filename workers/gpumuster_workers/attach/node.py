@@ -1,0 +1,45 @@
+"""The node server of a job that somebody else launched. It ends with the last of its node's ranks."""
+
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from gpumuster_core import codec
+from gpumuster_core.system.processes import Parent, is_living
+from gpumuster_workers.node.server import NodeServer
+
+
+@dataclass(frozen=True)
+class NodeOrders:
+    address: str
+    group: str
+    secret: str
+    node: int
+    rank_nodes: tuple[int, ...]
+    pids: tuple[int, ...]
+
+
+def main() -> None:
+    parent = Parent()
+    orders = codec.decode(NodeOrders, parent.orders)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    ranks = []
+    for pid in orders.pids:
+        with suppress(psutil.NoSuchProcess):
+            ranks.append(psutil.Process(pid))
+    server = NodeServer(orders.address)
+    try:
+        server.open(orders.group, orders.secret, orders.node, orders.rank_nodes)
+        parent.tell(ready=server.endpoint)
+        while any(map(is_living, ranks)):
+            time.sleep(0.1)
+    finally:
+        server.close(orders.group)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The node server's process. It imports no torch when it starts."""

@@ -1,0 +1,181 @@
+"""A node server's list of its group's ranks: where they listen, what they print, and how they ended."""
+
+import fcntl
+import os
+import socket
+import struct
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import EllipsisType
+from typing import Any, TextIO
+
+import psutil
+
+from gpumuster_core import limits
+from gpumuster_core.diagnostics.diagnosis import Sighting
+from gpumuster_core.errors import UnavailableError
+from gpumuster_core.system import processes
+from gpumuster_core.wire.messages import operation
+from gpumuster_core.wire.server import Endpoint, Session
+from gpumuster_workers.node import stacks
+from gpumuster_workers.node.output import Line, Pipe
+
+RANK_VARIABLE = "GPUMUSTER_RANK_SOCKET"
+"""Inherited by all that a rank starts, which is how its orphans are known after it has died."""
+
+# torch says this about each connection to its store, wherever addresses have no names. Nothing needs them.
+_NOISE = "[c10d] The hostname of the client socket cannot be retrieved"
+
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("Q52xi")  # mask, ids, exit status
+
+
+@dataclass(frozen=True)
+class News:
+    """Lines since the last time, and the ranks that are dead, with their exit codes where the kernel tells them.
+
+    `starved` ones were killed at a time when the kernel killed something for lack of memory.
+    """
+
+    lines: list[Line] = field(default_factory=list)
+    dead: dict[int, int | None] = field(default_factory=dict)
+    starved: frozenset[int] = frozenset()
+
+
+class _Member:
+    def __init__(self, pid: int, endpoint: Endpoint) -> None:
+        self.process = psutil.Process(pid)
+        self.endpoint = endpoint
+        self.pipes: list[Pipe] = []
+        self.ray_log: TextIO | None = None
+        self._label, self._copied = "", 0
+        self.oom_kills = deque([_oom_kills()], maxlen=25)  # As of the last few seconds, since dying takes a while.
+        self.pidfd: int | None = None
+        with suppress(OSError, AttributeError):
+            self.pidfd = os.pidfd_open(pid)
+
+    def copy_output(self, label: str) -> None:
+        """To where Ray had sent it, which is what its dashboard shows as the actor's log."""
+        with suppress(OSError):
+            self.ray_log = Path(f"/proc/{self.process.pid}/fd/1").open("a", encoding="utf-8")  # noqa: SIM115
+        self._label = label
+
+    def take_output(self, *, flush: bool) -> list[Line]:
+        lines = [line for pipe in self.pipes for line in pipe.take(flush=flush) if _NOISE not in line.text]
+        if lines and self.ray_log and self._copied < limits.RAY_LOG_BYTES:
+            with suppress(OSError, ValueError):
+                self._copied += self.ray_log.write("".join(f"[{self._label}] {line.text}\n" for line in lines))
+                self.ray_log.flush()
+        return lines
+
+    def exit_code(self) -> int | None:
+        """Ray is the parent and does not pass this on. A zombie shows it, and from Linux 6.15 a pidfd keeps it."""
+        with suppress(OSError, IndexError):
+            status = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+            if status[0] == "Z":
+                return os.waitstatus_to_exitcode(int(status[49]))
+        if self.pidfd is not None:
+            with suppress(OSError):
+                reply = fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+                mask, code = _PIDFD_INFO.unpack(reply)
+                return os.waitstatus_to_exitcode(code) if mask & _PIDFD_INFO_EXIT else None
+        return None
+
+    def started(self, process: psutil.Process) -> bool:
+        """Whether a process is this rank's: forked in its process group, or started with its environment."""
+        with suppress(psutil.Error, OSError):
+            return process.create_time() >= self.process.create_time() and (
+                (os.getpgid(process.pid) == self.process.pid and not self._pid_was_reused())
+                or process.environ().get(RANK_VARIABLE) == self.endpoint.local
+            )
+        return False
+
+    def _pid_was_reused(self) -> bool:
+        return psutil.pid_exists(self.process.pid) and not self.process.is_running()
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._members: dict[int, _Member] = {}
+        self._last_words: list[Line] = []
+
+    @operation
+    def register_rank(self, session: Session, rank: int, endpoint: Endpoint) -> None:
+        # The kernel says who is calling, so no client can name somebody else's process to be ended.
+        self._members[rank] = _Member(peer_pid(session.socket), endpoint)
+
+    @operation
+    def open_output(self, session: Session, rank: int, label: str) -> EllipsisType:
+        """Hand the rank pipes for its standard output and error."""
+        self._members[rank].copy_output(label)
+        pipes = self._members[rank].pipes = [Pipe(rank, "stdout"), Pipe(rank, "stderr")]
+        try:
+            session.send_descriptors([pipe.writer for pipe in pipes])
+        finally:
+            for pipe in pipes:
+                os.close(pipe.writer)
+        return ...
+
+    @operation
+    def output_size(self, session: Session, rank: int) -> int:
+        return sum(pipe.size() for pipe in self._members[rank].pipes)
+
+    @operation
+    def find_rank(self, session: Session, rank: int) -> Endpoint:
+        if member := self._members.get(rank):
+            return member.endpoint
+        raise UnavailableError(f"Rank {rank} is not running.")
+
+    @operation
+    def look_at(self, session: Session, rank: int) -> Sighting:
+        if member := self._members.get(rank):
+            return stacks.from_outside(rank, member.process, is_command=False)
+        raise UnavailableError(f"Rank {rank} is not running.")
+
+    def news(self, *, flush: bool) -> News:
+        members, oom_kills = dict(self._members), _oom_kills()
+        dead = {rank: member.exit_code() for rank, member in members.items() if not processes.is_living(member.process)}
+        starved = frozenset(
+            rank for rank, code in dead.items() if code == -9 and members[rank].oom_kills[0] < oom_kills
+        )
+        for rank in members.keys() - dead.keys():
+            members[rank].oom_kills.append(oom_kills)
+        lines, self._last_words = self._last_words, []
+        lines += [line for member in members.values() for line in member.take_output(flush=flush)]
+        return News(lines, dead, starved)
+
+    def end(self, ranks: list[int] | None = None) -> None:
+        """End ranks, by default all, and everything that they started. Returns when those are gone."""
+        members = [self._members.pop(rank) for rank in list(self._members) if ranks is None or rank in ranks]
+        found = {member.process for member in members}
+
+        def find() -> set[psutil.Process]:
+            everyone = []
+            for pid in psutil.pids():
+                with suppress(psutil.Error):
+                    everyone.append(psutil.Process(pid))
+            found.update(process for process in everyone if any(member.started(process) for member in members))
+            return found
+
+        for member in members:
+            found.update(processes.descendants(member.process))
+        processes.end_all(find)
+        for member in members:
+            self._last_words += member.take_output(flush=True)
+            if member.ray_log:
+                with suppress(OSError):
+                    member.ray_log.close()
+            if member.pidfd is not None:
+                os.close(member.pidfd)
+
+
+def peer_pid(unix_socket: Any) -> int:
+    return int(struct.unpack("3i", unix_socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def _oom_kills() -> int:
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_text().partition("oom_kill ")[2].split()[0])
+    return 0

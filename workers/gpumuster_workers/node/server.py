@@ -1,0 +1,66 @@
+"""The node server: it holds the names and rows of every group on its node, in a process apart from the ranks."""
+
+import os
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from gpumuster_core.coordination.rendezvous import Meetings
+from gpumuster_core.rows.holder import NodeStore, Store
+from gpumuster_core.rows.io.loading import Loader
+from gpumuster_core.rows.io.saving import Saver
+from gpumuster_core.system.memory import Budget, tensor_memory
+from gpumuster_core.wire.frames import Kind
+from gpumuster_core.wire.messages import operation, operations_of
+from gpumuster_core.wire.server import Handler, Server, Session
+from gpumuster_workers.node.roster import Roster
+
+SCRATCH_VARIABLE = "GPUMUSTER_SCRATCH_FOLDER"
+"""Names a folder that is removed even if the node server is killed."""
+
+
+def serving(store: Store, *others: object) -> dict[int, Handler]:
+    """The handlers of a holder of rows, which also offers the operations of these others."""
+    return {Kind.JSON: operations_of(store, store.directory, Loader(store), Saver(store), *others), **store.handlers()}
+
+
+class Tenant:
+    """What a node holds for one group."""
+
+    def __init__(self, node: int, rank_nodes: tuple[int, ...], budget: Budget) -> None:
+        self.roster = Roster()
+        self.meetings = Meetings(len(rank_nodes))
+        self.store = NodeStore(node, rank_nodes, budget)
+        self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-", dir=os.environ.get(SCRATCH_VARIABLE)))
+
+    def handlers(self) -> dict[int, Handler]:
+        return serving(self.store, self, self.roster, self.meetings)
+
+    @operation
+    def scratch_folder(self, session: Session) -> str:
+        """A folder that is removed with the group."""
+        return str(self._scratch)
+
+    def close(self) -> None:
+        self.store.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+class NodeServer:
+    def __init__(self, address: str, host: str | None = None) -> None:
+        self._server = Server(address)
+        self._budget = Budget(host or socket.gethostname(), tensor_memory())
+        self.endpoint = self._server.endpoint
+        self.tenants: dict[str, Tenant] = {}
+
+    def open(self, group: str, secret: str, node: int, rank_nodes: tuple[int, ...]) -> Tenant:
+        """Start serving a group, as the node at position `node` among its nodes."""
+        tenant = self.tenants[group] = Tenant(node, rank_nodes, self._budget)
+        self._server.admit(group, secret, tenant.handlers())
+        return tenant
+
+    def close(self, group: str) -> None:
+        self._server.expel(group)
+        if tenant := self.tenants.pop(group, None):
+            tenant.close()

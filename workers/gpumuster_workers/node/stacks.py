@@ -1,0 +1,76 @@
+"""Reads Python stacks, from inside a rank or from outside a process that cannot answer."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from traceback import FrameSummary, StackSummary
+from typing import Any
+
+import psutil
+
+from gpumuster_core.diagnostics.diagnosis import Sighting
+
+_ENTRIES = {"process.py": ("_run", "_collect"), "host.py": ("_answer", "perform", "await_gpus")}
+_SPY_SECONDS = 5
+
+Stack = Sequence[FrameSummary]
+"""Outermost frame first."""
+
+
+def from_inside(rank: int, begun: int | None, queued: Sequence[str]) -> Sighting:
+    """The threads that run the user's code: the main one in a run, and those that serve calls."""
+    stacks = [_users_part(traceback.extract_stack(top)) for top in sys._current_frames().values()]
+    return replace(_sighting(rank, stacks, begun), queued=tuple(queued))
+
+
+def from_outside(rank: int, process: psutil.Process, *, is_command: bool) -> Sighting:
+    """A command, or a rank that is stopped or stuck in native code that holds the interpreter."""
+    note = ""
+    try:
+        if process.status() == psutil.STATUS_STOPPED:
+            note = "  stopped by a signal\n"
+        if is_command:  # It may be a shell script that starts Python.
+            family = [process, *process.children(recursive=True)]
+            process = next((member for member in family if "python" in member.exe()), process)
+        spy = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
+        command = [spy, "dump", "--nonblocking", "--json", "--pid", str(process.pid)]
+        threads = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=_SPY_SECONDS))
+    except (psutil.Error, OSError, subprocess.SubprocessError, ValueError):
+        return Sighting(
+            rank, f"{note}  py-spy cannot read its stack. It needs a Python process, and leave to trace it."
+        )
+    stacks: list[Stack] = [_frames(thread) for thread in threads]
+    seen = _sighting(rank, stacks[:1] if is_command else list(map(_users_part, stacks)), None)
+    return Sighting(rank, note + seen.stack, seen.collective)
+
+
+def _frames(thread: Mapping[str, list[dict[str, Any]]]) -> Stack:
+    return [
+        FrameSummary(frame["filename"], frame["line"], frame["name"].rpartition(".")[2])
+        for frame in reversed(thread["frames"])
+    ]
+
+
+def _users_part(stack: Stack) -> Stack:
+    for position, frame in reversed(list(enumerate(stack))):
+        folder, _, file = frame.filename.rpartition("/")
+        if "gpumuster_" in folder and frame.name in _ENTRIES.get(file, ()):
+            return stack[position + 1 :] or stack[position:]
+    return []
+
+
+def _sighting(rank: int, stacks: Sequence[Stack], begun: int | None) -> Sighting:
+    shown = sorted({"".join(StackSummary.from_list(stack).format()) for stack in stacks if stack})
+    waits = (name for stack in stacks for frame in stack if (name := _collective(frame)))
+    return Sighting(rank, "  and in another thread:\n".join(shown), next(waits, None), begun)
+
+
+def _collective(frame: FrameSummary) -> str | None:
+    if frame.filename.endswith(("/distributed_c10d.py", "/rows/stitch.py")):
+        return frame.name
+    return None

@@ -1,0 +1,53 @@
+"""The Ray actor in a slot. It waits with torch imported and CUDA untouched, then serves one group as one rank."""
+
+import gc
+import importlib
+import os
+import pickle
+from typing import TYPE_CHECKING
+
+import ray
+
+from gpumuster_workers.jobs import Assignment, Meeting, Outcome
+
+if TYPE_CHECKING:
+    from gpumuster_workers.rank.process import RankProcess
+
+_NICENESS = 15  # Ray's own choice for workers. Busy ranks must starve neither Ray nor the node server.
+
+
+class GpuActor:
+    _rank: "RankProcess"
+
+    def gpu_ids(self) -> list[str]:
+        """Which GPU Ray gave this slot."""
+        return [str(gpu) for gpu in ray.get_gpu_ids()]
+
+    def warm(self) -> None:
+        os.nice(max(0, _NICENESS - os.nice(0)))
+        # Collections during the import only walk what will live for ever, and take a fifth of its time.
+        gc.disable()
+        try:
+            importlib.import_module("gpumuster_workers.rank.process")
+        finally:
+            gc.freeze()
+            gc.enable()
+
+    def join(self, assignment: Assignment) -> int:
+        from gpumuster_workers.rank.process import RankProcess
+
+        self._rank = RankProcess(assignment)
+        return os.getpid()
+
+    def open_meeting(self, for_command: bool) -> Meeting:
+        return self._rank.open_meeting(for_command=for_command)
+
+    def form(self, meeting: Meeting, timeout: float) -> None:
+        self._rank.form(meeting, timeout)
+
+    def execute(self, turn_and_job: bytes) -> bytes:
+        """Ray passes bytes on as they are, and takes several times as long over anything else."""
+        return pickle.dumps(self._rank.execute(*pickle.loads(turn_and_job)), 5)
+
+    def outcome_of(self, turn: str) -> Outcome:
+        return self._rank.outcome_of(turn)

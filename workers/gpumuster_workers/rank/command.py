@@ -1,0 +1,56 @@
+"""Runs a command as a child of a rank, the way torchrun would."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpumuster_core.system.processes import tracing_by
+from gpumuster_workers import environment
+
+_SECONDS_TO_CLEAN_UP = 3
+
+
+class Command:
+    """`inherited` has the variables with which the rank's process was started."""
+
+    def __init__(self, inherited: Mapping[str, str]) -> None:
+        self._inherited = inherited
+        self.exit_code: int | None = None
+        self.child: subprocess.Popen[bytes] | None = None
+
+    def run(self, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+        """Wait for the command. If the wait is interrupted, the command is ended with all that it started."""
+        # `python` should be the one that has the cluster's packages, whether or not its environment was activated.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+        env = environment.for_command(os.environ, self._inherited)
+        env.update({"PATH": path, "PYTHONUNBUFFERED": "1", **variables})
+        try:
+            child = self.child = subprocess.Popen(
+                arguments, env=env, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tracing_by(os.getpid())
+            )
+        except OSError as error:
+            print(f"Cannot run {arguments[0]}: {error.strerror}", file=sys.stderr)
+            self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+            return
+        try:
+            self.exit_code = child.wait()
+        finally:
+            self.child = None
+            if self.exit_code is None:
+                for how in (signal.SIGTERM, signal.SIGKILL):
+                    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                        os.killpg(child.pid, how)
+                        self.exit_code = child.wait(_SECONDS_TO_CLEAN_UP)
+
+
+def describe_exit(code: int) -> str:
+    """`exited with code 3`, `was killed by SIGKILL`."""
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"

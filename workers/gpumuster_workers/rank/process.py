@@ -1,0 +1,264 @@
+"""A rank: it runs jobs on its main thread, and answers its own socket from other threads meanwhile."""
+
+import faulthandler
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import chdir, closing, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+
+from gpumuster_core.coordination.names import TensorEntry
+from gpumuster_core.diagnostics.diagnosis import Sighting
+from gpumuster_core.errors import NotFoundError, StateError
+from gpumuster_core.link.pool import NODE_VARIABLE, Link
+from gpumuster_core.rows.collectives import ONE_RESULT
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.serialization import pickling
+from gpumuster_core.serialization.json_values import to_json
+from gpumuster_core.serialization.tensors import to_array, to_tensor
+from gpumuster_core.system import network, processes, streams
+from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.messages import operation, request
+from gpumuster_core.wire.server import Handler, Server, Session
+from gpumuster_workers import environment
+from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome, Turn
+from gpumuster_workers.node import stacks
+from gpumuster_workers.node.roster import RANK_VARIABLE, peer_pid
+from gpumuster_workers.node.server import serving
+from gpumuster_workers.rank import collectives, here
+from gpumuster_workers.rank.command import Command, describe_exit
+from gpumuster_workers.rank.interruption import Interruption
+from gpumuster_workers.rank.spawns import Spawns
+from gpumuster_workers.torch_compat import stores
+from gpumuster_workers.torch_compat.world import ABORT_SECONDS, World
+
+
+class RankProcess:
+    def __init__(self, assignment: Assignment) -> None:
+        access, place = assignment.access, assignment.place
+        node = access.nodes[access.rank_nodes[place.rank]].endpoint
+        self._address = node.address
+        self._backend = assignment.backend
+        self._link = Link.to(access)
+        self._interruption = Interruption()
+        self._stores: dict[bool, dist.TCPStore] = {}
+        self._world = World.of_process()
+        self._last_turn = Turn("")
+        self._last_outcome = Outcome()
+        self._inherited = dict(os.environ)
+        self._command = Command(self._inherited)
+        self._printed = self._begun = self._begun_by_nccl = 0
+
+        server = Server(node.address)
+        os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
+        os.environ.update({NODE_VARIABLE: node.local, RANK_VARIABLE: server.endpoint.local})
+        processes.adopt_orphans()
+        with suppress(PermissionError):  # It leads a session already.
+            os.setpgid(0, 0)
+        torch.set_num_threads(assignment.threads)
+        devices = _claim_devices(assignment)
+        self._gpus = [device for device in devices if device.type == "cuda"]
+        self._me, host, store = here.settle(self._link, place, devices, server.endpoint, self._gpus)
+        self._send_output_to_node(place.rank)
+        self._unpacker = host.unpacker
+        spawns = self._spawns = Spawns(host, assignment.backend, self._me.device)
+        handlers: dict[int, Handler] = {
+            **serving(store, self, host, spawns),  # Both can discard an object, and the last one counts.
+            Kind.CALL: spawns.serve,
+            Kind.TURN: spawns.end_turn,
+        }
+        server.admit(access.group, access.secret, handlers)
+
+    def open_meeting(self, *, for_command: bool) -> Meeting:
+        """A new store, so that nothing is left in it from an earlier process group. Only rank 0 is asked."""
+        self._stores[for_command], meeting = stores.open_store(self._address)
+        return meeting
+
+    def form(self, meeting: Meeting, timeout: float) -> None:
+        self._last_turn, self._last_outcome = Turn(f"form-{meeting.port}"), Outcome(intact=False)
+        self._end_world(timeout)
+        world = self._world = World.of_process()
+        self._begun = self._begun_by_nccl = 0
+        os.environ.update(environment.meeting_variables(meeting))
+        me = self._me
+        self._interruption.guard(
+            self._last_turn.id,
+            lambda: world.form(
+                meeting, me.rank, me.world_size, self._backend, me.device, timeout, bind=len(me.devices) == 1
+            ),
+            world.abort,
+        )
+        self._last_outcome = Outcome()
+
+    def execute(self, turn: Turn, job: Job) -> Outcome:
+        """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
+        self._last_turn, world = turn, self._world
+        self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
+        here.begin_series(self._me, turn.id)
+        command = self._command = Command(self._inherited)
+        value = failure = None
+        try:
+            value = self._interruption.guard(
+                turn.id, lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job), world.abort
+            )
+        except BaseException as error:
+            failure = _failure(error)
+        if command.exit_code:
+            failure = Failure(f"ran a command that {describe_exit(command.exit_code)}")
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        before, self._printed = self._printed, self._link.ask(self._link.home or "", "output_size", rank=self._me.rank)
+        self._last_outcome = Outcome(value, failure, command.exit_code, world.is_intact, silent=before == self._printed)
+        return self._last_outcome
+
+    def outcome_of(self, turn: str) -> Outcome:
+        """For a service that was started again while this rank was at work."""
+        return self._last_outcome if turn == self._last_turn.id else Outcome(failure=Failure("never got the run."))
+
+    @operation
+    def last_turn(self, session: Session) -> Turn:
+        return self._last_turn
+
+    @operation
+    def interrupt(self, session: Session, turn: str) -> None:
+        self._interruption.call_off(turn)
+
+    @operation
+    def lasting_fault(self, session: Session) -> str | None:
+        """Why this process has to be replaced, if it has. It is the rest of a sentence that begins with the rank."""
+        if error := streams.sticky_error(self._gpus):
+            return f"can no longer use its GPU ({error})"
+        return "is stuck in aborting NCCL" if self._world.is_stuck else None
+
+    @operation
+    def look(self, session: Session) -> Sighting:
+        if child := self._command.child:
+            return stacks.from_outside(self._me.rank, psutil.Process(child.pid), is_command=True)
+        queued = []
+        with suppress(RuntimeError):  # The GPU has failed.
+            if self._world.nccl_collectives_begun() > self._begun_by_nccl and streams.run_is_busy(self._gpus):
+                queued.append("the run")
+            queued += [f"spawn {name!r}" for name in self._spawns.waiting_on_gpu()]
+        return stacks.from_inside(self._me.rank, self._world.collectives_begun() - self._begun, queued)
+
+    def _end_world(self, timeout: float) -> None:
+        """NCCL's abort frees memory, which waits for every kernel. A spawn's may rightly be waiting for a peer."""
+        self._world.abort()
+        deadline = time.monotonic() + timeout
+        while self._world.is_aborting and self._spawns.waiting_on_gpu() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        self._world.destroy()
+        if self._world.is_stuck:
+            raise StateError(f"NCCL did not finish aborting the last process group within {ABORT_SECONDS} s.")
+
+    def _run(self, job: Code, command: Command) -> bytes | None:
+        call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))
+        with self._working_in(job):
+            if job.command:
+                assert job.meeting
+                streams.release_cached_memory(self._gpus)
+                command.run(job.command, environment.meeting_variables(job.meeting) | job.env)
+                return None
+            assert call
+            function, args, kwargs = call
+            with _variables(job.env):
+                result = function(*args, **kwargs)
+            self._await_gpus()
+        frame = Frame.of_json(to_json(result)) if job.json_result else pickling.dump(result, "The function's result")
+        return frame.to_bytes()
+
+    def _await_gpus(self) -> None:
+        """A job is over only when its kernels are. Those that NCCL has aborted just end, so it has to be asked."""
+        # Waiting for side streams means waiting for all, and a spawn's collective may be waiting for this job to end.
+        streams.await_run(self._gpus, side_streams=not self._spawns.waiting_on_gpu())
+        if error := self._world.nccl_error():
+            raise dist.DistBackendError(f"NCCL failed, so the result cannot be trusted: {error}.")
+
+    def _working_in(self, job: Code) -> chdir[Path]:
+        folder = self._unpacker.folder(job.folder) if job.folder else Path()
+        if not os.access(folder, os.X_OK) or not folder.is_dir():
+            if job.required:
+                raise NotFoundError(f"The working_dir {job.folder} is not a folder on {self._me.host}.")
+            folder = Path()
+        return chdir(folder)
+
+    def _collect(self, job: CollectiveJob) -> np.ndarray | None:
+        plan, rank = job.plan, self._me.rank
+        if isinstance(job.input, TensorEntry):
+            tensor: torch.Tensor | None = ShardedTensor(Table(self._link, job.input)).local
+        else:
+            tensor = None if job.input is None else to_tensor(np.require(job.input, requirements="W"))
+        device = self._me.device if self._backend == NCCL else torch.device("cpu")
+        output = collectives.perform(plan, rank, tensor, device)
+        self._await_gpus()
+        if output is not None and job.into:
+            to_tensor(Table(self._link, job.into).shard(rank)).copy_(output)
+        elif output is not None and (rank == plan.root or plan.collective not in ONE_RESULT):
+            return to_array(output)
+        return None
+
+    def _send_output_to_node(self, rank: int) -> None:
+        assert self._link.home
+        with closing(self._link.connect(self._link.home)) as connection:
+            connection.send(request("open_output", rank=rank, label=f"{self._link.access.name} rank {rank}"))
+            pipes = connection.receive_descriptors(2)
+            processes.tracing_by(peer_pid(connection.stream))()
+        for target, pipe in enumerate(pipes, 1):
+            os.dup2(pipe, target)
+            os.close(pipe)
+        sys.stdout, sys.stderr = (
+            open(target, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+            for target in (1, 2)
+        )
+        faulthandler.enable(2, all_threads=False)
+
+
+def _claim_devices(assignment: Assignment) -> list[torch.device]:
+    if assignment.simulated or not assignment.own:
+        return [torch.device("cpu") for _ in assignment.own]
+    if not torch.cuda.is_available():
+        raise StateError(
+            f"{assignment.place.host} has GPUs, but its torch {torch.__version__} cannot use CUDA. "
+            "Install a CUDA build of torch that suits its driver."
+        )
+    torch.cuda.set_device(assignment.own[0])
+    return [torch.device("cuda", index) for index in assignment.own]
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _users_frames(frames: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
+    """Those below this module's last one, which are all that a user cares about."""
+    ours = [position for position, (frame, _) in enumerate(frames) if frame.f_code.co_filename == __file__]
+    return frames[ours[-1] + 1 :] if ours else []
+
+
+def _failure(error: BaseException) -> Failure:
+    entry = error.__traceback__
+    for _ in range(len(frames := list(traceback.walk_tb(entry))) - len(_users_frames(frames))):
+        entry = entry and entry.tb_next
+    summary = traceback.format_exception_only(error)
+    headline = next((line for line in summary if not line.startswith(" ")), summary[0]).strip()
+    return Failure(f"raised {headline:.2000}", "".join(traceback.format_exception(type(error), error, entry)).rstrip())

@@ -1,0 +1,286 @@
+"""Serves calls to spawns. Each spawn has a process group of its own, which is formed anew after a failure."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from gpumuster_core.errors import Error, NotFoundError, RankError, StateError
+from gpumuster_core.objects.host import Host, Served, instance_missing
+from gpumuster_core.objects.lease import grant
+from gpumuster_core.objects.protocol import CREATE, PREFIX, TO_ALL, Epoch
+from gpumuster_core.system.streams import ObjectStreams
+from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.messages import operation
+from gpumuster_core.wire.server import Session
+from gpumuster_workers.jobs import NCCL, Meeting
+from gpumuster_workers.rank.sequencer import Sequencer
+from gpumuster_workers.torch_compat.world import World
+
+_FORM_SECONDS = 60
+_ANSWER_SECONDS = 5
+_WATCH_SECONDS = 0.2
+
+
+class _CallStart(NamedTuple):
+    """How things stood under NCCL when a call began."""
+
+    collectives_begun: int
+    had_failed: bool
+
+
+@dataclass(eq=False)
+class _SpawnWorld:
+    """A spawn's process group in one epoch. Once it is `retired`, the last call that leaves destroys it.
+
+    It is `reported` once the sequencer knows that it has failed. `calls` go by the threads that serve them.
+    `begun_before` counts the collectives that had been begun before the latest call to all ranks.
+    """
+
+    epoch: Epoch
+    world: World
+    formed: bool = False
+    reported: bool = False
+    retired: bool = False
+    dropped: bool = False
+    calls: dict[int, _CallStart] = field(default_factory=dict)
+    begun_before: dict[str, int] = field(default_factory=dict)
+
+    def note_call(self) -> None:
+        """When it arrives, and again when its turn in the object has come."""
+        start = _CallStart(self.world.nccl_collectives_begun(), had_failed=bool(self.world.nccl_error()))
+        self.calls[threading.get_ident()] = start
+
+    def another_call_has_collectives(self) -> bool:
+        """Whether NCCL collectives have been queued during a call that another thread still serves."""
+        others = [start for thread, start in list(self.calls.items()) if thread != threading.get_ident()]
+        return any(start.collectives_begun < self.world.nccl_collectives_begun() for start in others)
+
+
+class Spawns:
+    def __init__(self, host: Host, backend: str, device: torch.device) -> None:
+        self._host = host
+        self._backend = backend
+        self._device = device
+        access = host.link.access
+        self._size = len(access.rank_nodes)
+        self._address = access.nodes[access.rank_nodes[0]].endpoint.address
+        self._sequencers: dict[int, Sequencer] = {}
+        self._worlds: dict[int, _SpawnWorld] = {}
+        self._lock = threading.Lock()
+
+    def serve(self, session: Session, request: Frame) -> None:
+        """Any call. A spawn's methods see its own process group as the default one."""
+        flags, number, port, _ = PREFIX.unpack_from(request.body)
+        generation = request.key
+        if flags & TO_ALL:
+            # Only rank 0 is asked without an epoch, by a caller that does not have the turn yet.
+            epoch = Epoch(number, port) if number else self._grant_turn(session, generation, bool(flags & CREATE))
+            self._serve_with_all(session, request, epoch, creating=bool(flags & CREATE))
+        elif generation in self._worlds:
+            with self._using(generation, None) as current:
+                self._perform(session, request, current, with_all=False)
+        else:
+            self._host.serve(session, request)
+
+    def end_turn(self, session: Session, request: Frame) -> None:
+        if sequencer := self._sequencers.get(request.key):
+            sequencer.end_turn(session)
+
+    def waiting_on_gpu(self) -> list[str]:
+        """The names of the spawns whose NCCL collectives may not have finished."""
+        names = []
+        for generation, current in list(self._worlds.items()):
+            begun = current.world.nccl_collectives_begun()
+            hosted = self._host.hosted.get(generation)
+            has_queued = any(start.collectives_begun < begun for start in list(current.calls.values()))
+            if hosted and has_queued and hosted.streams.are_busy():
+                names.append(hosted.name)
+        return names
+
+    @operation
+    def note_raised(self, session: Session, generation: int, epoch: Epoch) -> None:
+        if sequencer := self._sequencers.get(generation):
+            sequencer.note_raised(epoch)
+
+    @operation
+    def end_epoch(self, session: Session, generation: int, epoch: Epoch) -> None:
+        if sequencer := self._sequencers.get(generation):
+            sequencer.end_epoch(epoch)
+
+    @operation
+    def note_missing(self, session: Session, generation: int, rank: int) -> None:
+        if sequencer := self._sequencers.get(generation):
+            sequencer.close(instance_missing(rank), abort=True)
+
+    @operation
+    def abort_epoch(self, session: Session, generation: int, epoch: Epoch) -> None:
+        """This may come before the epoch's first call, or after a later epoch has begun."""
+        with suppress(StateError), self._using(generation, epoch) as current:
+            current.world.abort()
+
+    @operation
+    def begun_in_last_call(self, session: Session, generation: int, epoch: Epoch) -> dict[str, int]:
+        with self._using(generation, epoch) as current:
+            begun = current.world.collectives_begun_by_backend()
+            return {backend: count - current.begun_before.get(backend, 0) for backend, count in begun.items()}
+
+    @operation
+    def discard(self, session: Session, generation: int) -> None:
+        self._host.discard(session, generation)
+        if sequencer := self._sequencers.pop(generation, None):
+            sequencer.close(instance_missing(self._host.rank), abort=False)
+        with self._lock:
+            current = self._worlds.pop(generation, None)
+        if current:
+            current.dropped = True
+            self._retire(current)
+
+    def _grant_turn(self, session: Session, generation: int, creating: bool) -> Epoch:
+        if creating:
+            abort, are_in_step = partial(self._abort_everywhere, generation), partial(self._are_in_step, generation)
+            self._sequencers[generation] = Sequencer(self._address, abort, are_in_step)
+        if generation not in self._sequencers:
+            raise instance_missing(self._host.rank)
+        epoch, uncontested = self._sequencers[generation].take_turn(session)
+        session.send(grant(epoch, uncontested=uncontested))
+        return epoch
+
+    def _serve_with_all(self, session: Session, request: Frame, epoch: Epoch, *, creating: bool) -> None:
+        generation = request.key
+        try:
+            if not creating and generation not in self._host.hosted:
+                raise instance_missing(self._host.rank)
+            with self._using(generation, epoch) as current:
+                if not current.formed:
+                    self._form(generation, current)
+                current.begun_before = current.world.collectives_begun_by_backend()
+                self._perform(session, request, current, with_all=True)
+        except NotFoundError:
+            self._tell_sequencer("note_missing", generation, rank=self._host.rank)
+            raise
+        except Error:
+            self._tell_sequencer("note_raised", generation, epoch=epoch)
+            raise
+
+    def _perform(self, session: Session, request: Frame, current: _SpawnWorld, *, with_all: bool) -> None:
+        """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word."""
+        world, generation = current.world, request.key
+        if self._backend == NCCL and not world.aborted and world.has_lost_a_peer():
+            world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
+        with world.entered():
+            served = self._host.perform(session, request, on_entry=current.note_call)
+            if with_all and served.reply.kind == Kind.RAISED:
+                self._tell_sequencer("note_raised", generation, epoch=current.epoch)
+            # Another call's collective may be waiting for a rank which is waiting for this reply.
+            gpus_work = self._host.await_gpus(served, unless=None if with_all else current.another_call_has_collectives)
+        error = world.nccl_error()
+        if error and gpus_work and served.reply.kind != Kind.RAISED:
+            self._fail_if_cut_short(served, current, error)
+        has_failed = error or world.aborted or not gpus_work
+        if not current.reported and (has_failed or (served.reply.kind == Kind.RAISED and world.has_lost_a_peer())):
+            current.reported = True
+            self._tell_sequencer("end_epoch", generation, epoch=current.epoch)
+        self._host.finish(session, served)
+
+    def _fail_if_cut_short(self, served: Served, current: _SpawnWorld, error: str) -> None:
+        """NCCL does not count sends and receives. So unless the failure is old or a drop, no result is trusted.
+
+        After an old failure, new collectives raise by themselves, and other work is fine.
+        """
+        start = current.calls[threading.get_ident()]
+        began_collectives = current.world.nccl_collectives_begun() > start.collectives_begun
+        if began_collectives or not (start.had_failed or current.dropped):
+            rank, host = self._host.rank, self._host.name
+            detail = f"Rank {rank} on {host} lost a peer under NCCL, so its result cannot be trusted: {error}."
+            served.reply = Frame.of_error(RankError(f"{detail} Make the call again.", rank, host))
+
+    @contextmanager
+    def _using(self, generation: int, epoch: Epoch | None) -> Iterator[_SpawnWorld]:
+        """The spawn's world in this epoch, or without one in its latest."""
+        with self._lock:
+            earlier = current = self._worlds.get(generation)
+            if epoch and (current is None or epoch.number > current.epoch.number):
+                current = self._worlds[generation] = _SpawnWorld(epoch, World.apart(generation << 32 | epoch.number))
+            if current is None:
+                raise instance_missing(self._host.rank)
+            if epoch and epoch != current.epoch:
+                raise StateError(f"Rank {self._host.rank} lost a peer: this call came after a later one had begun.")
+            current.note_call()
+        try:
+            if earlier and earlier is not current:
+                self._retire(earlier)
+            yield current
+        finally:
+            with self._lock:
+                del current.calls[threading.get_ident()]
+                is_last = current.retired and not current.calls
+            if is_last:
+                current.world.destroy()
+
+    def _retire(self, old: _SpawnWorld) -> None:
+        old.world.abort()
+        with self._lock:
+            old.retired = True
+            is_unused = not old.calls
+        if is_unused:
+            old.world.destroy()
+
+    def _form(self, generation: int, current: _SpawnWorld) -> None:
+        rank, meeting = self._host.rank, Meeting(self._address, current.epoch.port)
+        try:
+            if current.world.aborted:
+                raise ConnectionError("another rank has failed")
+            # A stream for this alone, since a run's collective may be holding up the default one.
+            streams = ObjectStreams([self._device] if self._backend == NCCL else [])
+            streams.enter()
+            current.world.form(meeting, rank, self._size, self._backend, self._device, _FORM_SECONDS, bind=False)
+        except Exception as error:
+            self._tell_sequencer("end_epoch", generation, epoch=current.epoch)
+            failure = StateError(f"Rank {rank} lost a peer while forming the process group: {error}")
+            raise self._host.gpu_failure() or failure from None
+        current.formed = True
+        if self._backend == NCCL:
+            threading.Thread(target=_watch_peers, args=(current,), name="gpumuster-spawn", daemon=True).start()
+
+    def _abort_everywhere(self, generation: int, epoch: Epoch) -> None:
+        for rank in range(self._size):
+            with suppress(Error):
+                self._host.link.ask(f"ranks/{rank}", "abort_epoch", _ANSWER_SECONDS, generation=generation, epoch=epoch)
+
+    def _are_in_step(self, generation: int, epoch: Epoch) -> bool:
+        """A rank that only sends can finish a collective that its peer never began. The next would get that data."""
+        agreed: dict[str, int] = {}
+        for rank in range(self._size):
+            try:
+                begun = self._host.link.ask(
+                    f"ranks/{rank}", "begun_in_last_call", _ANSWER_SECONDS, generation=generation, epoch=epoch
+                )
+            except Error:
+                return False
+            if any(agreed.setdefault(backend, count) != count for backend, count in begun.items()):
+                return False
+        return True
+
+    def _tell_sequencer(self, op: str, generation: int, **args: object) -> None:
+        with suppress(Error):
+            self._host.link.ask("ranks/0", op, _ANSWER_SECONDS, generation=generation, **args)
+
+
+def _watch_peers(current: _SpawnWorld) -> None:
+    """A rank that dies reports nothing, and the others' kernels would wait for it. It may have been the sequencer.
+
+    A drop closes the connections too, one rank after another. Waiting for a second look gives it time to come here.
+    """
+    seen_before = False
+    while not current.world.aborted:
+        seen = bool(current.calls) and current.world.has_lost_a_peer()
+        if seen and seen_before:
+            current.world.abort()
+        seen_before = seen
+        time.sleep(_WATCH_SECONDS)
