@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.nn.functional import embedding
 
 import gpumuster as gm
-from benchmarks.load import Spinner, spinning, strangers
+from benchmarks.load import Spinner, spinning, unauthenticated
 from benchmarks.peers import bare_socket, ray_actors, torch_rpc
 from benchmarks.report import Row, faster, within
 from benchmarks.timing import OURS, race
@@ -113,7 +113,7 @@ def against_peers(table: gm.ShardedTensor, whole: torch.Tensor) -> Iterator[Row]
 
 def while_busy(table: gm.ShardedTensor, whole: torch.Tensor) -> Row:
     spinners = [gm.here().options(rank=rank).share(f"spinner{rank}", Spinner) for rank in range(1, RANKS)]
-    with strangers(len(spinners)) as running:
+    with unauthenticated(len(spinners)) as running:
         during = {OURS: lambda: spinning(spinners), "unrelated processes": running}
         contenders = dict.fromkeys(during, table.__getitem__)
         timings = race(contenders, batches(256) * 2, lambda _, rows, got: torch.equal(got, whole[rows]), 30, during)

@@ -29,9 +29,9 @@ from gpumuster_service.api.app import create_app
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.state import State
-from gpumuster_service.scheduler.placement import Vacancy, place
-from gpumuster_service.scheduler.request import WHOLE, Demand
-from gpumuster_workers.attach.node import NodeOrders
+from gpumuster_service.scheduler.placement import Usage, place
+from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
+from gpumuster_workers.attach.node import NodeLaunchSpec
 
 ROWS, COLUMNS = 1_000_000, 128
 
@@ -50,8 +50,8 @@ def table_on(servers: int) -> Iterator[Table]:
     """Real node servers with no Ray around them. Each row holds its own number."""
     secret, holders = f"secret-{servers}", tuple(range(servers))
     with ExitStack() as stack:
-        orders = [NodeOrders("127.0.0.1", "g", secret, node, holders, (os.getpid(),)) for node in holders]
-        children = [Child("gpumuster_workers.attach.node", order) for order in orders]
+        specs = [NodeLaunchSpec("127.0.0.1", "g", secret, node, holders, (os.getpid(),)) for node in holders]
+        children = [Child("gpumuster_workers.attach.node", spec) for spec in specs]
         for child in children:
             stack.callback(child.process.wait)
             stack.callback(child.process.terminate)
@@ -121,12 +121,14 @@ def made_up_nodes(count: int) -> tuple[Node, ...]:
 def placing(counts: tuple[int, ...]) -> dict[int, Timing]:
     def on(count: int) -> Callable:
         nodes, taken = made_up_nodes(count), random.Random(0).sample(range(8 * count), 8 * count // 3)
-        vacancy = Vacancy(dict.fromkeys(taken, WHOLE))
-        return lambda demand: (place(demand, nodes, vacancy), vacancy.taken.keys())
+        usage = Usage(dict.fromkeys(taken, WHOLE))
+        return lambda resources: (place(resources, nodes, usage), usage.taken.keys())
 
     contenders = {count: on(count) for count in counts}
     return race(
-        contenders, [Demand(64)] * 5, lambda _, __, got: len({rank.gpus[0] for rank in got[0]} - set(got[1])) == 64
+        contenders,
+        [ResourceRequest(64)] * 5,
+        lambda _, __, got: len({rank.gpus[0] for rank in got[0]} - set(got[1])) == 64,
     )
 
 
@@ -137,8 +139,8 @@ class OnPaper(Cluster):
         super().__init__(None, Settings(), StateDir(Path()), State())
         self.nodes.all = self.ledger.nodes = made_up_nodes(count)
         for name in map(str, range(count // 24)):
-            self.ledger.request(name, name, Demand(64), 0, None, 0)
-            self.groups[name] = Group(name, name, None, Demand(64), None, self.settings, lambda: None)
+            self.ledger.request(name, name, ResourceRequest(64), 0, None, 0)
+            self.groups[name] = Group(name, name, None, ResourceRequest(64), None, self.settings, lambda: None)
         self.ledger.advance(0)
 
     async def tick(self) -> None:

@@ -35,7 +35,7 @@ def spinning(spinners: Sequence[Spinner]) -> Iterator[None]:
 
 
 @contextmanager
-def strangers(count: int) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+def unauthenticated(count: int) -> Iterator[Callable[[], AbstractContextManager[None]]]:
     """Yields a context manager inside which they run."""
 
     def tell(how: signal.Signals) -> None:

@@ -15,7 +15,7 @@ HOW_TO_SIMULATE = (
 SIMULATED_LABEL = "gpumuster/simulated"
 """The GPUs of a Ray node are simulated if it has this label, whatever its value, and never otherwise."""
 
-HOW_TO_MEND_A_NODE = (
+HOW_TO_REPAIR_A_NODE = (
     'Check that "nvidia-smi" works on that node, and that LD_LIBRARY_PATH has the folder of libnvidia-ml.so.1 '
     "(on GKE, /usr/local/nvidia/lib64). Then start the node again. If its GPUs are meant to be simulated, "
     f'give it a label: "ray start --labels {SIMULATED_LABEL}=true".'
@@ -74,7 +74,7 @@ def describe_faults(nodes: Sequence[Node]) -> list[str]:
         which = text.numbered("Node", (node.id for node in faulty))
         hosts = text.some(node.host for node in faulty)
         lines.append(f"{which} ({hosts}) {'is' if len(faulty) == 1 else 'are'} faulty. {fault}")
-    return [*lines, HOW_TO_MEND_A_NODE] if lines else []
+    return [*lines, HOW_TO_REPAIR_A_NODE] if lines else []
 
 
 @dataclass(frozen=True, repr=False)

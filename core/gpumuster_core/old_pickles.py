@@ -15,7 +15,7 @@ from typing import Any
 _MOVED = {
     "arrays": {"Spec": "serialization.arrays:Spec"},
     "checkup": {"Finding": "diagnostics.checkup:Finding"},
-    "diagnosis": {"Diagnosis": "diagnostics.diagnosis:Diagnosis", "Sighting": "diagnostics.diagnosis:Sighting"},
+    "diagnosis": {"Diagnosis": "diagnostics.diagnosis:Diagnosis", "Sighting": "diagnostics.diagnosis:StackDump"},
     "link": {
         "Access": "link.membership:Access",
         "NodeAccess": "link.membership:NodeAccess",

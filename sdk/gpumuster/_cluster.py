@@ -14,7 +14,7 @@ from gpumuster._lease import Leases
 from gpumuster._server import Server
 from gpumuster_core import text
 from gpumuster_core.config import credentials
-from gpumuster_core.config.launch_spec import Orders
+from gpumuster_core.config.launch_spec import LaunchSpec
 from gpumuster_core.config.state_dir import find_server
 from gpumuster_core.diagnostics.checkup import Checkup, Finding, findings, unreachable
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
@@ -217,7 +217,7 @@ def local(
     }
     if keep_warm is not None:
         settings["keep_warm"] = keep_warm
-    server = Server(Orders(settings, private=True), progress)
+    server = Server(LaunchSpec(settings, private=True), progress)
     return Cluster(Client(server.started.url, server.started.token), server)
 
 

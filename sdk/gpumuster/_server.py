@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from gpumuster_core import codec
-from gpumuster_core.config.launch_spec import Orders, Started
+from gpumuster_core.config.launch_spec import LaunchSpec, Started
 from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import StateError
 from gpumuster_core.system.processes import Child
@@ -14,16 +14,16 @@ from gpumuster_core.system.processes import Child
 class Server:
     """It also ends when this process does, however that happens."""
 
-    def __init__(self, orders: Orders, progress: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, spec: LaunchSpec, progress: Callable[[str], None] = lambda _: None) -> None:
         if sys.platform != "linux":
             raise StateError("The nodes of a cluster run Linux. From here, use gm.connect() with one that runs there.")
-        settings = Settings.read(**orders.settings)
+        settings = Settings.read(**spec.settings)
         self._owner = os.getpid()
-        child = Child("gpumuster_service", orders)
+        child = Child("gpumuster_service", spec)
         self._process = child.process
         try:
             # It has deadlines of its own for Ray and for the service.
-            ready = child.await_ready("gpumuster", 3 * settings.start_timeout + 30 + orders.join_wait, progress)
+            ready = child.await_ready("gpumuster", 3 * settings.start_timeout + 30 + spec.join_wait, progress)
         except BaseException:
             self.stop()
             raise

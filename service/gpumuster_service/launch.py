@@ -22,7 +22,7 @@ NUMBER_LABEL = "gpumuster/simulated-number"
 
 
 @dataclass(frozen=True)
-class RayOrders:
+class RayLaunchSpec:
     """Start a head, or join the one at `head`. `simulated` gives the GPUs of each simulated node, by its number."""
 
     address: str
@@ -34,7 +34,7 @@ class RayOrders:
 
 
 @dataclass(frozen=True)
-class ServiceOrders:
+class ServiceLaunchSpec:
     """`listener` and `terminal` are inherited descriptors. The port stays open while the service is started again."""
 
     settings: dict[str, Any]
@@ -115,10 +115,10 @@ def proxy_exemption(inherited: Mapping[str, str]) -> dict[str, str]:
     return {"no_grpc_proxy": ",".join(filter(None, [exempt, "127.0.0.1", "::1", "localhost"]))}
 
 
-def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: str) -> dict[str, str]:
+def embedded_variables(inherited: Mapping[str, str], spec: RayLaunchSpec, token: str) -> dict[str, str]:
     """For the process that starts Ray's nodes. This also prepares their home folder."""
     # Even with usage statistics off, the head asks cloud metadata addresses where it is, unless it finds this file.
-    home = orders.folder / "home"
+    home = spec.folder / "home"
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     defaults = {
@@ -137,10 +137,10 @@ def embedded_variables(inherited: Mapping[str, str], orders: RayOrders, token: s
     }
     env = (
         defaults
-        | ray_variables(inherited, orders.address, token)
-        | {"HOME": str(home), SCRATCH_VARIABLE: str(orders.folder)}
+        | ray_variables(inherited, spec.address, token)
+        | {"HOME": str(home), SCRATCH_VARIABLE: str(spec.folder)}
     )
     preset = [entry for entry in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry]
-    if orders.simulated and (len(orders.simulated) > 1 or len(preset) < sum(orders.simulated.values())):
+    if spec.simulated and (len(spec.simulated) > 1 or len(preset) < sum(spec.simulated.values())):
         env.pop("CUDA_VISIBLE_DEVICES", None)  # Ray refuses more GPUs than it lists.
     return env

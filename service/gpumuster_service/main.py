@@ -23,10 +23,10 @@ from gpumuster_core.system.processes import Parent
 from gpumuster_core.system.versions import versions
 from gpumuster_core.wire.relay import MESSAGE_BYTES
 from gpumuster_service.api.app import create_app
-from gpumuster_service.api.unauthenticated import wary_protocol
+from gpumuster_service.api.unauthenticated import limiting_protocol
 from gpumuster_service.groups import state
 from gpumuster_service.groups.cluster import Cluster
-from gpumuster_service.launch import ServiceOrders
+from gpumuster_service.launch import ServiceLaunchSpec
 from gpumuster_service.ray_side.driver import Driver
 from gpumuster_service.tasks import in_background
 from gpumuster_service.telemetry import journal
@@ -39,11 +39,11 @@ class _WebServer(uvicorn.Server):
         return nullcontext()
 
 
-async def serve(parent: Parent, orders: ServiceOrders) -> None:
-    settings, home = Settings.read(**orders.settings), StateDir(orders.state_dir)
+async def serve(parent: Parent, spec: ServiceLaunchSpec) -> None:
+    settings, home = Settings.read(**spec.settings), StateDir(spec.state_dir)
     embedded = settings.ray_address is None
     saved = state.load(home)
-    driver = Driver(orders.ray_address, saved.namespace, orders.ray_address.rpartition(":")[0] if embedded else None)
+    driver = Driver(spec.ray_address, saved.namespace, spec.ray_address.rpartition(":")[0] if embedded else None)
     if saved.ray_session != driver.session:
         saved = replace(saved, nodes=(), groups=(), requests=())
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
@@ -52,12 +52,12 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
     await cluster.open()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     dashboard = f"http://{driver.dashboard}" if driver.dashboard and settings.dashboard else None
-    about = ClusterInfo(orders.ray_address if embedded else None, versions(), dashboard)
-    app = create_app(cluster, about, orders.token)
+    about = ClusterInfo(spec.ray_address if embedded else None, versions(), dashboard)
+    app = create_app(cluster, about, spec.token)
     anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
     config = uvicorn.Config(
         app,
-        http=wary_protocol(app.has_token),
+        http=limiting_protocol(app.has_token),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         log_config=None,
@@ -70,10 +70,10 @@ async def serve(parent: Parent, orders: ServiceOrders) -> None:
         ws_ping_interval=None,
         ws_per_message_deflate=False,
     )
-    in_background(_WebServer(config).serve([socket.socket(fileno=orders.listener)]))
+    in_background(_WebServer(config).serve([socket.socket(fileno=spec.listener)]))
     keeping_up = in_background(cluster.keep_up())
     parent.tell(ready=(cluster.ledger.topology(), about))
-    terminal = sys.stderr if orders.terminal is None else os.fdopen(orders.terminal, "w")
+    terminal = sys.stderr if spec.terminal is None else os.fdopen(spec.terminal, "w")
     journal.write_to(terminal, as_json=settings.log_format == "json")
     await stop.wait()
     keeping_up.cancel()
@@ -86,7 +86,7 @@ def main() -> None:
     parent = Parent()
     parent.share_fate()
     try:
-        uvloop.run(serve(parent, codec.decode(ServiceOrders, parent.orders)))
+        uvloop.run(serve(parent, codec.decode(ServiceLaunchSpec, parent.spec)))
     except Error as error:
         parent.tell(error=error.to_problem())
         sys.exit(1)

@@ -69,7 +69,7 @@ def test_silent_and_slow_clients_are_bounded_and_delay_nobody(cluster, group, ht
         head = f"POST /v1/groups/shared/tensors/table/gather HTTP/1.1\r\nAuthorization: Bearer {cluster.token}\r\n"
         slow.sendall(f'{head}Accept: application/x-npy\r\nContent-Length: 16\r\n\r\n{{"rows": [0,63]}}'.encode())
         assert slow.recv(12) == b"HTTP/1.1 200"  # It reads no more.
-        silent = [stack.enter_context(dial(cluster)) for _ in range(limits.STRANGERS + 1)]
+        silent = [stack.enter_context(dial(cluster)) for _ in range(limits.UNAUTHENTICATED_CONNECTIONS + 1)]
         with suppress(ConnectionResetError):
             assert silent[0].recv(1) == b""
         assert http.get("/v1/topology").status_code == 200

@@ -87,8 +87,8 @@ def plain_ray(folder, gpus, labels="gpumuster/simulated=true"):
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as short:
         # The project's own settings keep this head from calling cloud metadata addresses too.
-        orders = launch.RayOrders("127.0.0.1", folder, None, {}, "")
-        env = launch.embedded_variables(os.environ, orders, "0123456789abcdef" * 4)
+        spec = launch.RayLaunchSpec("127.0.0.1", folder, None, {}, "")
+        env = launch.embedded_variables(os.environ, spec, "0123456789abcdef" * 4)
         options = ["--node-ip-address=127.0.0.1", f"--port={port}", f"--num-gpus={gpus}", "--num-cpus=8"]
         options += ["--include-dashboard=false", f"--temp-dir={short}", '--resources={"TPU": 0}']
         options += ["--object-store-memory=200000000", "--disable-usage-stats", f"--labels={labels}", "--block"]

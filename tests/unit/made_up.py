@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from gpumuster_core.models import Gpu, Node
 from gpumuster_service.scheduler.ledger import Ledger
-from gpumuster_service.scheduler.request import demand
+from gpumuster_service.scheduler.request import resource_request
 
 GIB = 1 << 30
 
@@ -32,7 +32,7 @@ def cluster(*sizes, cpus=8, links=(), large=()):
 
 def ask(ledger: Ledger, name, *, now=0, wait=0, ttl=None, **terms):
     """Make a request whose id is its name, and return what the ledger then wants done."""
-    ledger.request(name, name, demand(ledger.nodes, **terms), wait, ttl, now)
+    ledger.request(name, name, resource_request(ledger.nodes, **terms), wait, ttl, now)
     return ledger.advance(now)
 
 

@@ -3,8 +3,8 @@ import pytest
 from gpumuster_core.link.membership import Access, NodeAccess
 from gpumuster_core.models import Rank
 from gpumuster_core.wire.server import Endpoint
-from gpumuster_workers.environment import for_command, meeting_variables, rank_variables
-from gpumuster_workers.jobs import GLOO, Assignment, Meeting
+from gpumuster_workers.environment import for_command, rank_variables, store_variables
+from gpumuster_workers.jobs import GLOO, Assignment, StoreAddress
 
 # One rank on the cluster's node 5, and three on its node 8.
 NODES = tuple(NodeAccess(node, f"host-{node}", Endpoint("127.0.0.1", 1, "unused")) for node in (5, 8))
@@ -66,4 +66,4 @@ def test_a_command_ends_after_an_nccl_error_as_under_torchrun_and_keeps_the_user
 
 
 def test_the_meeting_is_the_master():
-    assert meeting_variables(Meeting("192.0.2.4", 4711)) == {"MASTER_ADDR": "192.0.2.4", "MASTER_PORT": "4711"}
+    assert store_variables(StoreAddress("192.0.2.4", 4711)) == {"MASTER_ADDR": "192.0.2.4", "MASTER_PORT": "4711"}

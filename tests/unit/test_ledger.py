@@ -4,7 +4,7 @@ from gpumuster_core import limits
 from gpumuster_core.errors import CapacityError, LimitError
 from gpumuster_service.scheduler.ledger import Expire, Foreign, Ledger, Refuse, Start
 from gpumuster_service.scheduler.numbering import lose
-from gpumuster_service.scheduler.request import demand
+from gpumuster_service.scheduler.request import resource_request
 from unit.made_up import ask, cluster, gpus_of
 
 
@@ -61,7 +61,7 @@ def test_a_request_that_does_not_wait_is_told_how_to_queue():
 
 def test_a_request_that_has_not_had_its_turn_yet_has_nothing_in_its_way():
     ledger = Ledger(cluster(2))
-    ledger.request("g", "g", demand(ledger.nodes, gpus=1), 0, None, 0)
+    ledger.request("g", "g", resource_request(ledger.nodes, gpus=1), 0, None, 0)
     assert ledger.standing("g") == (1, "Nothing is in the way.")
 
 
@@ -123,11 +123,11 @@ def test_a_lease_runs_from_its_last_renewal_and_its_gpus_stay_held_until_release
 
 def test_a_dry_run_books_nothing_and_gives_what_a_request_then_gets():
     ledger = Ledger(cluster(4, 2))
-    proposal = ledger.propose(demand(ledger.nodes, gpus=2))
+    proposal = ledger.propose(resource_request(ledger.nodes, gpus=2))
     assert (proposal.fits, gpus_of(proposal.ranks), ledger.bookings) == (True, [(4,), (5,)], {})
     assert ask(ledger, "g", gpus=2) == [Start("g", proposal.ranks)]
-    assert "group 'g' holds GPUs 4, 5" in ledger.propose(demand(ledger.nodes, gpus=5)).reason
-    assert "the cluster has 6" in ledger.propose(demand(ledger.nodes, gpus=7)).reason
+    assert "group 'g' holds GPUs 4, 5" in ledger.propose(resource_request(ledger.nodes, gpus=5)).reason
+    assert "the cluster has 6" in ledger.propose(resource_request(ledger.nodes, gpus=7)).reason
 
 
 def test_a_gpu_that_another_job_is_known_to_hold_is_not_given_out():

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from gpumuster_core.errors import CapacityError
 from gpumuster_service.scheduler.ledger import Expire, Foreign, Ledger, Refuse, Start
 from gpumuster_service.scheduler.numbering import lose
-from gpumuster_service.scheduler.request import WHOLE, Demand, demand
+from gpumuster_service.scheduler.request import WHOLE, ResourceRequest, resource_request
 from unit.made_up import cluster, repeatable
 
 NODES = cluster(4, 2, 3, cpus=4, links=[{0, 2}, {1, 3}], large={3, 4, 5})
@@ -38,7 +38,7 @@ options = st.fixed_dictionaries(
 
 @dataclass
 class Request:
-    demand: Demand
+    resources: ResourceRequest
     deadline: float
     ttl: float | None
     renewed: float
@@ -47,14 +47,14 @@ class Request:
 
     @property
     def cpus(self):
-        return self.demand.cpus_per_rank or (0 if self.demand.width else 1 / 8)
+        return self.resources.cpus_per_rank or (0 if self.resources.width else 1 / 8)
 
     def usable(self, node):
-        return {gpu.id for gpu in node.gpus if self.demand.accepts(gpu)}
+        return {gpu.id for gpu in node.gpus if self.resources.accepts(gpu)}
 
     def fits(self, nodes, units, cpus):
         """Whether there is room beside what is taken, counted rank by rank without the scheduler's placement."""
-        asked, room = self.demand, 0
+        asked, room = self.resources, 0
         for node in (node for node in nodes if node.alive):
             most = asked.ranks_per_node or FOREVER
             if self.cpus:
@@ -86,7 +86,7 @@ class Scheduling(RuleBasedStateMachine):
         units, cpus = Counter(), Counter()
         for request in self.running().values():
             for rank in request.ranks:
-                units.update(dict.fromkeys(rank.gpus, request.demand.share))
+                units.update(dict.fromkeys(rank.gpus, request.resources.share))
                 cpus[rank.node] += request.cpus
         return units, cpus
 
@@ -112,23 +112,26 @@ class Scheduling(RuleBasedStateMachine):
 
     def check_start(self, name, request, ranks):
         assert not request.ranks
-        assert [rank.rank for rank in ranks] == list(range(request.demand.ranks))
-        assert max(Counter(rank.node for rank in ranks).values()) <= (request.demand.ranks_per_node or FOREVER)
+        assert [rank.rank for rank in ranks] == list(range(request.resources.ranks))
+        assert max(Counter(rank.node for rank in ranks).values()) <= (request.resources.ranks_per_node or FOREVER)
         queue = list(self.waiting())
         for rank in ranks:
             node = self.ledger.nodes[rank.node]
             assert node.alive
-            assert len(set(rank.gpus) & request.usable(node)) == request.demand.width
+            assert len(set(rank.gpus) & request.usable(node)) == request.resources.width
             # This is why a large request cannot starve: what it could use is only ever given back.
             for earlier in map(self.requests.get, queue[: queue.index(name)]):
                 assert not set(rank.gpus) & earlier.usable(node)
-                assert not (request.cpus and earlier.cpus and (earlier.usable(node) or not earlier.demand.width))
+                assert not (request.cpus and earlier.cpus and (earlier.usable(node) or not earlier.resources.width))
 
     @rule(choice=choices, more=options, wait=st.sampled_from([FOREVER, 0, 5]), ttl=st.sampled_from([None, 4, 9]))
     def request(self, choice, more, wait, ttl):
-        name, request = next(self.names), Request(demand(NODES, **choice, **more), self.now + wait, ttl, self.now)
+        name, request = (
+            next(self.names),
+            Request(resource_request(NODES, **choice, **more), self.now + wait, ttl, self.now),
+        )
         try:
-            self.ledger.request(name, name, request.demand, wait, ttl, self.now)
+            self.ledger.request(name, name, request.resources, wait, ttl, self.now)
         except CapacityError:
             assert not self.possible(request)
         else:

@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpumuster_service.scheduler.numbering import lose
-from gpumuster_service.scheduler.placement import Vacancy, by_node, place
-from gpumuster_service.scheduler.request import WHOLE, demand
+from gpumuster_service.scheduler.placement import Usage, by_node, place
+from gpumuster_service.scheduler.request import WHOLE, resource_request
 from unit.made_up import GIB, cluster, gpus_of, repeatable
 
 
-def placed(nodes, vacancy=None, **terms):
-    return place(demand(nodes, **terms), nodes, vacancy or Vacancy())
+def placed(nodes, usage=None, **terms):
+    return place(resource_request(nodes, **terms), nodes, usage or Usage())
 
 
 def holding(*gpus):
-    return Vacancy(dict.fromkeys(gpus, WHOLE))
+    return Usage(dict.fromkeys(gpus, WHOLE))
 
 
 def per_node(ranks):
@@ -53,7 +53,7 @@ def test_the_best_fit_goes_by_what_is_free():
 
 
 def test_of_equal_choices_the_warm_gpus_are_taken():
-    assert gpus_of(placed(cluster(4, 4), Vacancy(warm={5, 7}), gpus=2)) == [(5,), (7,)]
+    assert gpus_of(placed(cluster(4, 4), Usage(warm={5, 7}), gpus=2)) == [(5,), (7,)]
 
 
 def test_nvlink_neighbours_go_together():
@@ -94,7 +94,7 @@ def test_fractions_fill_each_gpu_that_was_counted():
 
 
 def test_packed_fractions_fill_a_shared_gpu_before_they_open_another():
-    half_taken = Vacancy({2: WHOLE // 2})
+    half_taken = Usage({2: WHOLE // 2})
     assert gpus_of(placed(cluster(3), half_taken, ranks=3, gpus_per_rank=0.25)) == [(0,), (2,), (2,)]
 
 
@@ -103,7 +103,7 @@ def test_spread_fractions_take_each_gpu_in_turn():
 
 
 def test_a_whole_gpu_is_never_one_that_is_partly_taken():
-    assert gpus_of(placed(cluster(2), Vacancy({0: 1}), gpus=1)) == [(1,)]
+    assert gpus_of(placed(cluster(2), Usage({0: 1}), gpus=1)) == [(1,)]
 
 
 def test_cpu_only_ranks_get_a_cpu_each_before_a_node_is_crowded():
@@ -117,7 +117,7 @@ def test_cpus_per_rank_and_ranks_per_node_bound_the_ranks_on_a_node():
     nodes = cluster(4, 4, cpus=7)
     assert per_node(placed(nodes, gpus=4, cpus_per_rank=2)) == {0: 3, 1: 1}
     assert per_node(placed(nodes, gpus=4, ranks_per_node=2)) == {0: 2, 1: 2}
-    assert per_node(placed(nodes, Vacancy(taken_cpus={0: 5}), ranks=2, cpus_per_rank=3)) == {1: 2}
+    assert per_node(placed(nodes, Usage(taken_cpus={0: 5}), ranks=2, cpus_per_rank=3)) == {1: 2}
     assert placed(nodes, ranks=5, cpus_per_rank=3) is None
 
 

@@ -24,13 +24,13 @@ CPU = torch.device("cpu")
 def on_two_ranks(function, **variables):
     """What `function(rank, own, spawns)` returns on each, given the process's own world and a spawn's."""
     opened = [stores.open_store("127.0.0.1") for _ in range(2)]
-    meetings = [meeting for _, meeting in opened]
+    rendezvous = [store_address for _, store_address in opened]
 
     def run(rank):
         dist.set_debug_level_from_env()
         worlds = World.of_process(), World.apart(1)
-        for world, meeting in zip(worlds, meetings, strict=True):
-            world.form(meeting, rank, 2, GLOO, CPU, 30, bind=False)
+        for world, store_address in zip(worlds, rendezvous, strict=True):
+            world.form(store_address, rank, 2, GLOO, CPU, 30, bind=False)
         return function(rank, *worlds)
 
     return in_new_processes(run, 2, **{"GLOO_SOCKET_IFNAME": "lo", **variables})

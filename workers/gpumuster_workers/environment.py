@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpumuster_workers.jobs import Assignment, Meeting
+from gpumuster_workers.jobs import Assignment, StoreAddress
 
 _TO_SURVIVE = {
     # Abort the communicator after an error, and keep the process. torchrun's 1 and torch's 3 would kill the rank.
@@ -63,5 +63,5 @@ def interface_variables(interface: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
-def meeting_variables(meeting: Meeting) -> dict[str, str]:
-    return {"MASTER_ADDR": meeting.address, "MASTER_PORT": str(meeting.port)}
+def store_variables(store_address: StoreAddress) -> dict[str, str]:
+    return {"MASTER_ADDR": store_address.address, "MASTER_PORT": str(store_address.port)}

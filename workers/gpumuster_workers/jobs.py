@@ -30,7 +30,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class StoreAddress:
     """Where the ranks find each other: the torch store of rank 0."""
 
     address: str
@@ -38,7 +38,7 @@ class Meeting:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Attempt:
     """Names a job. Only users' runs have a `name`."""
 
     id: str
@@ -58,7 +58,7 @@ class Code:
     env: dict[str, str] = field(default_factory=dict)
     folder: str | None = None
     required: bool = False
-    meeting: Meeting | None = None
+    store_address: StoreAddress | None = None
     json_result: bool = False
 
 

@@ -7,7 +7,7 @@ from gpumuster_core.models import ClusterInfo, Topology
 
 
 @dataclass(frozen=True)
-class Orders:
+class LaunchSpec:
     """Serve, or with `join` add this machine to the cluster at that URL or in that connection file.
 
     A `private` server belongs to one script: it keeps no files, and logs nothing to the terminal.

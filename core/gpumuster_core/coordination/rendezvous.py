@@ -13,18 +13,18 @@ from gpumuster_core.wire.server import Session
 
 
 @dataclass
-class _Meeting:
+class _Round:
     values: dict[int, Any] = field(default_factory=dict)
     over: threading.Event = field(default_factory=threading.Event)
     deserter: int | None = None
 
 
-class Meetings:
+class Rendezvous:
     """The node server's side."""
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
-        self._open: dict[str, _Meeting] = {}
+        self._open: dict[str, _Round] = {}
         self._departed: set[int] = set()
         self._all_departed = threading.Event()
         self._lock = threading.Lock()
@@ -50,22 +50,22 @@ class Meetings:
     @operation
     def meet(self, session: Session, key: str, rank: int, value: Any) -> list[Any]:
         with self._lock:
-            meeting = self._open.setdefault(key, _Meeting())
-            meeting.values[rank] = value
-            if len(meeting.values) == self._world_size:
+            round = self._open.setdefault(key, _Round())
+            round.values[rank] = value
+            if len(round.values) == self._world_size:
                 self._open.pop(key).over.set()
-        while not meeting.over.wait(0.2):
+        while not round.over.wait(0.2):
             with self._lock:
-                absent = {rank} if session.client_has_gone() else self._departed - meeting.values.keys()
-                if absent and not meeting.over.is_set():
-                    meeting.deserter = min(absent)
+                absent = {rank} if session.client_has_gone() else self._departed - round.values.keys()
+                if absent and not round.over.is_set():
+                    round.deserter = min(absent)
                     self._open.pop(key).over.set()
-        if meeting.deserter is not None:
-            raise RankError(f"Rank {meeting.deserter} left while the others were waiting for it.", meeting.deserter)
-        return [meeting.values[rank] for rank in range(self._world_size)]
+        if round.deserter is not None:
+            raise RankError(f"Rank {round.deserter} left while the others were waiting for it.", round.deserter)
+        return [round.values[rank] for rank in range(self._world_size)]
 
 
-class Attendee:
+class Participant:
     """A rank's side. All ranks must hold the same meetings of a series in the same order."""
 
     def __init__(self, link: Link, rank: int, series: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpumuster_core import limits, text
-from gpumuster_core.models import HOW_TO_MEND_A_NODE
+from gpumuster_core.models import HOW_TO_REPAIR_A_NODE
 from gpumuster_core.system.network import host_and_port, is_loopback
 from gpumuster_core.wire.server import Endpoint
 
@@ -136,7 +136,7 @@ def _interfaces(nodes: Nodes) -> Iterator[Fault]:
 def _drivers(nodes: Nodes) -> Iterator[Fault]:
     for node in nodes:
         if node.fault:
-            yield "problem", f"{node.host} is faulty. {node.fault}", HOW_TO_MEND_A_NODE
+            yield "problem", f"{node.host} is faulty. {node.fault}", HOW_TO_REPAIR_A_NODE
     for node in (node for node in nodes if node.real_gpus):
         if node.torch_cuda is None:
             yield "problem", f"{node.host} has GPUs, but a CPU build of torch.", "Install a CUDA build of torch there."

@@ -8,7 +8,7 @@ from gpumuster_core import text
 
 
 @dataclass(frozen=True)
-class Sighting:
+class StackDump:
     """One look at a rank: its stacks as text, the collective that they are in, and how many this run has begun.
 
     `queued` names the run and the spawns that have begun NCCL collectives, and whose work on the GPU is unfinished.
@@ -28,7 +28,7 @@ class Diagnosis:
     It prints as its `report`, in which equal stacks are shown once.
     """
 
-    ranks: tuple[Sighting, ...]
+    ranks: tuple[StackDump, ...]
     waiting: tuple[int, ...]
     missing: tuple[int, ...]
     report: str
@@ -37,27 +37,27 @@ class Diagnosis:
         return self.report
 
 
-def diagnose(sightings: Sequence[Sighting]) -> Diagnosis:
-    places = _alike((seen.rank, seen.collective) for seen in sightings if seen.collective)
-    waiting = tuple(seen.rank for seen in sightings if seen.collective)
+def diagnose(dumps: Sequence[StackDump]) -> Diagnosis:
+    places = _alike((seen.rank, seen.collective) for seen in dumps if seen.collective)
+    waiting = tuple(seen.rank for seen in dumps if seen.collective)
     lines = [f"{_subject(ranks, 'is', 'are')} waiting in {name}." for name, ranks in places.items()]
     # Under NCCL, and in DDP's backward pass, no stack shows the collective. The count tells, but it includes sends.
-    if not waiting and len(counts := {seen.begun for seen in sightings} - {None}) > 1:
+    if not waiting and len(counts := {seen.begun for seen in dumps} - {None}) > 1:
         furthest = max(filter(None, counts))
-        if waiting := tuple(seen.rank for seen in sightings if seen.begun == furthest and seen.stack):
+        if waiting := tuple(seen.rank for seen in dumps if seen.begun == furthest and seen.stack):
             lines = [f"{_subject(waiting, 'has', 'have')} begun the most collectives, and may be waiting in the last."]
-    missing = tuple(seen.rank for seen in sightings if waiting and seen.rank not in waiting)
+    missing = tuple(seen.rank for seen in dumps if waiting and seen.rank not in waiting)
     if missing:
         lines.append(f"{_subject(missing, 'has', 'have')} not reached it.")
-    crossed = _alike((seen.rank, " and ".join(seen.queued)) for seen in sightings if len(seen.queued) > 1)
+    crossed = _alike((seen.rank, " and ".join(seen.queued)) for seen in dumps if len(seen.queued) > 1)
     lines += [
         f"{_subject(ranks, 'has', 'have')} NCCL collectives of {owners} on the GPU at once. Those can deadlock when "
         "ranks launch them in different orders, so let one finish before the other begins."
         for owners, ranks in crossed.items()
     ]
-    stacks = _alike((seen.rank, seen.stack.rstrip() or "  idle") for seen in sightings)
+    stacks = _alike((seen.rank, seen.stack.rstrip() or "  idle") for seen in dumps)
     parts = [" ".join(lines), *(f"{text.numbered('Rank', ranks)}:\n{stack}" for stack, ranks in stacks.items())]
-    return Diagnosis(tuple(sightings), waiting, missing, "\n\n".join(filter(None, parts)))
+    return Diagnosis(tuple(dumps), waiting, missing, "\n\n".join(filter(None, parts)))
 
 
 def _subject(ranks: Sequence[int], one: str, many: str) -> str:

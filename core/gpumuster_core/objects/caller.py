@@ -14,7 +14,7 @@ from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import DeadlineError, Error, InvalidError, RankError, StateError, UnavailableError
 from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import futures, protocol
-from gpumuster_core.objects.lease import Turn
+from gpumuster_core.objects.lease import SequencerLease
 from gpumuster_core.objects.lock import Chain, context, new_call_id
 from gpumuster_core.objects.protocol import AS_JSON, PACKED, PREFIX, TO_ALL, Epoch
 from gpumuster_core.serialization import pickling, shipping
@@ -60,7 +60,7 @@ class Target:
         requests = [self._request(call.chain, method, *given) for given in arguments]
         call.begin_waiting()
         try:
-            if call.lanes:
+            if call.executors:
                 try:
                     futures.catch_up(self._order, self.timeout)
                 except TimeoutError as error:
@@ -124,8 +124,8 @@ class Target:
         return self._result(rank, reply)
 
     def _exchange_with_all(self, method: str, requests: Sequence[Request]) -> list[Any]:
-        turn = Turn.resume(self.entry.generation) or Turn(self.entry.generation, self._give_back)
-        connections, replies, rank, call_id = turn.connections, [], 0, new_call_id()
+        lease = SequencerLease.resume(self.entry.generation) or SequencerLease(self.entry.generation, self._give_back)
+        connections, replies, rank, call_id = lease.connections, [], 0, new_call_id()
         try:
             for rank in self._ranks[len(connections) :]:
                 connections.append(self.link.take(f"ranks/{rank}"))
@@ -135,23 +135,23 @@ class Target:
             for rank, connection in enumerate(connections):
                 if not pieces or len(requests) > 1:
                     request = requests[rank % len(requests)]
-                    pieces = self._frame(request, call_id, TO_ALL, turn.epoch or _NO_EPOCH).pieces()
+                    pieces = self._frame(request, call_id, TO_ALL, lease.epoch or _NO_EPOCH).pieces()
                 for piece in pieces:
                     connection.stream.sendall(piece)
-                if turn.epoch is None:
-                    turn.await_grant()
+                if lease.epoch is None:
+                    lease.await_grant()
                     pieces = []
             for rank in self._ranks:
                 replies.append(connections[rank].receive())
         except BaseException as error:
-            turn.abandon()
+            lease.abandon()
             if isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
             self._fail(rank, method, error)
         failed = [rank for rank, reply in enumerate(replies) if reply.kind in _FAILURES]
         for connection in connections if self.timeout is not None else ():
             connection.stream.settimeout(None)
-        turn.end() if failed else turn.keep()
+        lease.end() if failed else lease.keep()
         if failed:
             # A rank that lost its peer in a collective is a consequence.
             cause = min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))

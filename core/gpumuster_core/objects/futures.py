@@ -38,7 +38,7 @@ class CallFuture(Future[Any]):
 
     def done(self) -> bool:
         """A method that polls this is waiting too, so callbacks get a moment."""
-        if context.call.gate and not super().done():
+        if context.call.lock and not super().done():
             with suppress(TimeoutError, CancelledError):
                 self.exception(0.001)
         return super().done()
@@ -52,7 +52,7 @@ class CallFuture(Future[Any]):
             call.end_waiting()
 
 
-class _Lane:
+class _SerialExecutor:
     """Executors refuse work once a script has ended, but a rank goes on serving then. So this uses plain threads."""
 
     def __init__(self) -> None:
@@ -87,14 +87,14 @@ class _Lane:
 
 def in_background(work: Callable[[], Any], order: Hashable | None) -> Future[Any]:
     """Work with the same `order` from the same caller is done in turn."""
-    lane = _Lane() if order is None else context.call.lanes.setdefault(order, _Lane())
-    return lane.add(work)
+    executor = _SerialExecutor() if order is None else context.call.executors.setdefault(order, _SerialExecutor())
+    return executor.add(work)
 
 
 def catch_up(order: Hashable, timeout: float | None) -> None:
     """Wait for this caller's earlier futures, so that a plain call does not overtake them."""
-    if (lane := context.call.lanes.get(order)) and lane.last:
+    if (executor := context.call.executors.get(order)) and executor.last:
         with suppress(TimeoutError):
-            lane.add(lambda: None).result(timeout)
-        if lane.last and not lane.last.done():
+            executor.add(lambda: None).result(timeout)
+        if executor.last and not executor.last.done():
             raise TimeoutError

@@ -20,7 +20,7 @@ from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import protocol
 from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.interrupts import Interrupts
-from gpumuster_core.objects.lock import Call, Gate, context
+from gpumuster_core.objects.lock import Call, ReentrantLock, context
 from gpumuster_core.objects.protocol import AS_JSON, CREATE, PACKED, PREFIX, TO_ALL, Message
 from gpumuster_core.objects.proxy import Handle, SharedObject
 from gpumuster_core.serialization import pickling
@@ -50,7 +50,7 @@ class Hosted:
     streams: streams.ObjectStreams
     name: str = ""
     instance: Any = None
-    gate: Gate | None = None
+    lock: ReentrantLock | None = None
 
 
 @dataclass(slots=True)
@@ -95,10 +95,10 @@ class Host:
             raise instance_missing(self.rank)
         hosted.streams.enter()
         message = self._read(request, flags)
-        call = context.call = Call(hosted.gate, message[0])
-        if hosted.gate:
+        call = context.call = Call(hosted.lock, message[0])
+        if hosted.lock:
             # A call to all ranks must happen on all of them, whether or not anybody is left to hear the result.
-            hosted.gate.enter(call, bool if flags & TO_ALL else session.client_has_gone)
+            hosted.lock.enter(call, bool if flags & TO_ALL else session.client_has_gone)
         try:
             if on_entry:
                 on_entry()
@@ -129,8 +129,8 @@ class Host:
         try:
             rest = session.send_promptly(served.reply)
         finally:
-            if call.gate:
-                call.gate.leave(call)
+            if call.lock:
+                call.lock.leave(call)
         if rest:
             session.socket.sendall(rest)
 
@@ -200,8 +200,8 @@ class Host:
     def _keep(self, hosted: Hosted, draft: ObjectEntry, instance: Any) -> ObjectEntry:
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
         entry = replace(draft, type=type(instance).__name__, methods=protocol.method_names(instance))
-        gate = None if entry.concurrent else Gate()
-        self.hosted[entry.generation] = Hosted(hosted.streams, entry.name, instance, gate)
+        lock = None if entry.concurrent else ReentrantLock()
+        self.hosted[entry.generation] = Hosted(hosted.streams, entry.name, instance, lock)
         if not protocol.is_data(instance):
             pickling.stand_ins[id(instance)] = SharedObject(Target(self.link, entry, self.rank))
         return entry
@@ -209,13 +209,13 @@ class Host:
     def _open_cursor(self, session: Session, iterator: Iterator[Any], hosted: Hosted) -> Frame:
         def close() -> None:
             """A generator's `finally` is the object's code, so it takes its turn."""
-            call = context.call = Call(hosted.gate, ())
-            if hosted.gate:
-                hosted.gate.enter(call, bool)
+            call = context.call = Call(hosted.lock, ())
+            if hosted.lock:
+                hosted.lock.enter(call, bool)
             with suppress(Exception):
                 del self._cursors[session]
-            if hosted.gate:
-                hosted.gate.leave(call)
+            if hosted.lock:
+                hosted.lock.leave(call)
 
         self._cursors[session] = iterator
         session.cleanup.callback(close)

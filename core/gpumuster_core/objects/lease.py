@@ -18,16 +18,16 @@ from gpumuster_core.wire.frames import Connection, Frame, Kind
 _GRANT = struct.Struct("<II?")
 _KEEP_SECONDS = 0.02  # The longest that this keeps a second caller waiting.
 
-_kept: dict[int, "Turn"] = {}
+_kept: dict[int, "SequencerLease"] = {}
 
 
 def grant(epoch: Epoch, *, uncontested: bool) -> Frame:
     """Rank 0's answer to a caller whose turn has come. It is `uncontested` if no other caller has been seen lately."""
-    return Frame(Kind.TURN, _GRANT.pack(*epoch, uncontested))
+    return Frame(Kind.LEASE, _GRANT.pack(*epoch, uncontested))
 
 
 @dataclass
-class Turn:
+class SequencerLease:
     """`connections` go by rank. `epoch` is None until the turn has been granted."""
 
     generation: int
@@ -38,12 +38,12 @@ class Turn:
     _timed: bool = False
 
     @staticmethod
-    def resume(generation: int) -> "Turn | None":
+    def resume(generation: int) -> "SequencerLease | None":
         return _kept.pop(generation, None)
 
     def await_grant(self) -> None:
         reply = self.connections[0].receive()
-        if reply.kind != Kind.TURN:
+        if reply.kind != Kind.LEASE:
             reply.json()
         number, port, uncontested = _GRANT.unpack(reply.body)
         self.epoch = Epoch(number, port)
@@ -65,7 +65,7 @@ class Turn:
 
     def end(self) -> None:
         with suppress(OSError):
-            self.connections[0].send(Frame(Kind.TURN, key=self.generation))
+            self.connections[0].send(Frame(Kind.LEASE, key=self.generation))
         for rank, connection in enumerate(self.connections):
             self.give_back(rank, connection)
 
@@ -76,8 +76,8 @@ class Turn:
 
 
 def _end_kept(generation: int) -> None:
-    if turn := Turn.resume(generation):
-        turn.end()
+    if lease := SequencerLease.resume(generation):
+        lease.end()
 
 
 if hasattr(os, "register_at_fork"):

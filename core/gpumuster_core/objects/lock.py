@@ -14,25 +14,25 @@ Chain = tuple[int, ...]
 class Call:
     """A method that is being served."""
 
-    __slots__ = ("chain", "gate", "id", "lanes", "waits")
+    __slots__ = ("chain", "executors", "id", "lock", "waits")
 
-    def __init__(self, gate: "Gate | None", causes: Chain) -> None:
+    def __init__(self, lock: "ReentrantLock | None", causes: Chain) -> None:
         self.id = next(_ids)
         self.chain = (*causes, self.id)
-        self.gate = gate
+        self.lock = lock
         self.waits = 0
-        self.lanes: dict[Any, Any] = {}
+        self.executors: dict[Any, Any] = {}
 
     def begin_waiting(self) -> None:
-        if self.gate:
-            self.gate.open_for(self)
+        if self.lock:
+            self.lock.open_for(self)
 
     def end_waiting(self) -> None:
-        if self.gate:
-            self.gate.close_for(self)
+        if self.lock:
+            self.lock.close_for(self)
 
 
-class Gate:
+class ReentrantLock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)

@@ -23,11 +23,11 @@ class Method:
         self._each = each
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._target.call(self.__name__, self._deal(args, kwargs) if self._each else ((args, kwargs),))
+        return self._target.call(self.__name__, self._partition(args, kwargs) if self._each else ((args, kwargs),))
 
     def future(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Start the call and return at once."""
-        return self._target.future(self.__name__, self._deal(args, kwargs) if self._each else ((args, kwargs),))
+        return self._target.future(self.__name__, self._partition(args, kwargs) if self._each else ((args, kwargs),))
 
     @property
     def each(self) -> "Method":
@@ -40,7 +40,7 @@ class Method:
         """The same method, giving up after this many seconds."""
         return Method(replace(self._target, timeout=checked_timeout(timeout)), self.__name__, each=self._each)
 
-    def _deal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
+    def _partition(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
         ranks = len(self._target.link.access.rank_nodes)
 
         def column(values: Any) -> list[Any]:

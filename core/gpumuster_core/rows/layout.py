@@ -52,9 +52,9 @@ class Layout:
 
     def split(self, rows: Array) -> list[Share]:
         """Share out a batch of int64 row numbers among the nodes. Repeated rows keep their order."""
-        return list(self.deal(rows))
+        return list(self.partition(rows))
 
-    def deal(self, rows: Array, last: int | None = None) -> Iterator[Share]:
+    def partition(self, rows: Array, last: int | None = None) -> Iterator[Share]:
         """Like `split`, but each share can be sent off while the next is found. The node `last` comes last."""
         if not len(rows):
             return

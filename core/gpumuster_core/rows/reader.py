@@ -73,12 +73,12 @@ class Table:
                 raw(self.gather(distinct)).view(self._cell).take(places, None, cells, "clip")
                 return out
         try:
-            self._gather(self.layout.deal(rows, self._home), cells, self._home)
+            self._gather(self.layout.partition(rows, self._home), cells, self._home)
         except UnavailableError as error:
             if not isinstance(error.__cause__, ConnectionError):
                 raise
             # An idle connection had gone stale, or the tensor was dropped meanwhile.
-            self._gather(self.layout.deal(rows, self._home), cells, self._home)
+            self._gather(self.layout.partition(rows, self._home), cells, self._home)
         return out
 
     def _mostly_repeats(self, rows: Array) -> bool:
@@ -145,7 +145,7 @@ class Table:
         if add and self.entry.spec.dtype.startswith("float8"):
             raise InvalidError(f"{self.entry.spec.dtype} is for storage and cannot be added to. Use bfloat16.")
         rows = rows.ravel()
-        shares = list(self.layout.deal(rows, self._home))
+        shares = list(self.layout.partition(rows, self._home))
         if not (shares and self._row_bytes):
             return self.require_listed()
         kind, shape = (Kind.ADD if add else Kind.WRITE, self._row_shape) if columns is None else (Kind.PATCH, ())

@@ -9,7 +9,7 @@ import torch
 
 from gpumuster_core import codec, text
 from gpumuster_core.coordination.names import TensorEntry
-from gpumuster_core.coordination.rendezvous import Attendee
+from gpumuster_core.coordination.rendezvous import Participant
 from gpumuster_core.errors import Error, InvalidError, MismatchError
 from gpumuster_core.models import Device
 from gpumuster_core.rows.collectives import require_joinable
@@ -20,7 +20,7 @@ from gpumuster_core.serialization.arrays import Spec, dtype_name
 from gpumuster_core.serialization.tensors import as_tensor
 
 
-def stitch(me: Attendee, name: str, rows: Any, device: object) -> Table:
+def stitch(me: Participant, name: str, rows: Any, device: object) -> Table:
     """Each step ends in a meeting, so that an error on one rank is raised on all, and none is left waiting."""
 
     def together(step: Callable[[], object]) -> list[Any]:

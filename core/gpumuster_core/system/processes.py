@@ -29,7 +29,7 @@ class Child:
     def __init__(
         self,
         module: str,
-        orders: object,
+        spec: object,
         *,
         log: IO[bytes] | None = None,
         env: Mapping[str, str] | None = None,
@@ -49,7 +49,7 @@ class Child:
         )
         assert self.process.stdin
         with suppress(BrokenPipeError), self.process.stdin as pipe:
-            pipe.write(codec.encode({"parent": os.getpid(), "orders": orders}))
+            pipe.write(codec.encode({"parent": os.getpid(), "spec": spec}))
 
     def await_ready(self, what: str, timeout: float, progress: Callable[[str], None] = lambda _: None) -> Any:
         """What the child reports once it is ready. Its error is raised here."""
@@ -77,7 +77,7 @@ class Parent:
     def __init__(self) -> None:
         message = json.load(sys.stdin)
         self.pid: int = message["parent"]
-        self.orders: Any = message["orders"]
+        self.spec: Any = message["spec"]
         self._pipe = os.dup(1)
         os.dup2(2, 1)
 

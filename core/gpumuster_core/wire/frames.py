@@ -36,7 +36,7 @@ class Kind(enum.IntEnum):
     RAISED = 9  # The reply to a call that raised: JSON, with the pickled exception in a buffer.
     REFERENCE = 10  # The result stays on its rank. JSON: the path to it, and its methods.
     CURSOR = 11  # The result is an iterator that this connection now steps through, or that iterator has ended.
-    TURN = 12  # From rank 0, a call to all ranks may go ahead. From the caller, that call is over.
+    LEASE = 12  # From rank 0, a call to all ranks may go ahead. From the caller, that call is over.
     PATCH = 13  # Like WRITE, for single values: they are numbered through the segment.
     PROGRESS = 14  # Comes before the reply to a long request. The key is the number of bytes done since the last.
 

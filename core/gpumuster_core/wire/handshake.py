@@ -11,7 +11,7 @@ from gpumuster_core.wire.frames import Connection
 _MAGIC = b"gpumstr1"
 _CHALLENGE = struct.Struct("8s16s")  # magic, the server's nonce
 _ANSWER = struct.Struct("32s16s32s")  # group id, the client's nonce, the client's proof
-_VERDICT = struct.Struct("c32s")  # outcome, the server's proof
+_OUTCOME = struct.Struct("c32s")  # outcome, the server's proof
 _WELCOME, _UNKNOWN, _REFUSED = b"+", b"?", b"-"
 
 
@@ -22,7 +22,7 @@ def introduce(connection: Connection, group: str, secret: str) -> None:
         raise ConnectionRefusedError("what answers there is not this version of gpumuster")
     ours = secrets.token_bytes(16)
     connection.stream.sendall(_ANSWER.pack(group.encode(), ours, _proof(secret, b"client", theirs + ours)))
-    outcome, proof = _VERDICT.unpack(connection.read(_VERDICT.size))
+    outcome, proof = _OUTCOME.unpack(connection.read(_OUTCOME.size))
     if outcome == _UNKNOWN:
         raise NotFoundError(f"The group {group} has been released, and its tensors and objects with it.")
     if outcome != _WELCOME:
@@ -39,9 +39,9 @@ def challenge(connection: Connection, secret_of: Callable[[str], str | None]) ->
     group: str = padded.rstrip(b"\0").decode(errors="replace")
     secret = secret_of(group)
     if secret is None or not hmac.compare_digest(proof, _proof(secret, b"client", ours + theirs)):
-        connection.stream.sendall(_VERDICT.pack(_UNKNOWN if secret is None else _REFUSED, b""))
+        connection.stream.sendall(_OUTCOME.pack(_UNKNOWN if secret is None else _REFUSED, b""))
         return None
-    connection.stream.sendall(_VERDICT.pack(_WELCOME, _proof(secret, b"server", ours + theirs)))
+    connection.stream.sendall(_OUTCOME.pack(_WELCOME, _proof(secret, b"server", ours + theirs)))
     return group
 
 

@@ -92,7 +92,7 @@ class Server:
 
     def __init__(self, address: str) -> None:
         self._tenants: dict[str, _Tenant] = {}
-        self._strangers: dict[socket.socket, None] = {}
+        self._unauthenticated: dict[socket.socket, None] = {}
         self._lock = threading.Lock()
         tcp = network.listen(address)
         self.endpoint = Endpoint(address, tcp.getsockname()[1], f"gpumuster-{secrets.token_hex(12)}")
@@ -130,10 +130,10 @@ class Server:
             _sockets.add(sock)
             with self._lock:
                 # The oldest stranger makes room, so silent connections cannot keep a real client out.
-                if len(self._strangers) >= limits.STRANGERS:
-                    _hang_up(oldest := next(iter(self._strangers)))
-                    del self._strangers[oldest]
-                self._strangers[sock] = None
+                if len(self._unauthenticated) >= limits.UNAUTHENTICATED_CONNECTIONS:
+                    _hang_up(oldest := next(iter(self._unauthenticated)))
+                    del self._unauthenticated[oldest]
+                self._unauthenticated[sock] = None
             threading.Thread(target=self._serve, args=(sock,), name="gpumuster-connection", daemon=True).start()
 
     def _serve(self, sock: socket.socket) -> None:
@@ -154,7 +154,7 @@ class Server:
             group = handshake.challenge(session, lambda group: getattr(self._tenants.get(group), "secret", None))
         finally:
             with self._lock:
-                self._strangers.pop(sock, None)
+                self._unauthenticated.pop(sock, None)
         if group is None or (tenant := self._tenants.get(group)) is None:
             return None
         sock.settimeout(None)

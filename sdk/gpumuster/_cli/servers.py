@@ -117,13 +117,13 @@ def demo() -> None:
 
 def _start(settings: dict[str, Any], join: str | None = None, wait: float = 0, *, only_head: bool = False) -> "Server":
     from gpumuster._server import Server
-    from gpumuster_core.config.launch_spec import Orders
+    from gpumuster_core.config.launch_spec import LaunchSpec
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
     given = {name: value for name, value in settings.items() if value is not None}
     return Server(
-        Orders(given, False, join, wait, only_head), lambda doing: print(f"{doing}...", file=sys.stderr, flush=True)
+        LaunchSpec(given, False, join, wait, only_head), lambda doing: print(f"{doing}...", file=sys.stderr, flush=True)
     )
 
 

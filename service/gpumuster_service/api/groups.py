@@ -16,7 +16,7 @@ from gpumuster_service.api.common import TheCluster, TheGroup, Wait, json_respon
 from gpumuster_service.api.schemas import Choice, GroupRequest, RestartRequest
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
-from gpumuster_service.scheduler.request import Demand, demand
+from gpumuster_service.scheduler.request import ResourceRequest, resource_request
 
 router = APIRouter(tags=["groups"])
 
@@ -33,7 +33,7 @@ async def topology(cluster: TheCluster) -> Response:
 async def dry_run(cluster: TheCluster, body: GroupRequest) -> Proposal:
     """Where a group would go now, or why it would not fit. Nothing is taken."""
     await cluster.tick()
-    return cluster.ledger.propose(_demand(cluster, body))
+    return cluster.ledger.propose(_resources(cluster, body))
 
 
 @router.post("/groups", status_code=201, response_model=GroupInfo, responses={202: {"model": GroupInfo}})
@@ -47,7 +47,7 @@ async def create_group(
     group = next((group for group in cluster.groups.values() if idempotency_key and group.key == idempotency_key), None)
     if group is None:
         ttl = None if body.detach else body.ttl
-        group = cluster.request(_demand(cluster, body), body.name, body.wait, ttl, idempotency_key)
+        group = cluster.request(_resources(cluster, body), body.name, body.wait, ttl, idempotency_key)
     with group.attended():
         if preferred := re.search(r"\bwait=(\d{1,6})", prefer):
             await group.changes.until(lambda: _settled(group), int(preferred[1]))
@@ -133,8 +133,8 @@ async def follow_logs(group: Group, after: int, run: str | None = None) -> Async
             return
 
 
-def _demand(cluster: Cluster, body: Choice) -> Demand:
-    return demand(cluster.nodes.all, **body.model_dump(include=set(Choice.model_fields)))
+def _resources(cluster: Cluster, body: Choice) -> ResourceRequest:
+    return resource_request(cluster.nodes.all, **body.model_dump(include=set(Choice.model_fields)))
 
 
 def _settled(group: Group) -> bool:

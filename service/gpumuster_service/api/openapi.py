@@ -7,7 +7,7 @@ from fastapi import FastAPI
 
 from gpumuster_core import codec, errors
 from gpumuster_core.diagnostics.checkup import Checkup
-from gpumuster_core.diagnostics.diagnosis import Sighting, diagnose
+from gpumuster_core.diagnostics.diagnosis import StackDump, diagnose
 from gpumuster_core.models import (
     ClusterInfo,
     Gpu,
@@ -47,7 +47,7 @@ EXAMPLES: dict[str, tuple[object, object]] = {
     "restart_group": ({"ranks": []}, _GROUP),
     "diagnose_group": (
         None,
-        diagnose([Sighting(0, "  train.py, line 9", "barrier", 2), Sighting(1, "  load.py, line 4", None, 1)]),
+        diagnose([StackDump(0, "  train.py, line 9", "barrier", 2), StackDump(1, "  load.py, line 4", None, 1)]),
     ),
     "group_access": (
         None,

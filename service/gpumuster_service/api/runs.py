@@ -73,7 +73,7 @@ async def run_logs(
 async def cancel_run(group: TheGroup, run: str) -> RunInfo:
     """Stop a run, or take it out of the queue. The group stays usable."""
     found = group.find_run(run)
-    group.call_off(found, CancelledError(f"{found.name} was cancelled."))
+    group.cancel(found, CancelledError(f"{found.name} was cancelled."))
     await group.changes.until(lambda: found.done)
     return found.info()
 

@@ -10,17 +10,19 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from gpumuster_core import limits
 
 
-def wary_protocol(has_token: Callable[[Headers], bool]) -> type[asyncio.Protocol]:
-    strangers: dict[Any, asyncio.TimerHandle] = {}
+def limiting_protocol(has_token: Callable[[Headers], bool]) -> type[asyncio.Protocol]:
+    unauthenticated: dict[Any, asyncio.TimerHandle] = {}
 
     class Protocol(HttpToolsProtocol):
         _head_bytes: int | None = 0  # None while a body is arriving.
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
-            if len(strangers) >= limits.STRANGERS:  # The oldest makes room, so that a real client always gets in.
-                next(iter(strangers)).hang_up()
-            strangers[self] = self.loop.call_later(limits.HANDSHAKE_SECONDS, self.hang_up)
+            if (
+                len(unauthenticated) >= limits.UNAUTHENTICATED_CONNECTIONS
+            ):  # The oldest makes room, so that a real client always gets in.
+                next(iter(unauthenticated)).hang_up()
+            unauthenticated[self] = self.loop.call_later(limits.HANDSHAKE_SECONDS, self.hang_up)
 
         def data_received(self, data: bytes) -> None:
             if self._head_bytes is not None:
@@ -48,7 +50,7 @@ def wary_protocol(has_token: Callable[[Headers], bool]) -> type[asyncio.Protocol
             self.transport.abort()
 
         def _forget(self) -> None:
-            if timer := strangers.pop(self, None):
+            if timer := unauthenticated.pop(self, None):
                 timer.cancel()
 
     return Protocol

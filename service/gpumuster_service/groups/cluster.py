@@ -24,11 +24,11 @@ from gpumuster_service.groups import state
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.ranks import Ranks, new_access
 from gpumuster_service.ray_side.driver import Actor, Driver
-from gpumuster_service.resources.allocation import Holding
+from gpumuster_service.resources.allocation import Allocation
 from gpumuster_service.resources.nodes import Nodes
 from gpumuster_service.resources.slots import Slots
 from gpumuster_service.scheduler.ledger import Booking, Expire, Ledger, Refuse, Start
-from gpumuster_service.scheduler.request import Demand
+from gpumuster_service.scheduler.request import ResourceRequest
 from gpumuster_service.tasks import in_background
 from gpumuster_service.telemetry import journal, metrics
 
@@ -94,15 +94,21 @@ class Cluster:
             self._save()
 
     def request(
-        self, demand: Demand, name: str | None, wait: float, ttl: float | None, key: str | None, id: str = ""
+        self,
+        resources: ResourceRequest,
+        name: str | None,
+        wait: float,
+        ttl: float | None,
+        key: str | None,
+        id: str = "",
     ) -> Group:
         id = id or f"g-{secrets.token_hex(6)}"
         name = id if name is None else text.check_name(name, "group")
         if any(name in (other.name, other.id) for other in self.groups.values()):
             raise NameTakenError(f"There is already a group named {name!r}. Choose another name, or release that one.")
         with metrics.failures.labels("no_capacity").count_exceptions(CapacityError):
-            self.ledger.request(id, name, demand, wait, ttl, time.monotonic())
-        group = self.groups[id] = Group(id, name, key, demand, ttl, self.settings, self._save)
+            self.ledger.request(id, name, resources, wait, ttl, time.monotonic())
+        group = self.groups[id] = Group(id, name, key, resources, ttl, self.settings, self._save)
         self._advance()
         self._save()
         return group
@@ -158,7 +164,7 @@ class Cluster:
             try:
                 await ranks.close()
             finally:
-                ranks.holding.give_back()
+                ranks.allocation.give_back()
                 group.ranks = None
 
     def _advance(self) -> None:
@@ -189,7 +195,7 @@ class Cluster:
         try:
             ranks = self._assemble(group, places)
             async with asyncio.timeout(limit + 5):  # The steps' own deadlines say more, so they come first.
-                if not await ranks.holding.take(group.demand.cpus_per_rank):
+                if not await ranks.allocation.take(group.resources.cpus_per_rank):
                     self._requeue(group, ranks)
                     return
                 await ranks.start(limit)
@@ -202,23 +208,25 @@ class Cluster:
         group.become("ready")
         metrics.queue_wait.observe(began - self.ledger.bookings[group.id].asked)
         metrics.group_start.observe(time.monotonic() - began)
-        journal.note(group.name, f"Ready with {group.demand}.")
+        journal.note(group.name, f"Ready with {group.resources}.")
         self._save()
         await group.watch()
 
     def _assemble(self, group: Group, places: Sequence[Rank], access: Access | None = None) -> Ranks:
         machines = {place.node: self.nodes[place.node] for place in places}
         access = access or new_access(group.id, group.name, places, machines)
-        holding = Holding(self._slots, group.id, places, machines)
-        group.ranks = Ranks(holding, access, group.demand, self.nodes, group.hear)
+        allocation = Allocation(self._slots, group.id, places, machines)
+        group.ranks = Ranks(allocation, access, group.resources, self.nodes, group.hear)
         return group.ranks
 
     def _requeue(self, group: Group, ranks: Ranks) -> None:
         booking = self.ledger.bookings[group.id]
         group.attempts += 1
         if group.attempts >= _ATTEMPTS and time.monotonic() > booking.asked + booking.wait:
-            raise CapacityError(f"Asked for {group.demand}, but other Ray jobs hold them. Pass wait=SECONDS to queue.")
-        ranks.holding.give_back()
+            raise CapacityError(
+                f"Asked for {group.resources}, but other Ray jobs hold them. Pass wait=SECONDS to queue."
+            )
+        ranks.allocation.give_back()
         group.ranks = None
         group.become("waiting")
         self.ledger.requeue(group.id)
@@ -229,18 +237,20 @@ class Cluster:
         group = Group(saved.id, saved.name, saved.key, saved.demand, saved.ttl, self.settings, self._save, line)
         try:
             ranks = self._assemble(group, saved.ranks.places, saved.ranks.access)
-            ranks.holding.adopt(saved.ranks, self._driver)
+            ranks.allocation.adopt(saved.ranks, self._driver)
             for node in saved.ranks.access.nodes:
                 if self.nodes[node.id].report.endpoint != node.endpoint:
                     raise UnavailableError(f"Node {node.id} ({node.host}) has been lost.")
         except Error as error:
             self._gone[group.id] = NotFoundError(f"Group {group.name!r} was lost while the service was down. {error}")
             if group.ranks:
-                group.ranks.holding.give_back()
+                group.ranks.allocation.give_back()
             return
         ranks.actors = {rank: Actor.find(name) for rank, name in enumerate(saved.ranks.actors)}
         now = time.monotonic()
-        self.ledger.bookings[group.id] = Booking(group.name, group.demand, 0, group.ttl, now, now, saved.ranks.places)
+        self.ledger.bookings[group.id] = Booking(
+            group.name, group.resources, 0, group.ttl, now, now, saved.ranks.places
+        )
         self.groups[group.id] = group
         group.become("ready")
         group.task = in_background(group.watch())
@@ -255,12 +265,12 @@ class Cluster:
 
     def _save(self) -> None:
         groups = tuple(
-            state.SavedGroup(group.id, group.name, group.key, group.demand, group.ttl, group.ranks.saved())
+            state.SavedGroup(group.id, group.name, group.key, group.resources, group.ttl, group.ranks.saved())
             for group in self.groups.values()
             if group.ranks and group.state in ("ready", "failed")
         )
         requests = tuple(
-            state.SavedRequest(g.id, g.name, g.key, g.demand, g.ttl, self.ledger.bookings[g.id].wait)
+            state.SavedRequest(g.id, g.name, g.key, g.resources, g.ttl, self.ledger.bookings[g.id].wait)
             for g in self.groups.values()
             if g.state in ("waiting", "starting") and g.id in self.ledger.bookings
         )

@@ -19,12 +19,12 @@ from gpumuster_core.errors import (
 from gpumuster_core.models import GroupInfo, GroupState
 from gpumuster_service.groups.logs import Logs
 from gpumuster_service.groups.ranks import Ranks
-from gpumuster_service.groups.root_cause import verdict
+from gpumuster_service.groups.root_cause import root_cause
 from gpumuster_service.groups.run import Begin, Run
-from gpumuster_service.scheduler.request import Demand
+from gpumuster_service.scheduler.request import ResourceRequest
 from gpumuster_service.tasks import Changes, in_background
 from gpumuster_service.telemetry import journal
-from gpumuster_workers.jobs import Turn
+from gpumuster_workers.jobs import Attempt
 from gpumuster_workers.node.output import Line
 
 _WATCH_SECONDS = 0.2
@@ -36,7 +36,7 @@ class Group:
         id: str,
         name: str,
         key: str | None,
-        demand: Demand,
+        resources: ResourceRequest,
         ttl: float | None,
         settings: Settings,
         save: Callable[[], None],
@@ -45,7 +45,7 @@ class Group:
         self.id = id
         self.name = name
         self.key = key
-        self.demand = demand
+        self.resources = resources
         self.ttl = ttl
         self.state: GroupState = "waiting"
         self.error: Error | None = None
@@ -69,7 +69,7 @@ class Group:
             id=self.id,
             name=self.name,
             state=self.state,
-            world_size=self.demand.ranks,
+            world_size=self.resources.ranks,
             ranks=places,
             gpus=tuple(sorted({gpu for rank in places for gpu in rank.gpus})),
             simulated=bool(self.ranks and self.ranks.simulated),
@@ -141,22 +141,26 @@ class Group:
     async def resume(self) -> None:
         """After the service was started again: a run that is under way keeps its turn, and its results can be had."""
         ranks = self.started()
-        turns = {codec.decode(Turn, turn) for turn in (await ranks.tell(ranks.actors, "last_turn")).values()}
-        if len(turns) != 1:  # It reached only some of the ranks.
-            await asyncio.gather(*(ranks.tell(ranks.actors, "interrupt", turn=turn.id) for turn in turns))
-            turns = {Turn("")}
-        turn = turns.pop()
-        run = Run(turn.id.partition("/")[0], turn.name, is_command=turn.is_command)
-        run.turn = turn
-        self.submit(run, lambda ranks, rank: ranks.call(rank, "outcome_of", turn.id), None, listed=bool(turn.name))
+        attempts = {
+            codec.decode(Attempt, attempt) for attempt in (await ranks.tell(ranks.actors, "last_attempt")).values()
+        }
+        if len(attempts) != 1:  # It reached only some of the ranks.
+            await asyncio.gather(*(ranks.tell(ranks.actors, "interrupt", attempt=attempt.id) for attempt in attempts))
+            attempts = {Attempt("")}
+        attempt = attempts.pop()
+        run = Run(attempt.id.partition("/")[0], attempt.name, is_command=attempt.is_command)
+        run.attempt = attempt
+        self.submit(
+            run, lambda ranks, rank: ranks.call(rank, "outcome_of", attempt.id), None, listed=bool(attempt.name)
+        )
 
     def find_run(self, id: str) -> Run:
         if id not in self.runs:
             raise NotFoundError(f"Group {self.name!r} has no run {id!r}. It keeps the last {limits.RUNS_KEPT:,}.")
         return self.runs[id]
 
-    def call_off(self, run: Run, why: Error) -> None:
-        run.call_off(why)
+    def cancel(self, run: Run, why: Error) -> None:
+        run.cancel(why)
         self.changes.announce()
 
     async def restart(self, chosen: Collection[int]) -> None:
@@ -165,13 +169,13 @@ class Group:
         if unknown := set(chosen) - set(range(len(ranks.places))):
             raise InvalidError(f"Group {self.name!r} has no {text.numbered('rank', unknown)}.")
         if self._current:
-            self.call_off(self._current, CancelledError("The run was cancelled because its group was restarted."))
+            self.cancel(self._current, CancelledError("The run was cancelled because its group was restarted."))
         async with self._queue:
             await self.started().collect_news()
             if lost := ranks.lost_machines:
                 hosts = text.some(f"node {machine.id} ({machine.report.host})" for machine in lost)
                 raise StateError(f"Group {self.name!r} has lost {hosts}. Release it and make a new one.")
-            await self._mend(ranks, {*chosen, *ranks.dead})
+            await self._recover(ranks, {*chosen, *ranks.dead})
             self.working()
 
     async def stop(self) -> None:
@@ -194,7 +198,7 @@ class Group:
                 error = await run.perform(ranks, begin, self._settings.grace)
                 while ranks.dead and run.may_retry(error) and not ranks.lost_machines:
                     await run.come_free(self._settings.grace)
-                    await self._mend(ranks, {*ranks.dead, *run.busy})
+                    await self._recover(ranks, {*ranks.dead, *run.busy})
                     run.retry()
                     error = await run.perform(self.working(), begin, self._settings.grace)
                 self._note_deaths(ranks)
@@ -214,9 +218,9 @@ class Group:
                 if self.error:
                     await ranks.end(run.busy, "did not come free after another rank had died, and was ended")
                 else:
-                    await self._mend(ranks, run.busy)
+                    await self._recover(ranks, run.busy)
 
-    async def _mend(self, ranks: Ranks, replaced: Collection[int]) -> None:
+    async def _recover(self, ranks: Ranks, replaced: Collection[int]) -> None:
         """Form the process group anew, since the ranks may be out of step in the old one."""
         replaced = {*replaced, *await ranks.lasting_faults(ranks.actors)}
         failure = await self._replace(ranks, replaced)
@@ -239,11 +243,11 @@ class Group:
         return None
 
     def _note_deaths(self, ranks: Ranks) -> None:
-        error: RankError | None = verdict(ranks.places, ranks.dead, {})
+        error: RankError | None = root_cause(ranks.places, ranks.dead, {})
         if error and self.state == "ready":
             journal.note_failure(self.name, "rank_died", error)
             self.become("failed", error)
 
     def _time_out(self, run: Run, timeout: float) -> None:
         what = "was still waiting for earlier runs" if run.state == "queued" else "had not finished"
-        self.call_off(run, DeadlineError(f"{run.name} {what} after {timeout:g} s, which is its timeout."))
+        self.cancel(run, DeadlineError(f"{run.name} {what} after {timeout:g} s, which is its timeout."))

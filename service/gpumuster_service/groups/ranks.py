@@ -10,20 +10,20 @@ from typing import Any
 
 from gpumuster_core import codec, text
 from gpumuster_core.coordination import names
-from gpumuster_core.diagnostics.diagnosis import Diagnosis, Sighting, diagnose
+from gpumuster_core.diagnostics.diagnosis import Diagnosis, StackDump, diagnose
 from gpumuster_core.errors import DeadlineError, Error, RankError, UnavailableError
 from gpumuster_core.link.membership import Access, NodeAccess
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Rank
-from gpumuster_service.groups.root_cause import verdict
+from gpumuster_service.groups.root_cause import root_cause
 from gpumuster_service.groups.state import SavedRanks
 from gpumuster_service.ray_side.driver import Actor, ActorLostError
-from gpumuster_service.resources.allocation import Holding
+from gpumuster_service.resources.allocation import Allocation
 from gpumuster_service.resources.nodes import Machine, Nodes
-from gpumuster_service.scheduler.request import WHOLE, Demand
+from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
 from gpumuster_service.scheduler.visibility import visible_gpus
 from gpumuster_service.tasks import in_background
-from gpumuster_workers.jobs import GLOO, NCCL, Assignment, Failure, Job, Outcome, Turn
+from gpumuster_workers.jobs import GLOO, NCCL, Assignment, Attempt, Failure, Job, Outcome
 from gpumuster_workers.node.output import Line
 from gpumuster_workers.node.roster import News
 from gpumuster_workers.rank.command import describe_exit
@@ -41,20 +41,25 @@ def new_access(group: str, name: str, places: Iterable[Rank], machines: dict[int
 
 class Ranks:
     def __init__(
-        self, holding: Holding, access: Access, demand: Demand, nodes: Nodes, on_news: Callable[[list[Line]], None]
+        self,
+        allocation: Allocation,
+        access: Access,
+        resources: ResourceRequest,
+        nodes: Nodes,
+        on_news: Callable[[list[Line]], None],
     ) -> None:
-        self.holding = holding
-        self.places = list(holding.places)
+        self.allocation = allocation
+        self.places = list(allocation.places)
         self.link = Link.to(access)
         self.actors: dict[int, Actor] = {}
-        self._demand = demand
+        self._resources = resources
         self._nodes = nodes
         self._on_news = on_news
-        self._gpus = {gpu.id: gpu for node in holding.machines for gpu in nodes.all[node].gpus}
+        self._gpus = {gpu.id: gpu for node in allocation.machines for gpu in nodes.all[node].gpus}
         used = [self._gpus[gpu] for place in self.places for gpu in place.gpus]
         self.simulated = any(gpu.simulated for gpu in used)
         # NCCL refuses two ranks on one GPU, and does not work between MIG instances.
-        unfit = self.simulated or demand.share < WHOLE or any(gpu.uuid.startswith("MIG-") for gpu in used)
+        unfit = self.simulated or resources.share < WHOLE or any(gpu.uuid.startswith("MIG-") for gpu in used)
         self.backend = NCCL if used and not unfit else GLOO
         self._ends: list[asyncio.Future[Outcome]] = [asyncio.Future() for _ in self.places]
 
@@ -64,10 +69,10 @@ class Ranks:
 
     @property
     def lost_machines(self) -> list[Machine]:
-        return [m for m in self.holding.machines.values() if self._nodes.living.get(m.id) is not m]
+        return [m for m in self.allocation.machines.values() if self._nodes.living.get(m.id) is not m]
 
     async def start(self, timeout: float) -> None:
-        machines = self.holding.machines.values()
+        machines = self.allocation.machines.values()
         await asyncio.gather(*(m.actor.call("open_group", self.link.access, at) for at, m in enumerate(machines)))
         await self._start(range(len(self.places)))
         await self.form(timeout)
@@ -79,12 +84,12 @@ class Ranks:
         await self.form(timeout)
 
     async def form(self, timeout: float) -> None:
-        (meeting,) = await self._all({0: self.call(0, "open_meeting", False)})
+        (store_address,) = await self._all({0: self.call(0, "open_store", False)})
         try:
             async with asyncio.timeout(timeout):
-                await self._all({rank: self.call(rank, "form", meeting, timeout) for rank in self.actors})
+                await self._all({rank: self.call(rank, "form", store_address, timeout) for rank in self.actors})
         except (Error, TimeoutError) as error:
-            await self.tell(self.actors, "interrupt", turn=f"form-{meeting.port}")
+            await self.tell(self.actors, "interrupt", attempt=f"form-{store_address.port}")
             if isinstance(error, Error):
                 raise
             raise DeadlineError(
@@ -113,9 +118,9 @@ class Ranks:
         finally:
             call.cancel()
 
-    async def execute(self, rank: int, turn: Turn, job: Job, what: str) -> Outcome:
+    async def execute(self, rank: int, attempt: Attempt, job: Job, what: str) -> Outcome:
         title = f"{self.link.access.name} rank {rank}: {what}"
-        reply = await self.call(rank, "execute", pickle.dumps((turn, job), 5), title=title)
+        reply = await self.call(rank, "execute", pickle.dumps((attempt, job), 5), title=title)
         outcome: Outcome = reply if isinstance(reply, Outcome) else pickle.loads(reply)  # The user's values stay bytes.
         return outcome
 
@@ -126,7 +131,7 @@ class Ranks:
 
     async def lasting_faults(self, ranks: Iterable[int]) -> dict[int, str]:
         """Those of the ranks that a CUDA or NCCL error has made useless, each with the rest of a sentence on why."""
-        if self.simulated or not self._demand.width:
+        if self.simulated or not self._resources.width:
             return {}
         return {rank: fault for rank, fault in (await self.tell(ranks, "lasting_fault")).items() if fault}
 
@@ -145,17 +150,17 @@ class Ranks:
         """Ranks that do not answer are looked at by their node."""
         answers = await self.tell(self.actors, "look")
 
-        async def sight(rank: int) -> Sighting:
+        async def sight(rank: int) -> StackDump:
             if (end := self.dead.get(rank)) and end.failure:
-                return Sighting(rank, f"  {end.failure.what}")
+                return StackDump(rank, f"  {end.failure.what}")
             node = self.link.nodes[self.link.access.rank_nodes[rank]]
             try:
                 seen = answers.get(rank) or await asyncio.to_thread(
                     self.link.ask, node, "look_at", _LOOK_SECONDS, rank=rank
                 )
             except Error as error:
-                return Sighting(rank, f"  does not answer. {error}")
-            return codec.decode(Sighting, seen)
+                return StackDump(rank, f"  does not answer. {error}")
+            return codec.decode(StackDump, seen)
 
         return diagnose(await asyncio.gather(*map(sight, range(len(self.places)))))
 
@@ -180,7 +185,7 @@ class Ranks:
 
     async def collect_news(self, *, flush: bool = False) -> None:
         """Fetch what the ranks have printed, and learn of deaths."""
-        asked = [in_background(self._collect_from(machine, flush)) for machine in self.holding.machines.values()]
+        asked = [in_background(self._collect_from(machine, flush)) for machine in self.allocation.machines.values()]
         await asyncio.wait(asked, timeout=_NEWS_SECONDS)
 
     async def end(self, ranks: Collection[int], why: str) -> None:
@@ -201,14 +206,14 @@ class Ranks:
         return SavedRanks(
             tuple(self.places),
             self.link.access,
-            tuple(tuple(slot.reservation.name for slot in self.holding.slots[rank]) for rank in ranks),
+            tuple(tuple(slot.reservation.name for slot in self.allocation.slots[rank]) for rank in ranks),
             tuple(self.actors[rank].name for rank in ranks),
-            tuple(reservation.name for reservation in self.holding.cpus),
+            tuple(reservation.name for reservation in self.allocation.cpus),
         )
 
     async def _start(self, ranks: Collection[int]) -> None:
         for rank in ranks:
-            self.actors[rank] = self.holding.slots[rank][0].take_actor()
+            self.actors[rank] = self.allocation.slots[rank][0].take_actor()
             self.actors[rank].send("warm")
             self._ends[rank] = asyncio.Future()
         pids = await self._all({rank: self.call(rank, "join", self._assignment(self.places[rank])) for rank in ranks})
@@ -216,10 +221,14 @@ class Ranks:
             self.places[rank] = replace(self.places[rank], pid=pid, actor=self.actors[rank].id)
 
     def _assignment(self, place: Rank) -> Assignment:
-        machine, demand = self.holding.machines[place.node], self._demand
+        machine, resources = self.allocation.machines[place.node], self._resources
         visible = visible_gpus(place, self.places, self._gpus, machine.report.driver)
         # Other groups may come to use the node's other GPUs, so each GPU comes with its share of the CPUs.
-        part = demand.width * demand.share / WHOLE / machine.ray.gpus if demand.width else 1 / place.local_world_size
+        part = (
+            resources.width * resources.share / WHOLE / machine.ray.gpus
+            if resources.width
+            else 1 / place.local_world_size
+        )
         return Assignment(
             access=self.link.access,
             place=place,
@@ -227,7 +236,7 @@ class Ranks:
             own=tuple(map(visible.index, place.gpus)),
             simulated=self.simulated,
             backend=self.backend,
-            threads=demand.cpus_per_rank or max(1, int(min(machine.report.cores, machine.ray.cpus) * part)),
+            threads=resources.cpus_per_rank or max(1, int(min(machine.report.cores, machine.ray.cpus) * part)),
         )
 
     async def _all(self, calls: dict[int, Coroutine[Any, Any, Any]]) -> list[Any]:
@@ -237,7 +246,7 @@ class Ranks:
             for next_to_end in asyncio.as_completed(tasks.values()):
                 if isinstance(outcome := await next_to_end, Outcome):
                     rank = next(rank for rank, task in tasks.items() if task.done() and task.result() is outcome)
-                    raise verdict(self.places, {rank: outcome}, self.dead) or RankError("A rank failed.", rank)
+                    raise root_cause(self.places, {rank: outcome}, self.dead) or RankError("A rank failed.", rank)
             return [task.result() for task in tasks.values()]
         finally:
             for task in tasks.values():
@@ -268,7 +277,7 @@ class Ranks:
             with suppress(UnavailableError):
                 await machine.actor.call(method, self.link.access.group, *args)
 
-        await asyncio.gather(*(on(m) for m in self.holding.machines.values() if m not in self.lost_machines))
+        await asyncio.gather(*(on(m) for m in self.allocation.machines.values() if m not in self.lost_machines))
 
 
 def _cause_of_death(code: int | None, *, starved: bool) -> str:

@@ -10,7 +10,7 @@ from gpumuster_core.objects.protocol import is_lost_peer
 from gpumuster_workers.jobs import Failure, Outcome
 
 
-def verdict(ranks: Sequence[Rank], early: Mapping[int, Outcome], late: Mapping[int, Outcome]) -> RankError | None:
+def root_cause(ranks: Sequence[Rank], early: Mapping[int, Outcome], late: Mapping[int, Outcome]) -> RankError | None:
     """The error for the caller, given outcomes in order of arrival.
 
     `early` ones came before the other ranks were interrupted, and the `late` ones may be due to that. A death

@@ -9,9 +9,9 @@ from gpumuster_core import text
 from gpumuster_core.errors import CancelledError, DeadlineError, Error, RankError
 from gpumuster_core.models import LogLine, RunInfo, RunState
 from gpumuster_service.groups.ranks import Ranks
-from gpumuster_service.groups.root_cause import verdict
+from gpumuster_service.groups.root_cause import root_cause
 from gpumuster_service.tasks import Changes, in_background
-from gpumuster_workers.jobs import Outcome, Turn
+from gpumuster_workers.jobs import Attempt, Outcome
 
 Begin = Callable[[Ranks, int], Awaitable[Outcome]]
 """Does one rank's part."""
@@ -25,7 +25,7 @@ _COME_FREE_SECONDS = {False: 0.8, True: 8.0}
 class Run:
     def __init__(self, id: str, name: str, *, is_command: bool = False, retries: int = 0) -> None:
         self.retries = retries
-        self.turn = Turn(id, name, is_command)
+        self.attempt = Attempt(id, name, is_command)
         self.id = id
         self.name = name
         self.is_command = is_command
@@ -52,7 +52,7 @@ class Run:
         problem = self.error.to_problem() if self.error else None
         return RunInfo(self.id, self.name, self.state, problem, codes if self.is_command and self.done else None, lines)
 
-    def call_off(self, why: Error) -> None:
+    def cancel(self, why: Error) -> None:
         if self.state == "queued" and self.task:
             self.task.cancel()
             self.finish(why)
@@ -66,7 +66,7 @@ class Run:
         """Ranks remember the turns that were called off, so each attempt has its own."""
         self.retries -= 1
         self.outcomes = {}
-        self.turn = replace(self.turn, id=f"{self.id}/{self.retries}")
+        self.attempt = replace(self.attempt, id=f"{self.id}/{self.retries}")
 
     def finish(self, error: Error | None) -> None:
         if not self.done:
@@ -93,12 +93,12 @@ class Run:
         if isinstance(stop, DeadlineError):
             stop = DeadlineError(f"{stop}\n\n{await ranks.diagnose()}")
         if self.busy:
-            in_background(ranks.tell(self.busy, "interrupt", turn=self.turn.id))
+            in_background(ranks.tell(self.busy, "interrupt", attempt=self.attempt.id))
             await self.come_free(_COME_FREE_SECONDS[self.is_command])
         if self.busy or _failed(self.outcomes) or not all(outcome.silent for outcome in self.outcomes.values()):
             await ranks.collect_news(flush=True)
         late = {rank: outcome for rank, outcome in self.outcomes.items() if rank not in early}
-        error = stop or (verdict(ranks.places, early, late | ranks.dead) if _failed(early) else None)
+        error = stop or (root_cause(ranks.places, early, late | ranks.dead) if _failed(early) else None)
         notes = []
         if error and (dead := list(ranks.dead)) and (lost := await ranks.belongings(dead)):
             notes.append(f"{text.numbered('Rank', dead)} has to be replaced.{lost}")

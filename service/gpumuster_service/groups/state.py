@@ -9,7 +9,7 @@ from gpumuster_core.config.state_dir import StateDir
 from gpumuster_core.errors import FileError
 from gpumuster_core.link.membership import Access
 from gpumuster_core.models import Node, Rank
-from gpumuster_service.scheduler.request import Demand
+from gpumuster_service.scheduler.request import ResourceRequest
 
 FILE = "state.json"
 VERSION = 1
@@ -31,7 +31,7 @@ class SavedGroup:
     id: str
     name: str
     key: str | None
-    demand: Demand
+    demand: ResourceRequest
     ttl: float | None
     ranks: SavedRanks
 
@@ -43,7 +43,7 @@ class SavedRequest:
     id: str
     name: str
     key: str | None
-    demand: Demand
+    demand: ResourceRequest
     ttl: float | None
     wait: float
 

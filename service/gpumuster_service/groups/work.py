@@ -20,7 +20,7 @@ from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.groups.run import Run
-from gpumuster_workers.jobs import Code, CollectiveJob, Outcome, Turn
+from gpumuster_workers.jobs import Attempt, Code, CollectiveJob, Outcome
 
 
 def new_run_id() -> str:
@@ -31,17 +31,17 @@ def submit_code(group: Group, id: str, name: str, code: Code, timeout: float | N
     run = Run(id, name, is_command=bool(code.command), retries=retries)
 
     @cache
-    def meeting(ranks: Ranks, turn: Turn) -> asyncio.Task[Any]:
+    def store_address(ranks: Ranks, attempt: Attempt) -> asyncio.Task[Any]:
         """A command makes a process group of its own, so it needs a store of its own."""
-        return asyncio.create_task(ranks.call(0, "open_meeting", True))
+        return asyncio.create_task(ranks.call(0, "open_store", True))
 
     async def begin(ranks: Ranks, rank: int) -> Outcome:
         job = code
         if code.command:
-            if isinstance(place := await meeting(ranks, run.turn), Outcome):
+            if isinstance(place := await store_address(ranks, run.attempt), Outcome):
                 return place if rank == 0 else Outcome()
-            job = replace(code, meeting=place)
-        return await ranks.execute(rank, run.turn, job, name)
+            job = replace(code, store_address=place)
+        return await ranks.execute(rank, run.attempt, job, name)
 
     group.submit(run, begin, timeout)
     return run
@@ -66,7 +66,7 @@ async def run_collective(
     group: Group, kind: Collective, inputs: Sequence[Array] | str, op: Op, root: int, into: str | None, timeout: float
 ) -> list[Array] | Table:
     """The outputs, of which there may be one or none, or with `into` the tensor that holds them."""
-    link, world_size = group.working().link, group.demand.ranks
+    link, world_size = group.working().link, group.resources.ranks
     given: Sequence[Array | names.TensorEntry]
     if isinstance(inputs, str):
         source = await asyncio.to_thread(names.look_up, link, names.TensorEntry, inputs)
@@ -83,7 +83,7 @@ async def run_collective(
     async def begin(ranks: Ranks, rank: int) -> Outcome:
         needed = given and (rank == root or kind not in FROM_ROOT)
         job = CollectiveJob(plan, given[rank % len(given)] if needed else None, target.entry if target else None)
-        return await ranks.execute(rank, run.turn, job, kind)
+        return await ranks.execute(rank, run.attempt, job, kind)
 
     with ExitStack() as stack:
         target = None

@@ -17,7 +17,7 @@ from gpumuster_core.models import SIMULATED_LABEL
 from gpumuster_core.system.memory import memory
 from gpumuster_core.system.network import port_range
 from gpumuster_core.system.processes import Parent
-from gpumuster_service.launch import NUMBER_LABEL, RayOrders
+from gpumuster_service.launch import NUMBER_LABEL, RayLaunchSpec
 from gpumuster_service.ray_side.patient_node import AGENT_PORTS, PatientNode
 from gpumuster_workers.node import probe
 
@@ -32,13 +32,13 @@ def granted_cpus() -> int:
     return max(1, min(allowed + ([int(slurm)] if slurm.isdigit() else [])))
 
 
-def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | None, ports: range) -> PatientNode:
-    cpus, settings = granted_cpus(), Settings.read(**orders.settings)
+def start_node(spec: RayLaunchSpec, head: str | None, gpus: int, simulated: int | None, ports: range) -> PatientNode:
+    cpus, settings = granted_cpus(), Settings.read(**spec.settings)
     pretends = simulated is not None and "SLURM_CPUS_ON_NODE" not in os.environ
     params = RayParams(
-        node_ip_address=orders.address,
+        node_ip_address=spec.address,
         gcs_address=head,
-        num_cpus=max(_LEAST_SIMULATED_CPUS, cpus // len(orders.simulated)) if pretends else cpus,
+        num_cpus=max(_LEAST_SIMULATED_CPUS, cpus // len(spec.simulated)) if pretends else cpus,
         num_gpus=gpus,
         resources={"TPU": 0},  # Told nothing, Ray may ask a cloud metadata address about TPUs.
         labels={} if simulated is None else {SIMULATED_LABEL: "true", NUMBER_LABEL: str(simulated)},
@@ -46,8 +46,8 @@ def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | 
         object_store_memory=max(
             100 << 20, min(memory()[0] // 20, 2 << 30, ray._private.utils.get_shared_memory_bytes())
         ),
-        temp_dir=str(orders.folder),
-        env_vars={"HOME": orders.users_home},
+        temp_dir=str(spec.folder),
+        env_vars={"HOME": spec.users_home},
         min_worker_port=0,
         max_worker_port=0,
         dashboard_agent_listen_port=0,
@@ -56,9 +56,7 @@ def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | 
     )
     if head is None:
         params.update(include_dashboard=settings.dashboard, gcs_server_port=settings.ray_port)
-        params.update(
-            dashboard_host=orders.address, dashboard_port=settings.dashboard_port if settings.dashboard else 0
-        )
+        params.update(dashboard_host=spec.address, dashboard_port=settings.dashboard_port if settings.dashboard else 0)
     if ports:
         params.update(**dict(zip(_PORTS, ports, strict=False)))
         params.update(min_worker_port=ports[len(_PORTS)], max_worker_port=ports[-2])
@@ -69,14 +67,14 @@ def start_node(orders: RayOrders, head: str | None, gpus: int, simulated: int | 
 def main() -> None:
     parent = Parent()
     parent.share_fate()
-    orders = codec.decode(RayOrders, parent.orders)
-    wanted: dict[int | None, int] = dict(orders.simulated.items()) or {None: probe.count_gpus()}
-    head, nodes = orders.head, []
-    ports = port_range(Settings.read(**orders.settings).node_ports)
+    spec = codec.decode(RayLaunchSpec, parent.spec)
+    wanted: dict[int | None, int] = dict(spec.simulated.items()) or {None: probe.count_gpus()}
+    head, nodes = spec.head, []
+    ports = port_range(Settings.read(**spec.settings).node_ports)
     each = len(ports) // 2 // len(wanted)
     for number, (simulated, gpus) in enumerate(wanted.items()):
         try:
-            nodes.append(start_node(orders, head, gpus, simulated, ports[number * each :][:each]))
+            nodes.append(start_node(spec, head, gpus, simulated, ports[number * each :][:each]))
         except Error as error:
             parent.tell(error=error.to_problem())
             sys.exit(1)

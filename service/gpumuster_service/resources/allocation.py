@@ -12,7 +12,7 @@ from gpumuster_service.resources.slots import Slot, Slots
 from gpumuster_service.scheduler.placement import by_node
 
 
-class Holding:
+class Allocation:
     def __init__(self, slots: Slots, group: str, places: Sequence[Rank], machines: dict[int, Machine]) -> None:
         self.places = places
         self.machines = machines

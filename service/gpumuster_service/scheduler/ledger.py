@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from gpumuster_core import limits, text
 from gpumuster_core.errors import CapacityError, LimitError
 from gpumuster_core.models import Node, Proposal, Rank, Topology
-from gpumuster_service.scheduler.placement import Vacancy, cpus_booked, place
-from gpumuster_service.scheduler.request import WHOLE, Demand, explain_missing_gpus
+from gpumuster_service.scheduler.placement import Usage, cpus_booked, place
+from gpumuster_service.scheduler.request import WHOLE, ResourceRequest, explain_missing_gpus
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Booking:
     """A request, which has `ranks` once it is served. Its lease ends `ttl` seconds after it was last renewed."""
 
     name: str
-    demand: Demand
+    resources: ResourceRequest
     wait: float
     ttl: float | None
     asked: float
@@ -70,12 +70,14 @@ class Ledger:
     bookings: dict[str, Booking] = field(default_factory=dict)
     _tried: object = None
 
-    def request(self, group: str, name: str, demand: Demand, wait: float, ttl: float | None, now: float) -> None:
-        if reason := self._impossible(demand):
+    def request(
+        self, group: str, name: str, resources: ResourceRequest, wait: float, ttl: float | None, now: float
+    ) -> None:
+        if reason := self._impossible(resources):
             raise CapacityError(reason)
         if len(self._queue()) >= limits.QUEUE_LENGTH:
             raise LimitError(f"The queue is full with {limits.QUEUE_LENGTH:,} requests. Try again later.")
-        self.bookings[group] = Booking(name, demand, wait, ttl, now, now)
+        self.bookings[group] = Booking(name, resources, wait, ttl, now, now)
 
     def renew(self, group: str, now: float) -> None:
         if booking := self.bookings.get(group):
@@ -101,28 +103,28 @@ class Ledger:
         # This runs several times a second, and an unchanged cluster would give the same answers again.
         changed = self._tried != self._circumstances()
         ahead: list[Booking] = []
-        stuck: set[Demand] = set()  # An equal demand further back would fare no better.
+        stuck: set[ResourceRequest] = set()  # An equal demand further back would fare no better.
         for group, booking in self._queue().items():
-            worth_trying = changed and booking.demand not in stuck
-            if worth_trying and (ranks := self._place(booking.demand, ahead)):
+            worth_trying = changed and booking.resources not in stuck
+            if worth_trying and (ranks := self._place(booking.resources, ahead)):
                 booking.ranks = ranks
                 instructions.append(Start(group, ranks))
-            elif reason := (worth_trying and self._impossible(booking.demand)) or self._overdue(booking, ahead, now):
+            elif reason := (worth_trying and self._impossible(booking.resources)) or self._overdue(booking, ahead, now):
                 self.release(group)
                 instructions.append(Refuse(group, reason))
                 changed = True
             else:
                 ahead.append(booking)
-                stuck.add(booking.demand)
+                stuck.add(booking.resources)
         self._tried = self._circumstances()
         return instructions
 
-    def propose(self, demand: Demand) -> Proposal:
+    def propose(self, resources: ResourceRequest) -> Proposal:
         ahead = list(self._queue().values())
-        if ranks := self._place(demand, ahead):
+        if ranks := self._place(resources, ahead):
             return Proposal(True, ranks)
         return Proposal(
-            False, reason=self._impossible(demand) or f"Asked for {demand}. {self._obstacles(demand, ahead)}"
+            False, reason=self._impossible(resources) or f"Asked for {resources}. {self._obstacles(resources, ahead)}"
         )
 
     def standing(self, group: str) -> tuple[int | None, str | None]:
@@ -131,7 +133,7 @@ class Ledger:
         if group not in queue:
             return None, None
         position = list(queue).index(group)
-        return position + 1, self._obstacles(queue[group].demand, list(queue.values())[:position])
+        return position + 1, self._obstacles(queue[group].resources, list(queue.values())[:position])
 
     def topology(self) -> Topology:
         taken, holders = self._taken(), self._holders()
@@ -166,7 +168,7 @@ class Ledger:
     def _taken(self) -> Counter[int]:
         taken: Counter[int] = Counter()
         for booking, rank in self._held():
-            taken.update(dict.fromkeys(rank.gpus, booking.demand.share))
+            taken.update(dict.fromkeys(rank.gpus, booking.resources.share))
         return taken
 
     def _holders(self) -> dict[int, dict[str, None]]:
@@ -176,51 +178,51 @@ class Ledger:
                 holders[gpu][booking.name] = None
         return holders
 
-    def _place(self, demand: Demand, ahead: Sequence[Booking]) -> tuple[Rank, ...] | None:
+    def _place(self, resources: ResourceRequest, ahead: Sequence[Booking]) -> tuple[Rank, ...] | None:
         taken = dict(self._taken())
         cpus: dict[int, float] = defaultdict(float, {node: foreign.cpus for node, foreign in self.foreign.items()})
         for booking, rank in self._held():
-            cpus[rank.node] += cpus_booked(booking.demand)
-        earlier_demands = {booking.demand for booking in ahead}
+            cpus[rank.node] += cpus_booked(booking.resources)
+        earlier_requests = {booking.resources for booking in ahead}
         for node in self.nodes:
             if foreign := self.foreign.get(node.id):
                 # Ray gives out the lowest free GPU, so those are the best guess, after any that would not do anyway.
                 # A wrong guess shows when the GPU is reserved, and the request is then placed again.
                 unknown = [gpu for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in foreign.known]
-                unknown.sort(key=lambda gpu: (gpu.id in taken, demand.accepts(gpu)))
+                unknown.sort(key=lambda gpu: (gpu.id in taken, resources.accepts(gpu)))
                 guessed = [gpu.id for gpu in unknown[: max(0, foreign.gpus - len(foreign.known))]]
                 taken.update(dict.fromkeys([*foreign.known, *guessed], WHOLE))
-            for earlier in earlier_demands:
+            for earlier in earlier_requests:
                 usable = [gpu.id for gpu in node.gpus if earlier.accepts(gpu)]
                 taken.update(dict.fromkeys(usable, WHOLE))
                 if cpus_booked(earlier) and (usable or not earlier.width):
                     cpus[node.id] = node.cpus
-        return place(demand, self.nodes, Vacancy(taken, cpus, self.slots))
+        return place(resources, self.nodes, Usage(taken, cpus, self.slots))
 
     def _overdue(self, booking: Booking, ahead: Sequence[Booking], now: float) -> str | None:
         if now < booking.asked + booking.wait:
             return None
         waited = f" and waited {booking.wait:g} s" if booking.wait else ""
         remedy = "Wait longer" if booking.wait else "Pass wait=SECONDS to queue"
-        obstacles = self._obstacles(booking.demand, ahead)
-        return f"Asked for {booking.demand}{waited}. {obstacles} {remedy}, ask for less, or release a group."
+        obstacles = self._obstacles(booking.resources, ahead)
+        return f"Asked for {booking.resources}{waited}. {obstacles} {remedy}, ask for less, or release a group."
 
-    def _obstacles(self, demand: Demand, ahead: Sequence[Booking]) -> str:
+    def _obstacles(self, resources: ResourceRequest, ahead: Sequence[Booking]) -> str:
         """Who is in the way."""
-        usable = {gpu.id: node.id for node in self.nodes if node.alive for gpu in node.gpus if demand.accepts(gpu)}
-        nodes = set(usable.values()) if demand.width else {node.id for node in self.nodes}
+        usable = {gpu.id: node.id for node in self.nodes if node.alive for gpu in node.gpus if resources.accepts(gpu)}
+        nodes = set(usable.values()) if resources.width else {node.id for node in self.nodes}
         facts = []
         for booking in self.bookings.values():
             ranks = [rank for rank in booking.ranks or () if rank.node in nodes]
             if gpus := {gpu for rank in ranks for gpu in rank.gpus if gpu in usable}:
                 facts.append(f"group {booking.name!r} holds {text.numbered('GPU', gpus)}")
-            if cpus_booked(demand) and (cpus := cpus_booked(booking.demand) * len(ranks)):
+            if cpus_booked(resources) and (cpus := cpus_booked(booking.resources) * len(ranks)):
                 facts.append(f"group {booking.name!r} holds {text.count(cpus, 'CPU')}")
         for node, foreign in self.foreign.items():
-            if node in nodes and demand.width and (gpu_count := max(foreign.gpus, len(foreign.known))):
+            if node in nodes and resources.width and (gpu_count := max(foreign.gpus, len(foreign.known))):
                 which = f" ({text.numbered('GPU', foreign.known)})" if foreign.known else ""
                 facts.append(f"other Ray jobs hold {text.count(gpu_count, 'GPU')} on node {node}{which}")
-            if node in nodes and cpus_booked(demand) and foreign.cpus:
+            if node in nodes and cpus_booked(resources) and foreign.cpus:
                 facts.append(f"other Ray jobs hold {text.count(foreign.cpus, 'CPU')} on node {node}")
         if ahead:
             facts.append(f"ahead in the queue: {text.some(repr(booking.name) for booking in ahead)}")
@@ -228,34 +230,36 @@ class Ledger:
             return "Nothing is in the way."
         return f"In the way: {'; '.join(facts[:20])}{'; and more' if facts[20:] else ''}."
 
-    def _impossible(self, demand: Demand) -> str | None:
+    def _impossible(self, resources: ResourceRequest) -> str | None:
         """Why a demand would not fit even if the cluster were empty."""
-        if place(demand, self.nodes, Vacancy()):
+        if place(resources, self.nodes, Usage()):
             return None
         alive = [node for node in self.nodes if node.alive]
         grow = 'add a node with "gpumuster join"'
         cpus = text.some(f"{node.host}: {node.cpus}" for node in alive)
-        if not demand.width:
-            if demand.ranks_per_node and demand.ranks > demand.ranks_per_node * len(alive):
+        if not resources.width:
+            if resources.ranks_per_node and resources.ranks > resources.ranks_per_node * len(alive):
                 has = f"the cluster has {text.count(len(alive), 'node')}"
-                return f"Asked for {demand}, but {has}. Allow more ranks on a node, or {grow}."
-            return f"Asked for {demand}, but the nodes have too few CPUs ({cpus}). Ask for less, or {grow}."
-        counts = [sum(map(demand.accepts, node.gpus)) for node in alive]
+                return f"Asked for {resources}, but {has}. Allow more ranks on a node, or {grow}."
+            return f"Asked for {resources}, but the nodes have too few CPUs ({cpus}). Ask for less, or {grow}."
+        counts = [sum(map(resources.accepts, node.gpus)) for node in alive]
         by_node = text.some(f"{node.host}: {count}" for node, count in zip(alive, counts, strict=True))
         models = {f"{gpu.model} with {text.size(gpu.memory)}": None for node in alive for gpu in node.gpus}
-        if lost := [node.host for node in self.nodes if not node.alive and any(map(demand.accepts, node.gpus))]:
+        if lost := [node.host for node in self.nodes if not node.alive and any(map(resources.accepts, node.gpus))]:
             by_node += f"; lost: {text.some(lost)}"
         elif not models:
-            return explain_missing_gpus(f"Asked for {demand}, but the cluster has 0 GPUs.", alive)
-        filtered = bool(demand.model or demand.min_memory)
-        has = f"the cluster has {sum(counts)}{' of those' if filtered or demand.ids else ''} ({by_node})"
-        if sum(counts) * (WHOLE // demand.share) < demand.ranks * demand.width:
-            most = sum(count // demand.width * demand.width for count in counts)
-            by_ranks = demand.share < WHOLE and demand.together == 1
-            enough = text.count(most * (WHOLE // demand.share), "rank") if by_ranks else most
-            fewer = f"Ask for {enough} or fewer" if most and not demand.ids else "Ask for others"
+            return explain_missing_gpus(f"Asked for {resources}, but the cluster has 0 GPUs.", alive)
+        filtered = bool(resources.model or resources.min_memory)
+        has = f"the cluster has {sum(counts)}{' of those' if filtered or resources.ids else ''} ({by_node})"
+        if sum(counts) * (WHOLE // resources.share) < resources.ranks * resources.width:
+            most = sum(count // resources.width * resources.width for count in counts)
+            by_ranks = resources.share < WHOLE and resources.together == 1
+            enough = text.count(most * (WHOLE // resources.share), "rank") if by_ranks else most
+            fewer = f"Ask for {enough} or fewer" if most and not resources.ids else "Ask for others"
             listed = f" Its GPUs: {text.some(models)}." if filtered else ""
-            return explain_missing_gpus(f"Asked for {demand}, but {has}.{listed} {fewer}, or {grow}.", self.nodes)
-        rules = "One rank's GPUs are never on two nodes. " * (demand.width > 1)
-        rules += f"The nodes' CPUs: {cpus}. " * bool(demand.cpus_per_rank)
-        return f"Asked for {demand}, and {has}, but they cannot be laid out that way. {rules}Ask for less, or {grow}."
+            return explain_missing_gpus(f"Asked for {resources}, but {has}.{listed} {fewer}, or {grow}.", self.nodes)
+        rules = "One rank's GPUs are never on two nodes. " * (resources.width > 1)
+        rules += f"The nodes' CPUs: {cpus}. " * bool(resources.cpus_per_rank)
+        return (
+            f"Asked for {resources}, and {has}, but they cannot be laid out that way. {rules}Ask for less, or {grow}."
+        )

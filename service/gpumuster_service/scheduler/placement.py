@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from gpumuster_core.models import Gpu, Node, Rank
-from gpumuster_service.scheduler.request import WHOLE, Demand
+from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
 
 IDLE_RANK_CPUS = 0.125
 """What a CPU-only rank books if it names no CPUs. It keeps a slip of the finger from starting a thousand processes."""
 
 
 @dataclass(frozen=True)
-class Vacancy:
+class Usage:
     """What is not to be had: units by GPU id, and CPUs by node id. `warm` GPUs have an actor waiting."""
 
     taken: Mapping[int, int] = field(default_factory=dict)
@@ -21,23 +21,23 @@ class Vacancy:
     warm: Set[int] = frozenset()
 
 
-def cpus_booked(demand: Demand) -> float:
-    return demand.cpus_per_rank or (0 if demand.width else IDLE_RANK_CPUS)
+def cpus_booked(resources: ResourceRequest) -> float:
+    return resources.cpus_per_rank or (0 if resources.width else IDLE_RANK_CPUS)
 
 
-def place(demand: Demand, nodes: Sequence[Node], vacancy: Vacancy) -> tuple[Rank, ...] | None:
+def place(resources: ResourceRequest, nodes: Sequence[Node], usage: Usage) -> tuple[Rank, ...] | None:
     """The ranks, node by node and in GPU order, or None if they do not all fit."""
     alive = [node for node in nodes if node.alive]
-    open_gpus = {node.id: _open_gpus(demand, node, vacancy) for node in alive}
-    warmth = {node: sum(gpu.id in vacancy.warm for gpu in gpus) for node, gpus in open_gpus.items()}
+    open_gpus = {node.id: _open_gpus(resources, node, usage) for node in alive}
+    warmth = {node: sum(gpu.id in usage.warm for gpu in gpus) for node, gpus in open_gpus.items()}
     # CPU-only ranks get a CPU each if there are enough, before any node is crowded.
-    for cpus in dict.fromkeys([demand.cpus_per_rank or float(not demand.width), cpus_booked(demand)]):
-        room = {node.id: _room(demand, node, open_gpus[node.id], vacancy, cpus) for node in alive}
-        wanted = demand.ranks // demand.together
+    for cpus in dict.fromkeys([resources.cpus_per_rank or float(not resources.width), cpus_booked(resources)]):
+        room = {node.id: _room(resources, node, open_gpus[node.id], usage, cpus) for node in alive}
+        wanted = resources.ranks // resources.together
         if sum(room.values()) >= wanted:
-            counts = _spread(room, wanted) if demand.strategy == "spread" else _pack(room, warmth, wanted)
+            counts = _spread(room, wanted) if resources.strategy == "spread" else _pack(room, warmth, wanted)
             used = (node for node in alive if node.id in counts)
-            seated = [(node, _seats(demand, counts[node.id], open_gpus[node.id], vacancy)) for node in used]
+            seated = [(node, _seats(resources, counts[node.id], open_gpus[node.id], usage)) for node in used]
             ranks: list[Rank] = []
             # A node that came back with other GPUs has a new id, and its GPUs have their old ones.
             for node, seats in sorted(seated, key=lambda pair: pair[1][0]):
@@ -47,26 +47,26 @@ def place(demand: Demand, nodes: Sequence[Node], vacancy: Vacancy) -> tuple[Rank
     return None
 
 
-def _open_gpus(demand: Demand, node: Node, vacancy: Vacancy) -> list[Gpu]:
-    most = WHOLE - demand.share * demand.together
-    return [gpu for gpu in node.gpus if vacancy.taken.get(gpu.id, 0) <= most and demand.accepts(gpu)]
+def _open_gpus(resources: ResourceRequest, node: Node, usage: Usage) -> list[Gpu]:
+    most = WHOLE - resources.share * resources.together
+    return [gpu for gpu in node.gpus if usage.taken.get(gpu.id, 0) <= most and resources.accepts(gpu)]
 
 
-def _lots(demand: Demand, gpu: Gpu, vacancy: Vacancy) -> int:
+def _lots(resources: ResourceRequest, gpu: Gpu, usage: Usage) -> int:
     """How many times over the ranks that go together fit on a GPU."""
-    return (WHOLE - vacancy.taken.get(gpu.id, 0)) // (demand.share * demand.together)
+    return (WHOLE - usage.taken.get(gpu.id, 0)) // (resources.share * resources.together)
 
 
-def _room(demand: Demand, node: Node, gpus: list[Gpu], vacancy: Vacancy, cpus: float) -> int:
-    """How many lots of `demand.together` ranks fit on a node."""
-    most = demand.ranks_per_node or 1 << 30
+def _room(resources: ResourceRequest, node: Node, gpus: list[Gpu], usage: Usage, cpus: float) -> int:
+    """How many lots of `resources.together` ranks fit on a node."""
+    most = resources.ranks_per_node or 1 << 30
     if cpus:
-        most = min(most, max(0, int((node.cpus - vacancy.taken_cpus.get(node.id, 0)) / cpus)))
-    if not demand.width:
+        most = min(most, max(0, int((node.cpus - usage.taken_cpus.get(node.id, 0)) / cpus)))
+    if not resources.width:
         return most
-    whole = demand.share == WHOLE
-    by_gpus = len(gpus) // demand.width if whole else sum(_lots(demand, gpu, vacancy) for gpu in gpus)
-    return min(by_gpus, most // demand.together)
+    whole = resources.share == WHOLE
+    by_gpus = len(gpus) // resources.width if whole else sum(_lots(resources, gpu, usage) for gpu in gpus)
+    return min(by_gpus, most // resources.together)
 
 
 def _pack(room: Mapping[int, int], warmth: Mapping[int, int], wanted: int) -> dict[int, int]:
@@ -92,25 +92,25 @@ def _spread(room: Mapping[int, int], wanted: int) -> dict[int, int]:
     return counts
 
 
-def _seats(demand: Demand, lots: int, gpus: list[Gpu], vacancy: Vacancy) -> list[tuple[int, ...]]:
+def _seats(resources: ResourceRequest, lots: int, gpus: list[Gpu], usage: Usage) -> list[tuple[int, ...]]:
     """The GPU ids of each rank on one node."""
-    if not demand.width:
+    if not resources.width:
         return [()] * lots
-    if demand.share < WHOLE:
+    if resources.share < WHOLE:
         # Packing fills GPUs that are shared already, and spreading takes a lot from each in turn.
-        spread = demand.strategy == "spread"
-        free = {gpu.id: _lots(demand, gpu, vacancy) for gpu in gpus}
+        spread = resources.strategy == "spread"
+        free = {gpu.id: _lots(resources, gpu, usage) for gpu in gpus}
         offers = sorted(
-            (turn if spread else 0, -room if spread else room, gpu not in vacancy.warm, gpu)
+            (turn if spread else 0, -room if spread else room, gpu not in usage.warm, gpu)
             for gpu, room in free.items()
             for turn in range(room)
         )
-        return sorted((offer[-1],) for offer in offers[:lots] for _ in range(demand.together))
-    chosen = _neighbours(sorted(gpus, key=lambda gpu: (gpu.id not in vacancy.warm, gpu.id)), lots * demand.width)
+        return sorted((offer[-1],) for offer in offers[:lots] for _ in range(resources.together))
+    chosen = _neighbours(sorted(gpus, key=lambda gpu: (gpu.id not in usage.warm, gpu.id)), lots * resources.width)
     chosen.sort(key=lambda gpu: gpu.id)
     seats = []
     while chosen:
-        own = _grow(chosen[0], chosen, demand.width)
+        own = _grow(chosen[0], chosen, resources.width)
         chosen = [gpu for gpu in chosen if gpu not in own]
         seats.append(tuple(sorted(gpu.id for gpu in own)))
     return seats

@@ -18,7 +18,7 @@ Strategy = Literal["pack", "spread"]
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     """`ranks` ranks, each taking `share` units of each of `width` GPUs. CPU-only ranks have width 0.
 
     Where ranks share GPUs, `together` of them go to a GPU at a time.
@@ -62,7 +62,7 @@ class Demand:
         return gpus + (f" ({', '.join(map(str, given))})" if (given := list(filter(None, terms))) else "")
 
 
-def demand(
+def resource_request(
     nodes: Sequence[Node],
     *,
     gpus: int | Sequence[int] | Literal["all"] | None = None,
@@ -73,12 +73,12 @@ def demand(
     model: str | None = None,
     min_memory: int = 0,
     strategy: Strategy = "pack",
-) -> Demand:
+) -> ResourceRequest:
     """Work out the ranks from whichever of `gpus`, `gpus_per_rank` and `ranks` were given."""
     for name, value in (("ranks", ranks), ("ranks_per_node", ranks_per_node), ("cpus_per_rank", cpus_per_rank)):
         if value is not None and value < 1:
             raise InvalidError(f"{name} must be at least 1, but is {value}.")
-    filters = Demand(0, model=model, min_memory=min_memory)
+    filters = ResourceRequest(0, model=model, min_memory=min_memory)
     count, ids = _choice(gpus, nodes, filters)
     if count is None and ranks is None:
         if ranks_per_node is None:
@@ -91,7 +91,7 @@ def demand(
         if model or min_memory:
             raise InvalidError("model and min_memory choose among GPUs, but none were asked for. Add gpus=.")
         assert ranks
-        return Demand(ranks, 0, ranks_per_node=ranks_per_node, cpus_per_rank=cpus_per_rank, strategy=strategy)
+        return ResourceRequest(ranks, 0, ranks_per_node=ranks_per_node, cpus_per_rank=cpus_per_rank, strategy=strategy)
 
     if gpus_per_rank is None:
         assert count
@@ -120,7 +120,9 @@ def demand(
             )
         ranks = implied
     assert ranks
-    return Demand(ranks, width, share, together, ids, ranks_per_node, cpus_per_rank, model, min_memory, strategy)
+    return ResourceRequest(
+        ranks, width, share, together, ids, ranks_per_node, cpus_per_rank, model, min_memory, strategy
+    )
 
 
 def explain_missing_gpus(refusal: str, nodes: Sequence[Node]) -> str:
@@ -132,7 +134,7 @@ def explain_missing_gpus(refusal: str, nodes: Sequence[Node]) -> str:
 
 
 def _choice(
-    gpus: int | Sequence[int] | Literal["all"] | None, nodes: Sequence[Node], filters: Demand
+    gpus: int | Sequence[int] | Literal["all"] | None, nodes: Sequence[Node], filters: ResourceRequest
 ) -> tuple[int | None, frozenset[int] | None]:
     """How many GPUs were asked for, and which if they were named."""
     if gpus is None:

@@ -20,7 +20,7 @@ from gpumuster_service.telemetry.journal import log
 
 
 def join(here: Children, url: str) -> NoReturn:
-    ray, client = _join_within(here, url, here.orders.join_wait)
+    ray, client = _join_within(here, url, here.spec.join_wait)
     here.parent.tell(ready=Started(client.url, client.token))
     while True:
         first_to_end(ray)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpumuster_core import codec
-from gpumuster_core.config.launch_spec import Orders
+from gpumuster_core.config.launch_spec import LaunchSpec
 from gpumuster_core.errors import Error
 from gpumuster_core.system import processes
 from gpumuster_service.supervisor import joining, serving
@@ -26,7 +26,7 @@ _LONGEST_TEMPORARY_FOLDER = 24  # Ray puts sockets 80 bytes below it, and their 
 
 def main() -> None:
     parent = processes.Parent()
-    orders = codec.decode(Orders, parent.orders)
+    spec = codec.decode(LaunchSpec, parent.spec)
     processes.adopt_orphans()
     with suppress(ValueError):  # Every client's connection takes a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -39,11 +39,11 @@ def main() -> None:
     )
     try:
         with ExitStack() as stack:
-            here = Children(parent, orders, folder, stack)
+            here = Children(parent, spec, folder, stack)
             journal.write_to(sys.stderr, as_json=here.settings.log_format == "json")
-            if orders.join:
-                joining.join(here, orders.join)
-            if orders.only_head:
+            if spec.join:
+                joining.join(here, spec.join)
+            if spec.only_head:
                 serving.head(here)
             serving.serve(here)
     except Error as error:

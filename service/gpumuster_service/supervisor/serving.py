@@ -29,9 +29,9 @@ _RESTARTS = 5
 
 
 class _Service:
-    def __init__(self, here: Children, orders: launch.ServiceOrders, env: dict[str, str]) -> None:
-        descriptors = [orders.listener, *([] if orders.terminal is None else [orders.terminal])]
-        self._start = partial(here.start, "gpumuster_service.main", "The service", orders, env, descriptors)
+    def __init__(self, here: Children, spec: launch.ServiceLaunchSpec, env: dict[str, str]) -> None:
+        descriptors = [spec.listener, *([] if spec.terminal is None else [spec.terminal])]
+        self._start = partial(here.start, "gpumuster_service.main", "The service", spec, env, descriptors)
         self._grace = here.settings.grace
         here.parent.tell(progress="Finding the GPUs")
         self.process, told = self._start()
@@ -64,15 +64,15 @@ def serve(here: Children) -> NoReturn:
     address = launch.own_address(settings.host)
     listener = here.stack.enter_context(_listen(settings, address))
     port = listener.getsockname()[1]
-    home = StateDir(here.folder if here.orders.private else settings.state_dir or StateDir.for_port(port).path)
+    home = StateDir(here.folder if here.spec.private else settings.state_dir or StateDir.for_port(port).path)
     here.stack.enter_context(_locked(home))
     token = here.given_token() or home.read("token") or secrets.token_urlsafe(32)
     home.write("token", token)
 
     ray, ray_address, env = _find_ray(here, home, address, token)
-    terminal = None if here.orders.private else os.dup(2)
-    orders = launch.ServiceOrders(here.orders.settings, home.path, ray_address, listener.fileno(), terminal, token)
-    service = _Service(here, orders, env)
+    terminal = None if here.spec.private else os.dup(2)
+    spec = launch.ServiceLaunchSpec(here.spec.settings, home.path, ray_address, listener.fileno(), terminal, token)
+    service = _Service(here, spec, env)
     here.stack.callback(service.stop)
     url = _publish(here, home, address, port, token)
     here.parent.tell(ready=Started(url, token, str(home.path / "token"), *service.found))

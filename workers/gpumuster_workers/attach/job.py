@@ -28,7 +28,7 @@ from gpumuster_core.wire.messages import request
 from gpumuster_core.wire.server import Endpoint, Server
 from gpumuster_workers import environment
 from gpumuster_workers.attach import launcher
-from gpumuster_workers.attach.node import NodeOrders
+from gpumuster_workers.attach.node import NodeLaunchSpec
 from gpumuster_workers.jobs import GLOO, NCCL
 from gpumuster_workers.node.server import serving
 from gpumuster_workers.rank import here
@@ -82,7 +82,7 @@ def _attach() -> here.Here:
     if place.local_rank == 0:
         pids = tuple(reports[other.rank].pid for other in places if other.node == place.node)
         child = processes.Child(
-            "gpumuster_workers.attach.node", NodeOrders(address, group, secret, place.node, rank_nodes, pids)
+            "gpumuster_workers.attach.node", NodeLaunchSpec(address, group, secret, place.node, rank_nodes, pids)
         )
         endpoint = codec.decode(Endpoint, child.await_ready("The node server", _START_SECONDS))
         node_server, node = child.process, NodeAccess(place.node, place.host, endpoint)
@@ -99,7 +99,7 @@ def _attach() -> here.Here:
     server.admit(group, secret, serving(shards, host) | {Kind.CALL: host.serve})
     presence = link.connect(link.nodes[0])
     link.exchange_on({link.nodes[0]: presence}, [request("attend", rank=rank)])
-    me._attendee.swap(None)  # Now every rank can be called, and nobody needs the store any more.
+    me._participant.swap(None)  # Now every rank can be called, and nobody needs the store any more.
     has_failed = _watch_exit()
     threading.Thread(
         target=_linger, args=(presence, rank, has_failed, world, node_server), name="gpumuster-linger", daemon=False

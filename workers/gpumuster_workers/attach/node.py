@@ -14,7 +14,7 @@ from gpumuster_workers.node.server import NodeServer
 
 
 @dataclass(frozen=True)
-class NodeOrders:
+class NodeLaunchSpec:
     address: str
     group: str
     secret: str
@@ -25,20 +25,20 @@ class NodeOrders:
 
 def main() -> None:
     parent = Parent()
-    orders = codec.decode(NodeOrders, parent.orders)
+    spec = codec.decode(NodeLaunchSpec, parent.spec)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     ranks = []
-    for pid in orders.pids:
+    for pid in spec.pids:
         with suppress(psutil.NoSuchProcess):
             ranks.append(psutil.Process(pid))
-    server = NodeServer(orders.address)
+    server = NodeServer(spec.address)
     try:
-        server.open(orders.group, orders.secret, orders.node, orders.rank_nodes)
+        server.open(spec.group, spec.secret, spec.node, spec.rank_nodes)
         parent.tell(ready=server.endpoint)
         while any(map(is_living, ranks)):
             time.sleep(0.1)
     finally:
-        server.close(orders.group)
+        server.close(spec.group)
 
 
 if __name__ == "__main__":

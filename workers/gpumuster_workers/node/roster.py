@@ -14,7 +14,7 @@ from typing import Any, TextIO
 import psutil
 
 from gpumuster_core import limits
-from gpumuster_core.diagnostics.diagnosis import Sighting
+from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import UnavailableError
 from gpumuster_core.system import processes
 from gpumuster_core.wire.messages import operation
@@ -129,7 +129,7 @@ class Roster:
         raise UnavailableError(f"Rank {rank} is not running.")
 
     @operation
-    def look_at(self, session: Session, rank: int) -> Sighting:
+    def look_at(self, session: Session, rank: int) -> StackDump:
         if member := self._members.get(rank):
             return stacks.from_outside(rank, member.process, is_command=False)
         raise UnavailableError(f"Rank {rank} is not running.")

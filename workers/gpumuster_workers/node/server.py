@@ -6,7 +6,7 @@ import socket
 import tempfile
 from pathlib import Path
 
-from gpumuster_core.coordination.rendezvous import Meetings
+from gpumuster_core.coordination.rendezvous import Rendezvous
 from gpumuster_core.rows.holder import NodeStore, Store
 from gpumuster_core.rows.io.loading import Loader
 from gpumuster_core.rows.io.saving import Saver
@@ -30,12 +30,12 @@ class Tenant:
 
     def __init__(self, node: int, rank_nodes: tuple[int, ...], budget: Budget) -> None:
         self.roster = Roster()
-        self.meetings = Meetings(len(rank_nodes))
+        self.rendezvous = Rendezvous(len(rank_nodes))
         self.store = NodeStore(node, rank_nodes, budget)
         self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-", dir=os.environ.get(SCRATCH_VARIABLE)))
 
     def handlers(self) -> dict[int, Handler]:
-        return serving(self.store, self, self.roster, self.meetings)
+        return serving(self.store, self, self.roster, self.rendezvous)
 
     @operation
     def scratch_folder(self, session: Session) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from gpumuster_core.diagnostics.diagnosis import Sighting
+from gpumuster_core.diagnostics.diagnosis import StackDump
 
 _ENTRIES = {"process.py": ("_run", "_collect"), "host.py": ("_answer", "perform", "await_gpus")}
 _SPY_SECONDS = 5
@@ -22,13 +22,13 @@ Stack = Sequence[FrameSummary]
 """Outermost frame first."""
 
 
-def from_inside(rank: int, begun: int | None, queued: Sequence[str]) -> Sighting:
+def from_inside(rank: int, begun: int | None, queued: Sequence[str]) -> StackDump:
     """The threads that run the user's code: the main one in a run, and those that serve calls."""
     stacks = [_users_part(traceback.extract_stack(top)) for top in sys._current_frames().values()]
-    return replace(_sighting(rank, stacks, begun), queued=tuple(queued))
+    return replace(_stack_dump(rank, stacks, begun), queued=tuple(queued))
 
 
-def from_outside(rank: int, process: psutil.Process, *, is_command: bool) -> Sighting:
+def from_outside(rank: int, process: psutil.Process, *, is_command: bool) -> StackDump:
     """A command, or a rank that is stopped or stuck in native code that holds the interpreter."""
     note = ""
     try:
@@ -41,12 +41,12 @@ def from_outside(rank: int, process: psutil.Process, *, is_command: bool) -> Sig
         command = [spy, "dump", "--nonblocking", "--json", "--pid", str(process.pid)]
         threads = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=_SPY_SECONDS))
     except (psutil.Error, OSError, subprocess.SubprocessError, ValueError):
-        return Sighting(
+        return StackDump(
             rank, f"{note}  py-spy cannot read its stack. It needs a Python process, and leave to trace it."
         )
     stacks: list[Stack] = [_frames(thread) for thread in threads]
-    seen = _sighting(rank, stacks[:1] if is_command else list(map(_users_part, stacks)), None)
-    return Sighting(rank, note + seen.stack, seen.collective)
+    seen = _stack_dump(rank, stacks[:1] if is_command else list(map(_users_part, stacks)), None)
+    return StackDump(rank, note + seen.stack, seen.collective)
 
 
 def _frames(thread: Mapping[str, list[dict[str, Any]]]) -> Stack:
@@ -64,10 +64,10 @@ def _users_part(stack: Stack) -> Stack:
     return []
 
 
-def _sighting(rank: int, stacks: Sequence[Stack], begun: int | None) -> Sighting:
+def _stack_dump(rank: int, stacks: Sequence[Stack], begun: int | None) -> StackDump:
     shown = sorted({"".join(StackSummary.from_list(stack).format()) for stack in stacks if stack})
     waits = (name for stack in stacks for frame in stack if (name := _collective(frame)))
-    return Sighting(rank, "  and in another thread:\n".join(shown), next(waits, None), begun)
+    return StackDump(rank, "  and in another thread:\n".join(shown), next(waits, None), begun)
 
 
 def _collective(frame: FrameSummary) -> str | None:

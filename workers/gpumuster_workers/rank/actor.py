@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from gpumuster_workers.jobs import Assignment, Meeting, Outcome
+from gpumuster_workers.jobs import Assignment, Outcome, StoreAddress
 
 if TYPE_CHECKING:
     from gpumuster_workers.rank.process import RankProcess
@@ -39,15 +39,15 @@ class GpuActor:
         self._rank = RankProcess(assignment)
         return os.getpid()
 
-    def open_meeting(self, for_command: bool) -> Meeting:
-        return self._rank.open_meeting(for_command=for_command)
+    def open_store(self, for_command: bool) -> StoreAddress:
+        return self._rank.open_store(for_command=for_command)
 
-    def form(self, meeting: Meeting, timeout: float) -> None:
-        self._rank.form(meeting, timeout)
+    def form(self, store_address: StoreAddress, timeout: float) -> None:
+        self._rank.form(store_address, timeout)
 
-    def execute(self, turn_and_job: bytes) -> bytes:
+    def execute(self, attempt_and_job: bytes) -> bytes:
         """Ray passes bytes on as they are, and takes several times as long over anything else."""
-        return pickle.dumps(self._rank.execute(*pickle.loads(turn_and_job)), 5)
+        return pickle.dumps(self._rank.execute(*pickle.loads(attempt_and_job)), 5)
 
-    def outcome_of(self, turn: str) -> Outcome:
-        return self._rank.outcome_of(turn)
+    def outcome_of(self, attempt: str) -> Outcome:
+        return self._rank.outcome_of(attempt)

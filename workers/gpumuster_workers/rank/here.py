@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gpumuster_core.coordination import names
-from gpumuster_core.coordination.rendezvous import Attendee
+from gpumuster_core.coordination.rendezvous import Participant
 from gpumuster_core.errors import StateError
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Rank
@@ -42,7 +42,7 @@ class Here(Objects):
         self.devices = devices
         self.device = devices[0] if devices else torch.device("cpu")
         self._own_link = link
-        self._attendee = Attendee(link, self.rank, "")
+        self._participant = Participant(link, self.rank, "")
 
     @property
     def _link(self) -> Link:
@@ -60,7 +60,7 @@ class Here(Objects):
         The rows are copied. They stay in GPU memory if they were there, unless `device` is "cpu" or "cuda".
         """
         own = str(device) == str(self.device) != "cpu"
-        return ShardedTensor(stitch.stitch(self._attendee, name, rows, "cuda" if own else device))
+        return ShardedTensor(stitch.stitch(self._participant, name, rows, "cuda" if own else device))
 
     def tensor(self, name: str) -> ShardedTensor:
         """The group's tensor with this name."""
@@ -111,4 +111,4 @@ def settle(
 
 def begin_series(me: Here, series: str) -> None:
     """Count meetings afresh, so that those left over from a run that failed are never joined."""
-    me._attendee = Attendee(me._link, me.rank, series)
+    me._participant = Participant(me._link, me.rank, series)

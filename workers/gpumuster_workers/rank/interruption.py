@@ -16,29 +16,29 @@ _SIGNAL = signal.SIGRTMIN + 7  # Users' code has its own uses for the well-known
 class Interruption:
     def __init__(self) -> None:
         self._running: tuple[str, Callable[[], None]] | None = None
-        self._called_off: deque[str] = deque(maxlen=16)
+        self._cancelled: deque[str] = deque(maxlen=16)
 
-    def guard(self, turn: str, job: Callable[[], T], unblock: Callable[[], None]) -> T:
+    def guard(self, attempt: str, job: Callable[[], T], unblock: Callable[[], None]) -> T:
         """Run a job on the main thread. It raises `Interrupted` if its turn is called off, even beforehand.
 
         No signal reaches a thread that waits in a collective, so the thread that interrupts also calls `unblock`.
         """
         signal.signal(_SIGNAL, self._on_signal)
         try:
-            self._running = turn, unblock
+            self._running = attempt, unblock
             self._on_signal()
             return job()
         finally:
             self._running = None
 
-    def call_off(self, turn: str) -> None:
-        self._called_off.append(turn)
+    def cancel(self, attempt: str) -> None:
+        self._cancelled.append(attempt)
         running = self._running
-        if running and running[0] == turn:
+        if running and running[0] == attempt:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
             running[1]()
 
     def _on_signal(self, *_: object) -> None:
-        if self._running and self._running[0] in self._called_off:
+        if self._running and self._running[0] in self._cancelled:
             self._running = None
             raise Interrupted

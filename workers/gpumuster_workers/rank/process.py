@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from gpumuster_core.coordination.names import TensorEntry
-from gpumuster_core.diagnostics.diagnosis import Sighting
+from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import NotFoundError, StateError
 from gpumuster_core.link.pool import NODE_VARIABLE, Link
 from gpumuster_core.rows.collectives import ONE_RESULT
@@ -30,7 +30,7 @@ from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import operation, request
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers import environment
-from gpumuster_workers.jobs import NCCL, Assignment, Code, CollectiveJob, Failure, Job, Meeting, Outcome, Turn
+from gpumuster_workers.jobs import NCCL, Assignment, Attempt, Code, CollectiveJob, Failure, Job, Outcome, StoreAddress
 from gpumuster_workers.node import stacks
 from gpumuster_workers.node.roster import RANK_VARIABLE, peer_pid
 from gpumuster_workers.node.server import serving
@@ -52,7 +52,7 @@ class RankProcess:
         self._interruption = Interruption()
         self._stores: dict[bool, dist.TCPStore] = {}
         self._world = World.of_process()
-        self._last_turn = Turn("")
+        self._last_attempt = Attempt("")
         self._last_outcome = Outcome()
         self._inherited = dict(os.environ)
         self._command = Command(self._inherited)
@@ -74,41 +74,43 @@ class RankProcess:
         handlers: dict[int, Handler] = {
             **serving(store, self, host, spawns),  # Both can discard an object, and the last one counts.
             Kind.CALL: spawns.serve,
-            Kind.TURN: spawns.end_turn,
+            Kind.LEASE: spawns.release,
         }
         server.admit(access.group, access.secret, handlers)
 
-    def open_meeting(self, *, for_command: bool) -> Meeting:
+    def open_store(self, *, for_command: bool) -> StoreAddress:
         """A new store, so that nothing is left in it from an earlier process group. Only rank 0 is asked."""
-        self._stores[for_command], meeting = stores.open_store(self._address)
-        return meeting
+        self._stores[for_command], store_address = stores.open_store(self._address)
+        return store_address
 
-    def form(self, meeting: Meeting, timeout: float) -> None:
-        self._last_turn, self._last_outcome = Turn(f"form-{meeting.port}"), Outcome(intact=False)
+    def form(self, store_address: StoreAddress, timeout: float) -> None:
+        self._last_attempt, self._last_outcome = Attempt(f"form-{store_address.port}"), Outcome(intact=False)
         self._end_world(timeout)
         world = self._world = World.of_process()
         self._begun = self._begun_by_nccl = 0
-        os.environ.update(environment.meeting_variables(meeting))
+        os.environ.update(environment.store_variables(store_address))
         me = self._me
         self._interruption.guard(
-            self._last_turn.id,
+            self._last_attempt.id,
             lambda: world.form(
-                meeting, me.rank, me.world_size, self._backend, me.device, timeout, bind=len(me.devices) == 1
+                store_address, me.rank, me.world_size, self._backend, me.device, timeout, bind=len(me.devices) == 1
             ),
             world.abort,
         )
         self._last_outcome = Outcome()
 
-    def execute(self, turn: Turn, job: Job) -> Outcome:
+    def execute(self, attempt: Attempt, job: Job) -> Outcome:
         """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
-        self._last_turn, world = turn, self._world
+        self._last_attempt, world = attempt, self._world
         self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
-        here.begin_series(self._me, turn.id)
+        here.begin_series(self._me, attempt.id)
         command = self._command = Command(self._inherited)
         value = failure = None
         try:
             value = self._interruption.guard(
-                turn.id, lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job), world.abort
+                attempt.id,
+                lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job),
+                world.abort,
             )
         except BaseException as error:
             failure = _failure(error)
@@ -121,17 +123,19 @@ class RankProcess:
         self._last_outcome = Outcome(value, failure, command.exit_code, world.is_intact, silent=before == self._printed)
         return self._last_outcome
 
-    def outcome_of(self, turn: str) -> Outcome:
+    def outcome_of(self, attempt: str) -> Outcome:
         """For a service that was started again while this rank was at work."""
-        return self._last_outcome if turn == self._last_turn.id else Outcome(failure=Failure("never got the run."))
+        return (
+            self._last_outcome if attempt == self._last_attempt.id else Outcome(failure=Failure("never got the run."))
+        )
 
     @operation
-    def last_turn(self, session: Session) -> Turn:
-        return self._last_turn
+    def last_attempt(self, session: Session) -> Attempt:
+        return self._last_attempt
 
     @operation
-    def interrupt(self, session: Session, turn: str) -> None:
-        self._interruption.call_off(turn)
+    def interrupt(self, session: Session, attempt: str) -> None:
+        self._interruption.cancel(attempt)
 
     @operation
     def lasting_fault(self, session: Session) -> str | None:
@@ -141,7 +145,7 @@ class RankProcess:
         return "is stuck in aborting NCCL" if self._world.is_stuck else None
 
     @operation
-    def look(self, session: Session) -> Sighting:
+    def look(self, session: Session) -> StackDump:
         if child := self._command.child:
             return stacks.from_outside(self._me.rank, psutil.Process(child.pid), is_command=True)
         queued = []
@@ -165,9 +169,9 @@ class RankProcess:
         call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))
         with self._working_in(job):
             if job.command:
-                assert job.meeting
+                assert job.store_address
                 streams.release_cached_memory(self._gpus)
-                command.run(job.command, environment.meeting_variables(job.meeting) | job.env)
+                command.run(job.command, environment.store_variables(job.store_address) | job.env)
                 return None
             assert call
             function, args, kwargs = call

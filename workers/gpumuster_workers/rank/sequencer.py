@@ -40,7 +40,7 @@ class Sequencer:
         self._begin_epoch()
         threading.Thread(target=self._watch, name="gpumuster-sequencer", daemon=True).start()
 
-    def take_turn(self, session: Session) -> tuple[Epoch, bool]:
+    def acquire(self, session: Session) -> tuple[Epoch, bool]:
         """Wait for the turn. Returns the epoch in which the call is to run, and whether no other caller is about."""
         with self._changed:
             while self._holder and not self._refusal:
@@ -56,7 +56,7 @@ class Sequencer:
             self._holder = self._last_holder = session
             return self._epoch, time.monotonic() > self._contested + _CALM_SECONDS
 
-    def end_turn(self, session: Session) -> None:
+    def release(self, session: Session) -> None:
         with self._changed:
             if self._holder is not session:
                 return
@@ -94,9 +94,9 @@ class Sequencer:
 
     def _begin_epoch(self) -> None:
         """The last store is kept for ranks that are late, which would otherwise knock on a closed port."""
-        store, meeting = stores.open_store(self._address)
+        store, store_address = stores.open_store(self._address)
         self._stores = [*self._stores[-1:], store]
-        self._epoch = Epoch(self._epoch.number + 1, meeting.port)
+        self._epoch = Epoch(self._epoch.number + 1, store_address.port)
 
     def _watch(self) -> None:
         """The thread that took the turn may itself be stuck in a collective, so another one looks out for trouble."""
@@ -116,4 +116,4 @@ class Sequencer:
             if self._trouble_since and time.monotonic() > self._trouble_since + _PATIENCE_SECONDS:
                 self.end_epoch(self._epoch)
                 if holder and gone:
-                    self.end_turn(holder)
+                    self.release(holder)

@@ -18,7 +18,7 @@ from gpumuster_core.system.streams import ObjectStreams
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import operation
 from gpumuster_core.wire.server import Session
-from gpumuster_workers.jobs import NCCL, Meeting
+from gpumuster_workers.jobs import NCCL, StoreAddress
 from gpumuster_workers.rank.sequencer import Sequencer
 from gpumuster_workers.torch_compat.world import World
 
@@ -80,7 +80,7 @@ class Spawns:
         generation = request.key
         if flags & TO_ALL:
             # Only rank 0 is asked without an epoch, by a caller that does not have the turn yet.
-            epoch = Epoch(number, port) if number else self._grant_turn(session, generation, bool(flags & CREATE))
+            epoch = Epoch(number, port) if number else self._grant_lease(session, generation, bool(flags & CREATE))
             self._serve_with_all(session, request, epoch, creating=bool(flags & CREATE))
         elif generation in self._worlds:
             with self._using(generation, None) as current:
@@ -88,9 +88,9 @@ class Spawns:
         else:
             self._host.serve(session, request)
 
-    def end_turn(self, session: Session, request: Frame) -> None:
+    def release(self, session: Session, request: Frame) -> None:
         if sequencer := self._sequencers.get(request.key):
-            sequencer.end_turn(session)
+            sequencer.release(session)
 
     def waiting_on_gpu(self) -> list[str]:
         """The names of the spawns whose NCCL collectives may not have finished."""
@@ -141,13 +141,13 @@ class Spawns:
             current.dropped = True
             self._retire(current)
 
-    def _grant_turn(self, session: Session, generation: int, creating: bool) -> Epoch:
+    def _grant_lease(self, session: Session, generation: int, creating: bool) -> Epoch:
         if creating:
             abort, are_in_step = partial(self._abort_everywhere, generation), partial(self._are_in_step, generation)
             self._sequencers[generation] = Sequencer(self._address, abort, are_in_step)
         if generation not in self._sequencers:
             raise instance_missing(self._host.rank)
-        epoch, uncontested = self._sequencers[generation].take_turn(session)
+        epoch, uncontested = self._sequencers[generation].acquire(session)
         session.send(grant(epoch, uncontested=uncontested))
         return epoch
 
@@ -232,14 +232,14 @@ class Spawns:
             old.world.destroy()
 
     def _form(self, generation: int, current: _SpawnWorld) -> None:
-        rank, meeting = self._host.rank, Meeting(self._address, current.epoch.port)
+        rank, store_address = self._host.rank, StoreAddress(self._address, current.epoch.port)
         try:
             if current.world.aborted:
                 raise ConnectionError("another rank has failed")
             # A stream for this alone, since a run's collective may be holding up the default one.
             streams = ObjectStreams([self._device] if self._backend == NCCL else [])
             streams.enter()
-            current.world.form(meeting, rank, self._size, self._backend, self._device, _FORM_SECONDS, bind=False)
+            current.world.form(store_address, rank, self._size, self._backend, self._device, _FORM_SECONDS, bind=False)
         except Exception as error:
             self._tell_sequencer("end_epoch", generation, epoch=current.epoch)
             failure = StateError(f"Rank {rank} lost a peer while forming the process group: {error}")

@@ -5,17 +5,17 @@ from typing import Any
 import torch.distributed as dist
 
 from gpumuster_core.system import network
-from gpumuster_workers.jobs import Meeting
+from gpumuster_workers.jobs import StoreAddress
 
 
-def open_store(address: str) -> tuple[dist.TCPStore, Meeting]:
+def open_store(address: str) -> tuple[dist.TCPStore, StoreAddress]:
     """A store on a free port. Handed a bound socket, it listens on one address, and nobody can take the port first."""
     listener = network.listen(address)
-    meeting = Meeting(address, listener.getsockname()[1])
+    store_address = StoreAddress(address, listener.getsockname()[1])
     store = dist.TCPStore(
-        address, meeting.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address, store_address.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    return store, meeting
+    return store, store_address
 
 
 def default_store() -> dist.Store:

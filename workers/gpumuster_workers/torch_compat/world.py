@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from gpumuster_core import limits
 from gpumuster_core.errors import StateError
-from gpumuster_workers.jobs import NCCL, Meeting
+from gpumuster_workers.jobs import NCCL, StoreAddress
 from gpumuster_workers.torch_compat import backends, registry, sockets
 
 ABORT_SECONDS = 10
@@ -22,9 +22,9 @@ ABORT_SECONDS = 10
 class _StoreClient:
     """A world's first connection to its store. Splitting a group, or initializing one again, opens further ones."""
 
-    def __init__(self, store: dist.TCPStore, meeting: Meeting) -> None:
+    def __init__(self, store: dist.TCPStore, store_address: StoreAddress) -> None:
         self._store = store  # This keeps the connection open, also if the user's code destroys the group.
-        self._address = sockets.address(meeting.address, meeting.port)
+        self._address = sockets.address(store_address.address, store_address.port)
         self._first = sockets.connections_to(self._address)
 
     def all_connections(self) -> set[sockets.Socket]:
@@ -74,7 +74,15 @@ class World:
             self._formed_as = dist.group.WORLD
 
     def form(
-        self, meeting: Meeting, rank: int, size: int, backend: str, device: torch.device, limit: float, *, bind: bool
+        self,
+        store_address: StoreAddress,
+        rank: int,
+        size: int,
+        backend: str,
+        device: torch.device,
+        limit: float,
+        *,
+        bind: bool,
     ) -> None:
         """Make the default process group, and prove it. The ranks must all come within `limit` seconds.
 
@@ -85,9 +93,9 @@ class World:
         totals = [torch.tensor([rank + 1], device="cpu")]
         if backend == NCCL:
             totals.append(torch.tensor([rank + 1], device=device))
-        store = dist.TCPStore(meeting.address, meeting.port, timeout=timedelta(seconds=limit))
+        store = dist.TCPStore(store_address.address, store_address.port, timeout=timedelta(seconds=limit))
         with self._lock:
-            self._store = _StoreClient(store, meeting)
+            self._store = _StoreClient(store, store_address)
             if self.aborted:
                 raise StateError("The process group was aborted while it was being formed.")
         timeout = timedelta(seconds=limits.SLOW_SECONDS)

@@ -2,7 +2,7 @@ import pytest
 
 from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
 from gpumuster_service.scheduler.numbering import lose
-from gpumuster_service.scheduler.request import WHOLE, demand
+from gpumuster_service.scheduler.request import WHOLE, resource_request
 from unit.made_up import GIB, cluster
 
 NODES = cluster(4, 4, 0, large={5, 6, 7})
@@ -29,25 +29,25 @@ NODES = cluster(4, 4, 0, large={5, 6, 7})
     ],
 )
 def test_any_two_of_gpus_ranks_and_gpus_per_rank_give_the_third(terms, ranks, width, share):
-    asked = demand(NODES, **terms)
+    asked = resource_request(NODES, **terms)
     assert (asked.ranks, asked.width, asked.share) == (ranks, width, share)
 
 
 @pytest.mark.parametrize(("terms", "ranks"), [({"ranks": 5}, 5), ({"ranks_per_node": 2}, 6)])
 def test_ranks_alone_take_no_gpu(terms, ranks):
-    asked = demand(NODES, **terms)
+    asked = resource_request(NODES, **terms)
     assert (asked.ranks, asked.width) == (ranks, 0)
     assert not any(asked.accepts(gpu) for node in NODES for gpu in node.gpus)
 
 
 def test_rounding_never_changes_how_many_ranks_share_a_gpu():
     for ranks in range(1, 51):
-        assert demand(NODES, gpus=1, ranks=ranks).together == ranks
-        assert demand(NODES, gpus=3, gpus_per_rank=1 / ranks).ranks == 3 * ranks
+        assert resource_request(NODES, gpus=1, ranks=ranks).together == ranks
+        assert resource_request(NODES, gpus=3, gpus_per_rank=1 / ranks).ranks == 3 * ranks
 
 
 def test_all_leaves_out_the_gpus_of_a_lost_node():
-    assert demand(lose(cluster(3, 2), 1), gpus="all").ranks == 3
+    assert resource_request(lose(cluster(3, 2), 1), gpus="all").ranks == 3
 
 
 @pytest.mark.parametrize(
@@ -80,14 +80,14 @@ def test_all_leaves_out_the_gpus_of_a_lost_node():
 )
 def test_bad_terms_are_refused_with_their_cause(terms, kind, message):
     with pytest.raises(kind) as caught:
-        demand(NODES, **terms)
+        resource_request(NODES, **terms)
     assert message in str(caught.value)
 
 
 @pytest.mark.parametrize("gpus", ["all", [0]])
 def test_a_cluster_without_gpus_says_how_to_simulate_some(gpus):
     with pytest.raises((CapacityError, NotFoundError), match="--simulate 2x4"):
-        demand(cluster(0), gpus=gpus)
+        resource_request(cluster(0), gpus=gpus)
 
 
 @pytest.mark.parametrize(
@@ -103,4 +103,4 @@ def test_a_cluster_without_gpus_says_how_to_simulate_some(gpus):
     ],
 )
 def test_a_demand_reads_as_it_was_asked(terms, words):
-    assert str(demand(NODES, **terms)) == words
+    assert str(resource_request(NODES, **terms)) == words
