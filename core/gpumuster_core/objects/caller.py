@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
+from gpumuster_core import handles
 from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import DeadlineError, Error, InvalidError, RankError, StateError, UnavailableError
+from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import futures, protocol
 from gpumuster_core.objects.lease import SequencerLease
@@ -42,6 +44,35 @@ class Target:
 
     def __str__(self) -> str:
         return ".".join((self.entry.name, *self.path))
+
+    def to_fields(self) -> handles.Fields:
+        """As part of a pickled handle."""
+        entry = self.entry
+        return {
+            "group": self.link.access.to_fields(),
+            "name": entry.name,
+            "generation": entry.generation,
+            "type": entry.type,
+            "owner": entry.rank,
+            "methods": entry.methods,
+            "concurrent": entry.concurrent,
+            "rank": self.rank,
+            "path": self.path,
+            "timeout": self.timeout,
+        }
+
+    @classmethod
+    def from_fields(cls, fields: handles.Fields) -> "Target":
+        link = Link.to(Access.from_fields(fields["group"]))
+        entry = ObjectEntry(
+            fields["name"],
+            fields["generation"],
+            fields["type"],
+            fields["owner"],
+            fields["methods"],
+            fields["concurrent"],
+        )
+        return cls(link, entry, fields["rank"], fields["path"], fields["timeout"])
 
     @cached_property
     def _ranks(self) -> Sequence[int]:
@@ -177,10 +208,9 @@ class Target:
         if reply.kind == Kind.RAISED:
             raise protocol.exception_of(reply._replace(buffers=()) if self.flags & AS_JSON else reply)
         if reply.kind == Kind.REFERENCE:
-            from gpumuster_core.objects.proxy import SharedObject
-
             path, methods = reply._replace(kind=Kind.JSON).json()
-            return SharedObject(Target(self.link, self.entry, rank, tuple(path), self.timeout), methods)
+            fields = Target(self.link, self.entry, rank, tuple(path), self.timeout).to_fields()
+            return handles.load(handles.VERSION, "object", {**fields, "own_methods": methods})
         return reply.json()
 
     def _fail(self, rank: int, method: str, error: BaseException) -> NoReturn:

@@ -7,10 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpumuster_core import handles, text
-from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError
-from gpumuster_core.link.membership import Access
-from gpumuster_core.link.pool import Link
 from gpumuster_core.objects.caller import Arguments, Target
 
 
@@ -59,7 +56,7 @@ class Method:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return handles.reduce("method", {**_fields_of(self._target), "method": self.__name__, "each": self._each})
+        return handles.reduce("method", {**self._target.to_fields(), "method": self.__name__, "each": self._each})
 
     def __repr__(self) -> str:
         return f"<method {self._target}.{self.__name__}>"
@@ -109,7 +106,7 @@ class Handle:
         return self.__target.entry.generation, self.__target.rank, self.__target.path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return handles.reduce("object", {**_fields_of(self.__target), "own_methods": self.__methods})
+        return handles.reduce("object", {**self.__target.to_fields(), "own_methods": self.__methods})
 
     def __repr__(self) -> str:
         target = self.__target
@@ -167,32 +164,8 @@ def handle_for(target: Target, methods: Iterable[str] | None = None) -> Any:
 
 
 def object_from_fields(fields: handles.Fields) -> Any:
-    return handle_for(_target_from(fields), fields["own_methods"])
+    return handle_for(Target.from_fields(fields), fields["own_methods"])
 
 
 def method_from_fields(fields: handles.Fields) -> Method:
-    return Method(_target_from(fields), fields["method"], each=fields["each"])
-
-
-def _fields_of(target: Target) -> handles.Fields:
-    entry = target.entry
-    return {
-        "group": target.link.access.to_fields(),
-        "name": entry.name,
-        "generation": entry.generation,
-        "type": entry.type,
-        "owner": entry.rank,
-        "methods": entry.methods,
-        "concurrent": entry.concurrent,
-        "rank": target.rank,
-        "path": target.path,
-        "timeout": target.timeout,
-    }
-
-
-def _target_from(fields: handles.Fields) -> Target:
-    link = Link.to(Access.from_fields(fields["group"]))
-    entry = ObjectEntry(
-        fields["name"], fields["generation"], fields["type"], fields["owner"], fields["methods"], fields["concurrent"]
-    )
-    return Target(link, entry, fields["rank"], fields["path"], fields["timeout"])
+    return Method(Target.from_fields(fields), fields["method"], each=fields["each"])

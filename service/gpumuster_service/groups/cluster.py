@@ -237,7 +237,7 @@ class Cluster:
         group = Group(saved.id, saved.name, saved.key, saved.demand, saved.ttl, self.settings, self._save, line)
         try:
             ranks = self._assemble(group, saved.ranks.places, saved.ranks.access)
-            ranks.allocation.adopt(saved.ranks, self._driver)
+            ranks.allocation.adopt(saved.ranks.slots, saved.ranks.cpus, self._driver)
             for node in saved.ranks.access.nodes:
                 if self.nodes[node.id].report.endpoint != node.endpoint:
                     raise UnavailableError(f"Node {node.id} ({node.host}) has been lost.")

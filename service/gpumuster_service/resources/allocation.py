@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from gpumuster_core.errors import NotFoundError
 from gpumuster_core.models import Rank
-from gpumuster_service.groups.state import SavedRanks
 from gpumuster_service.ray_side.driver import Driver, Reservation
 from gpumuster_service.resources.nodes import Machine
 from gpumuster_service.resources.slots import Slot, Slots
@@ -27,9 +26,9 @@ class Allocation:
             taken = [tasks.create_task(self._take_on(ranks, cpus_per_rank)) for ranks in by_node(self.places).values()]
         return all(task.result() for task in taken)
 
-    def adopt(self, saved: SavedRanks, driver: Driver) -> None:
-        self.cpus = [reservation for name in saved.cpus if (reservation := driver.find(name))]
-        for place, names in zip(self.places, saved.slots, strict=True):
+    def adopt(self, slots: Sequence[Sequence[str]], cpus: Sequence[str], driver: Driver) -> None:
+        self.cpus = [reservation for name in cpus if (reservation := driver.find(name))]
+        for place, names in zip(self.places, slots, strict=True):
             machine = self.machines[place.node]
             pairs = zip(names, place.gpus or [None], strict=True)
             found = [self._pool.adopt(machine, name, gpu, self._group) for name, gpu in pairs]

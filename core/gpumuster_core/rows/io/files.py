@@ -56,10 +56,7 @@ class Source:
 
 
 def reader(source: Source) -> Reader:
-    if source.order == "torch":
-        from gpumuster_core.rows.io import torch_files
-
-        return torch_files.reader(source)
+    """For files in which the values lie as they are. `formats.reader` takes any."""
 
     def read(start: int, out: Array) -> None:
         for part in source.parts_for(start, start + len(out)):

@@ -11,8 +11,8 @@ import safetensors
 
 from gpumuster_core import text
 from gpumuster_core.errors import FileError, InvalidError, NotFoundError
-from gpumuster_core.rows.io import manifest
-from gpumuster_core.rows.io.files import Part, Source, opened
+from gpumuster_core.rows.io import files, manifest
+from gpumuster_core.rows.io.files import Part, Reader, Source, opened
 from gpumuster_core.serialization.arrays import Spec, dtype_name
 
 SAFETENSORS_DTYPES = {
@@ -66,6 +66,14 @@ def inspect(path: str, key: str | None, *, listed: bool = False) -> Source:
     if start.startswith(b"version https://git-lfs"):
         raise FileError(f'{path} is a Git LFS pointer, and not the file itself. Fetch that with "git lfs pull".')
     raise FileError(f"{path} is {'in an unknown format' if start else 'empty'}. {_KNOWN}.")
+
+
+def reader(source: Source) -> Reader:
+    if source.order == "torch":
+        from gpumuster_core.rows.io import torch_files
+
+        return torch_files.reader(source)
+    return files.reader(source)
 
 
 def safetensors_header(key: str, spec: Spec) -> bytes:

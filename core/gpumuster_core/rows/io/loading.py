@@ -12,7 +12,7 @@ from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
 from gpumuster_core.rows.create import creating
 from gpumuster_core.rows.holder import Store
-from gpumuster_core.rows.io import files, formats
+from gpumuster_core.rows.io import formats
 from gpumuster_core.rows.io.files import Source
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.rows.reader import Table, steps
@@ -39,7 +39,7 @@ class Loader:
         parts = {part for span in held.spans for part in source.parts_for(span.start, span.stop)}
         if only_the_same and not all(part.is_here() for part in parts):
             return False
-        read, row_bytes = files.reader(source), source.spec.row_bytes
+        read, row_bytes = formats.reader(source), source.spec.row_bytes
         for span in held.spans:
             shift = span.start - span.offset
             for start, stop in steps(span.start, span.stop, row_bytes):
@@ -62,7 +62,7 @@ def load_on_nodes(link: Link, name: str, path: str, key: str | None, device: Dev
 
 def send(table: Table, source: Source, holders: Collection[Peer], progress: Progress = bool) -> None:
     """Read rows here for holders that cannot."""
-    read = files.reader(source)
+    read = formats.reader(source)
 
     def rows(start: int, stop: int) -> Array:
         read(start, out := np.empty((stop - start, *source.spec.shape[1:]), DTYPES[source.spec.dtype]))
