@@ -151,7 +151,7 @@ def test_an_expelled_group_loses_its_connections_and_is_reported_as_released(ech
 
 
 def test_silent_connections_do_not_keep_a_client_out(echo, monkeypatch):
-    monkeypatch.setattr(limits, "STRANGERS", 3)
+    monkeypatch.setattr(limits, "UNAUTHENTICATED_CONNECTIONS", 3)
     with ExitStack() as stack:
         silent = []
         for _ in range(3):
