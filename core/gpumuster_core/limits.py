@@ -14,6 +14,7 @@ JSON_VALUES = 1 << 22
 DIMENSIONS = 32
 CODE_BYTES = 256 << 20
 UNAUTHENTICATED_CONNECTIONS = 256  # Connections to one socket that have not yet authenticated.
+IDLE_CONNECTIONS = 16  # That one process keeps open to one peer.
 QUEUE_LENGTH = 1000
 RUNS_KEPT = 1000
 LOG_LINES = 10_000
@@ -21,6 +22,7 @@ LOG_LINE_BYTES = 8192
 RAY_LOG_BYTES = 64 << 20  # Of each rank's output, copied for Ray's dashboard.
 
 CONNECT_SECONDS = 3.0
+REDIAL_SECONDS = 5.0  # How often a client that uses the relay tries the direct way again.
 HANDSHAKE_SECONDS = 30.0
 CUT_OFF_SECONDS = 8.0  # A machine that acknowledges nothing for this long counts as lost.
 SILENCE_SECONDS = 30.0  # The default of `silence_timeout`: a process that says nothing for this long has stopped.

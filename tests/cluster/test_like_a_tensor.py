@@ -159,7 +159,7 @@ def test_a_gather_never_returns_a_half_written_row(group, device, index):
 def test_a_writer_that_stops_half_way_changes_nothing_and_blocks_nobody(group):
     table = group.put("table", counting(4, 1000))
     frame = Frame(Kind.WRITE, bytes(8 + 8000), (), table._table.entry.generation).to_bytes()
-    connection = group._link.connect("nodes/0")
+    connection = group._link.connect(group._link.nodes[0])
     connection.stream.sendall(frame[:-100])
     table[1] = 7
     connection.close()

@@ -3,7 +3,9 @@
 import pytest
 import torch.distributed as dist
 
+from gpumuster_core.objects.protocol import Epoch
 from gpumuster_core.objects.proxy import target_of
+from gpumuster_workers.rank.spawns import AbortEpoch
 from support.recovery import RecoveryTests, add_up_ranks, fail_spawn_drop_and_reduce, spawn_agents, sums
 
 
@@ -22,7 +24,7 @@ def test_a_late_order_to_abort_an_earlier_process_group_leaves_the_present_one_a
         agents.do(lambda self: add_up_ranks() if dist.get_rank() else 1 / 0)
     second_port = agents.do(lambda self: store_port())[0]
     assert second_port != first_port
-    target.link.ask("ranks/1", "abort_epoch", generation=target.entry.generation, epoch=[1, first_port])
+    target.link.ask(target.link.ranks[1], AbortEpoch(target.entry.generation, Epoch(1, first_port)))
     assert agents.add_up() == sums(group)
     assert agents.do(lambda self: store_port()) == [second_port] * 4
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 from gpumuster_core.coordination.names import TensorEntry
+from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.link.membership import Access
 from gpumuster_core.models import Rank
 from gpumuster_core.rows.collectives import Plan
 from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.wire.frames import Buffer
+from gpumuster_core.wire.messages import Request
 
 NCCL = "cpu:gloo,cuda:nccl"
 GLOO = "gloo"
@@ -95,3 +97,25 @@ class Outcome:
     exit_code: int | None = None
     intact: bool = True
     silent: bool = False
+
+
+@dataclass(frozen=True)
+class GetLastAttempt(Request[Attempt]):
+    """Asks a rank, on its socket, which job it began last."""
+
+
+@dataclass(frozen=True)
+class InterruptAttempt(Request[None]):
+    """Stop this job on a rank's main thread, or keep it from beginning."""
+
+    attempt: str
+
+
+@dataclass(frozen=True)
+class FindLastingFault(Request[str | None]):
+    """Why a rank has to be replaced, if it has. The reply is the rest of a sentence that begins with the rank."""
+
+
+@dataclass(frozen=True)
+class DumpStack(Request[StackDump]):
+    """Asks a rank where its threads are."""

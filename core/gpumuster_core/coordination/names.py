@@ -1,20 +1,24 @@
 """The directory of a group's tensors and objects. The first node decides who gets a name, and each holds a copy."""
 
+import itertools
 import secrets
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
 
-from gpumuster_core import codec, limits, text
-from gpumuster_core.errors import NameTakenError, NotFoundError, UnavailableError
+from gpumuster_core import text
+from gpumuster_core.errors import Error, NameTakenError, NotFoundError, StateError, UnavailableError
+from gpumuster_core.link import fanout
+from gpumuster_core.link.connection import LOOKS, Suspicion, is_silence
 from gpumuster_core.link.membership import Peer
-from gpumuster_core.link.pool import Link
+from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.models import Device
 from gpumuster_core.serialization.arrays import Spec
-from gpumuster_core.wire.frames import Connection
-from gpumuster_core.wire.messages import operation, request
+from gpumuster_core.system import threads
+from gpumuster_core.wire.messages import Reply, Request, answers
 from gpumuster_core.wire.server import Session
 
 
@@ -47,8 +51,71 @@ Entry = TensorEntry | ObjectEntry
 E = TypeVar("E", TensorEntry, ObjectEntry)
 
 
+@dataclass(frozen=True)
+class ClaimOutcome:
+    """The name is the asker's under `number`, or it has a `holder`. With neither, somebody else's claim still stands,
+    and `rank` says whose if that is a rank's."""
+
+    number: int | None = None
+    holder: Entry | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class ClaimName(Request[ClaimOutcome]):
+    """Reserve a name until this client publishes it or goes.
+
+    A client loses its claim if another wants the name and it has not renewed it for `silence_timeout`. A `rank` does
+    not, since a user's constructor may keep it from renewing. Those who wait for it ask its node if it is stopped.
+    """
+
+    name: str
+    rank: int | None
+    silence_timeout: float
+
+
+@dataclass(frozen=True)
+class RenewClaim(Request[None]):
+    name: str
+    number: int
+
+
+@dataclass(frozen=True)
+class Publish(Request[None]):
+    """List an entry. The first node, which `decides`, checks that the claim still stands."""
+
+    is_long = True
+    entry: Entry
+    claim: int
+    decides: bool
+
+
+@dataclass(frozen=True)
+class RemoveEntry(Request[bool]):
+    """The reply says whether it was listed."""
+
+    is_long = True
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class ListEntries(Request[list[Entry]]):
+    name: str | None = None
+
+
 def new_generation() -> int:
     return secrets.randbits(52) + 1  # Small enough to pass through any JSON parser, and never 0.
+
+
+@dataclass
+class _Reservation:
+    number: int
+    request: ClaimName
+    renewed: float = field(default_factory=time.monotonic)
+
+    @property
+    def has_lapsed(self) -> bool:
+        return self.request.rank is None and time.monotonic() > self.renewed + self.request.silence_timeout
 
 
 class Directory:
@@ -56,96 +123,158 @@ class Directory:
 
     def __init__(self, on_remove: Callable[[int], object]) -> None:
         self._entries: dict[str, Entry] = {}
-        self._claims: dict[str, Session] = {}
+        self._published_under: dict[str, int] = {}  # The number of each entry's claim.
+        self._reservations: dict[str, _Reservation] = {}
+        self._numbers = itertools.count(1)
         self._changed = threading.Condition()
         self._on_remove = on_remove
 
     def lists(self, entry: Entry) -> bool:
         return self._entries.get(entry.name) == entry
 
-    @operation
-    def claim(self, session: Session, name: str) -> Entry | None:
-        """Return what has the name, or else reserve it until this client publishes it or goes."""
+    @answers
+    def claim(self, session: Session, request: ClaimName) -> ClaimOutcome:
+        name = request.name
         with self._changed:
-            while name in self._claims:
-                if not self._changed.wait(0.5) and session.client_has_gone():
-                    raise ConnectionResetError
-            if name not in self._entries:
-                self._claims[name] = session
-                session.cleanup.callback(self._end_claim, session, name)
-            return self._entries.get(name)
+            self._changed.wait_for(lambda: name not in self._reservations, request.silence_timeout / LOOKS)
+            if name in self._entries:
+                return ClaimOutcome(holder=self._entries[name])
+            standing = self._reservations.get(name)
+            if standing and not standing.has_lapsed:
+                return ClaimOutcome(rank=standing.request.rank)
+            number = next(self._numbers)
+            self._reservations[name] = _Reservation(number, request)
+            session.cleanup.callback(self._end_claim, name, number)
+            return ClaimOutcome(number)
 
-    @operation
-    def publish(self, session: Session, entry: Entry) -> None:
+    @answers
+    def renew(self, session: Session, request: RenewClaim) -> None:
+        self._reservation(request.name, request.number).renewed = time.monotonic()
+
+    @answers
+    def publish(self, session: Session, request: Publish) -> None:
+        name = request.entry.name
         with self._changed:
+            if request.decides:
+                self._reservation(name, request.claim)
+            if request.claim < self._published_under.get(name, 0):
+                raise _claim_lost(name)
             # A creator that died half-way through publishing leaves an entry on nodes other than the first.
-            if stale := self._entries.get(entry.name):
-                self._on_remove(stale.generation)
-            self._entries[entry.name] = entry
-            self._end_claim(session, entry.name)
+            if name in self._entries:
+                self._on_remove(self._entries[name].generation)
+            self._entries[name], self._published_under[name] = request.entry, request.claim
+            self._end_claim(name, request.claim)
 
-    @operation
-    def remove(self, session: Session, entry: Entry) -> bool:
+    @answers
+    def remove(self, session: Session, request: RemoveEntry) -> bool:
         with self._changed:
-            if listed := self.lists(entry):
-                del self._entries[entry.name]
-                self._on_remove(entry.generation)
-            return listed
+            if not self.lists(request.entry):
+                return False
+            self._unlist(request.entry.name)
+            self._on_remove(request.entry.generation)
+            return True
 
-    @operation
-    def entries(self, session: Session, name: str | None = None) -> list[Entry]:
+    @answers
+    def entries(self, session: Session, request: ListEntries) -> list[Entry]:
         with self._changed:
-            return [entry for entry in self._entries.values() if name in (None, entry.name)]
+            return [entry for entry in self._entries.values() if request.name in (None, entry.name)]
 
     def forget_objects(self, ranks: Collection[int]) -> None:
         """Free the names of the shared objects that have died with these ranks."""
         with self._changed:
             for entry in list(self._entries.values()):
                 if isinstance(entry, ObjectEntry) and entry.rank in ranks:
-                    del self._entries[entry.name]
+                    self._unlist(entry.name)
 
-    def _end_claim(self, session: Session, name: str) -> None:
+    def _unlist(self, name: str) -> None:
+        del self._entries[name], self._published_under[name]
+
+    def _reservation(self, name: str, number: int) -> _Reservation:
+        reservation = self._reservations.get(name)
+        if reservation is None or reservation.number != number:
+            raise _claim_lost(name)
+        return reservation
+
+    def _end_claim(self, name: str, number: int) -> None:
         with self._changed:
-            if self._claims.get(name) is session:
-                del self._claims[name]
+            if name in self._reservations and self._reservations[name].number == number:
+                del self._reservations[name]
                 self._changed.notify_all()
 
 
 class Claim:
-    """A name that is reserved, unless it has a `holder`. It belongs to these connections, so it outlives nobody."""
+    """A name that is reserved, unless it has a `holder`. It belongs to its connections, so it outlives nobody."""
 
-    def __init__(self, link: Link, connections: dict[Peer, Connection], name: str) -> None:
+    def __init__(self, link: Link, name: str, listers: Sequence[Peer], pinned: fanout.Pinned) -> None:
         self._link = link
-        self._connections = connections
-        found = self.ask(link.nodes[:1], "claim", name=name)[0]
-        self.holder = codec.decode(list[Entry], [found])[0] if found else None
+        self._name = name
+        self._first, *self._others = listers
+        self._pinned = pinned
+        outcome = self._await_outcome()
+        self.holder = outcome.holder
+        self._number = outcome.number or 0
 
-    def ask(self, peers: Sequence[Peer], op: str, **args: object) -> list[Any]:
-        connections = {peer: self._connections[peer] for peer in peers}
-        return self._link.exchange_on(connections, [request(op, **args)] * len(peers))
+    def ask_all(self, peers: Sequence[Peer], request: Request[Reply]) -> None:
+        """What the peers tie to the session of this request lasts as long as the claim."""
+        fanout.ask_all(self._link, dict.fromkeys(peers, request), pinned=self._pinned)
+
+    def renew(self) -> None:
+        self._link.ask(self._first, RenewClaim(self._name, self._number))
 
     def publish(self, entry: Entry) -> None:
         """The first node comes last, so that whoever finds the name there finds it everywhere."""
-        self.ask(list(self._connections)[1:], "publish", entry=entry)
-        self.ask(self._link.nodes[:1], "publish", entry=entry)
+        copy = Publish(entry, self._number, decides=False)
+        copied = fanout.ask_each(self._link, dict.fromkeys(self._others, copy), pinned=self._pinned)
+        failures = [outcome for outcome in copied.values() if outcome is not None]
+        try:
+            if failures:
+                raise failures[0]
+            self.ask_all([self._first], Publish(entry, self._number, decides=True))
+        except Error as error:
+            # A first node that has not answered may yet list the entry, and then the copies must be there.
+            if failures or not is_silence(error):
+                listing_it = [peer for peer, outcome in copied.items() if outcome is None]
+                fanout.ask_each(self._link, dict.fromkeys(listing_it, RemoveEntry(entry)))
+            raise
+
+    def _await_outcome(self) -> ClaimOutcome:
+        link, suspicion = self._link, Suspicion()
+        request = ClaimName(self._name, link.own_rank, link.access.silence_timeout)
+        while True:
+            outcome = fanout.ask_all(link, {self._first: request}, pinned=self._pinned)[self._first]
+            if outcome.number or outcome.holder:
+                return outcome
+            with Exchange(link):
+                suspicion.note([] if outcome.rank is None else link.find_stopped([link.ranks[outcome.rank]]))
 
 
 @contextmanager
 def claiming(link: Link, name: str, holders: Sequence[Peer] = ()) -> Iterator[Claim]:
-    with ExitStack() as stack:
-        peers = dict.fromkeys([*link.nodes, *holders])
-        connections = {peer: stack.enter_context(closing(link.connect(peer))) for peer in peers}
-        for connection in connections.values():
-            connection.stream.settimeout(limits.SLOW_SECONDS)
-        yield Claim(link, connections, name)
+    pinned: fanout.Pinned = {}
+    try:
+        claim = Claim(link, name, list(dict.fromkeys([*link.nodes, *holders])), pinned)
+        with threads.heartbeat(link.access.silence_timeout / LOOKS, claim.renew):
+            yield claim
+    finally:
+        for connection in list(pinned.values()):
+            connection.close()
 
 
 def everything(link: Link, name: str | None = None) -> list[Entry]:
-    """The group's entries, from the first node that answers."""
-    for node in link.nodes[:-1]:
-        with suppress(UnavailableError):
-            return codec.decode(list[Entry], link.ask(node, "entries", name=name))
-    return codec.decode(list[Entry], link.ask(link.nodes[-1], "entries", name=name))
+    """The group's entries: from the first node, or if that does not answer soon, from whichever node does."""
+    request, patience = ListEntries(name), link.access.silence_timeout
+    try:
+        return link.ask(link.nodes[0], request, patience / LOOKS)
+    except UnavailableError as error:
+        failure = error
+    arriving = fanout.outcomes(link, dict.fromkeys(link.nodes, request), patience - patience / LOOKS)
+    with closing(arriving):
+        for _, outcome in arriving:
+            if not isinstance(outcome, Error):
+                return outcome
+            if not isinstance(outcome, UnavailableError):
+                raise outcome
+    raise failure
 
 
 def listing(link: Link, kind: type[E], name: str | None = None) -> list[E]:
@@ -153,7 +282,8 @@ def listing(link: Link, kind: type[E], name: str | None = None) -> list[E]:
 
 
 def look_up(link: Link, kind: type[E], name: str) -> E:
-    if found := listing(link, kind, text.check_name(name, kind.kind)):
+    found = listing(link, kind, text.check_name(name, kind.kind))
+    if found:
         return found[0]
     others = text.some(repr(entry.name) for entry in listing(link, kind))
     raise NotFoundError(f"Group {link.access.name!r} has no {kind.kind} named {name!r}. Its {kind.kind}s: {others}.")
@@ -162,15 +292,15 @@ def look_up(link: Link, kind: type[E], name: str) -> E:
 def remove(link: Link, entry: Entry) -> None:
     """Free a name, and a tensor's memory with it."""
     on_gpus = isinstance(entry, TensorEntry) and entry.device == "cuda"
-    found, failure = [], None
-    for peer in link.nodes + link.shards * on_gpus:
-        try:
-            found.append(link.ask(peer, "remove", entry=entry))
-        except UnavailableError as error:  # What is lost holds nothing, and must not keep the rest from being freed.
-            failure = error
-    if failure and not found:
-        raise failure
-    if not any(found):
+    listers = link.nodes + link.shards if on_gpus else link.nodes
+    outcomes = fanout.ask_each(link, dict.fromkeys(listers, RemoveEntry(entry))).values()
+    failures = [outcome for outcome in outcomes if isinstance(outcome, Error)]
+    for failure in failures:
+        # A peer that is gone holds nothing. One that is stopped still does.
+        is_gone = isinstance(failure, UnavailableError) and not is_silence(failure)
+        if not is_gone or len(failures) == len(outcomes):
+            raise failure
+    if True not in outcomes:
         raise NotFoundError(f"The {entry.kind} {entry.name!r} has already been dropped.")
 
 
@@ -178,4 +308,11 @@ def taken(link: Link, name: str, kind: str) -> NameTakenError:
     return NameTakenError(
         f"Group {link.access.name!r} already has {'a' if kind == 'tensor' else 'an'} {kind} named {name!r}. "
         "Choose another name, or drop that one first."
+    )
+
+
+def _claim_lost(name: str) -> StateError:
+    return StateError(
+        f"The name {name!r} went to another process, because this one was stopped or silent for longer than "
+        "GPUMUSTER_SILENCE_TIMEOUT while it was making it. Nothing was made. Try again."
     )

@@ -1,8 +1,10 @@
 """Who belongs to a group, and where each of them listens."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from gpumuster_core import handles, limits
+from gpumuster_core.wire.messages import Request
 from gpumuster_core.wire.server import Endpoint
 
 
@@ -55,6 +57,26 @@ class Access:
         )
 
 
-Peer = str
-"""`nodes/0` is a node, by its position in `Access.nodes`. `ranks/3` is a rank, and so is `shards/3`, which is asked
-only for rows and so has a node's deadlines."""
+class Peer(NamedTuple):
+    """A process that can be asked: a node server by its position in `Access.nodes`, or a rank.
+
+    A rank is of kind `shards` when it is asked for rows. It then has a node's deadlines and not a method's.
+    """
+
+    kind: Literal["nodes", "ranks", "shards"]
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.number}"
+
+
+@dataclass(frozen=True)
+class FindRank(Request[Endpoint]):
+    """Asks a node server where one of its ranks listens."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class ListStoppedRanks(Request[list[int]]):
+    """Asks a node server which of its ranks a signal or a debugger has stopped. Any reply shows that it runs itself."""

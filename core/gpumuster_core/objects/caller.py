@@ -5,30 +5,35 @@ import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from gpumuster_core import handles
 from gpumuster_core.coordination.names import ObjectEntry
-from gpumuster_core.errors import DeadlineError, Error, InvalidError, RankError, StateError, UnavailableError
-from gpumuster_core.link.membership import Access
-from gpumuster_core.link.pool import Link
+from gpumuster_core.errors import DeadlineError, InvalidError, RankError, StateError, UnavailableError
+from gpumuster_core.link import fanout
+from gpumuster_core.link.connection import Lost, PeerConnection, deadline_in, has_passed
+from gpumuster_core.link.membership import Access, Peer
+from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.objects import futures, protocol
 from gpumuster_core.objects.lease import SequencerLease
 from gpumuster_core.objects.lock import Chain, context, new_call_id
-from gpumuster_core.objects.protocol import AS_JSON, PACKED, PREFIX, TO_ALL, Epoch
+from gpumuster_core.objects.protocol import AS_JSON, PACKED, TO_ALL, CallHeader, InterruptCall
 from gpumuster_core.serialization import pickling, shipping
-from gpumuster_core.wire.frames import Buffer, Connection, Frame, Kind
+from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-Request = tuple[int, Frame]
-"""Flags, and the pickled message."""
 
 _FAILURES = (Kind.RAISED, Kind.ERROR)
-_NO_EPOCH = Epoch(0, 0)
 _INTERRUPT_SECONDS = 2
+
+
+class Pickled(NamedTuple):
+    """A call's pickled `Message`, and the flags that say how to read it."""
+
+    flags: int
+    frame: Frame
 
 
 @dataclass(frozen=True)
@@ -75,10 +80,10 @@ class Target:
         return cls(link, entry, fields["rank"], fields["path"], fields["timeout"])
 
     @cached_property
-    def _ranks(self) -> Sequence[int]:
-        ranks = range(len(self.link.access.rank_nodes)) if self.rank is None else [self.rank]
+    def _ranks(self) -> Sequence[Peer]:
+        ranks = self.link.ranks if self.rank is None else [self.link.ranks[self.rank]]
         for rank in ranks:
-            self.link.prune(f"ranks/{rank}")
+            self.link.prune(rank)
         return ranks
 
     @cached_property
@@ -94,8 +99,8 @@ class Target:
             if call.executors:
                 try:
                     futures.catch_up(self._order, self.timeout)
-                except TimeoutError as error:
-                    self._fail(self._ranks[0], method, error)
+                except TimeoutError:
+                    raise self._late(self._ranks[0].number, method) from None
             return self._exchange(method, requests)
         finally:
             call.end_waiting()
@@ -103,99 +108,107 @@ class Target:
     def future(self, method: str, arguments: Sequence[Arguments]) -> Future[Any]:
         requests = [self._request(context.call.chain, method, *given) for given in arguments]
         # The caller may change its tensors as soon as this returns.
-        copies = [(flags, frame._replace(buffers=list(map(bytearray, frame.buffers)))) for flags, frame in requests]
+        copies = [
+            Pickled(flags, frame._replace(buffers=list(map(bytearray, frame.buffers)))) for flags, frame in requests
+        ]
         order = None if self.entry.concurrent else self._order
         return futures.in_background(lambda: self._exchange(method, copies), order)
 
-    def _request(self, chain: Chain, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    def _request(self, chain: Chain, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pickled:
         if self.rank is None:
             if self.entry.generation in chain:
                 raise StateError(f"A call to all of {self} cannot be made from within another. Call them by index.")
             chain = (*chain, self.entry.generation)
         message = (chain, self.path, method, args, kwargs)
         if not kwargs and protocol.ATOMS.issuperset(map(type, args)):
-            return self.flags, Frame(Kind.CALL, pickle.dumps(message, 5))
+            return Pickled(self.flags, Frame(Kind.CALL, pickle.dumps(message, 5)))
         what = f"An argument of {self}.{method.lstrip('.')}"
         code: set[Any] = set()
         frame = pickling.dump(message, what, code.add)
         known = self.link.shipped[self._order]
-        if (modules := shipping.modules_of(code)) <= known:
-            return self.flags, frame
+        modules = shipping.modules_of(code)
+        if modules <= known:
+            return Pickled(self.flags, frame)
         known |= modules
-        return self.flags | PACKED, shipping.pack(message, what)
+        return Pickled(self.flags | PACKED, shipping.pack(message, what))
 
-    def _frame(self, request: Request, call_id: int = 0, flags: int = 0, epoch: Epoch = _NO_EPOCH) -> Frame:
-        own, frame = request
-        prefix = PREFIX.pack(own | flags, epoch.number, epoch.port, call_id)
-        return Frame(Kind.CALL, prefix + frame.body, frame.buffers, self.entry.generation)
+    def _frame(self, request: Pickled, header: CallHeader) -> Frame:
+        return Frame(Kind.CALL, header.pack() + request.frame.body, request.frame.buffers, self.entry.generation)
 
-    def _exchange(self, method: str, requests: Sequence[Request]) -> Any:
+    def _exchange(self, method: str, requests: Sequence[Pickled]) -> Any:
         if self.rank is None:
             return self._exchange_with_all(method, requests)
-        rank, connection = self._ranks[0], None
         # Ctrl-C stops a spawn's method. A shared object finishes its call, since others rely on its state.
         call_id = new_call_id() if self.entry.rank is None else 0
+        request, exchange = requests[0], Exchange(self.link, deadline_in(self.timeout))
         try:
-            connection = self.link.take(f"ranks/{rank}")
-            if self.timeout is not None:
-                connection.stream.settimeout(self.timeout)
-            connection.send(self._frame(requests[0], call_id))
-            reply = connection.receive()
+            with exchange:
+                connection = exchange.take(self._ranks[0])
+                connection.send(self._frame(request, CallHeader(request.flags, call_id)))
+                reply = connection.receive()
+                if reply.kind == Kind.CURSOR:
+                    exchange.connections.clear()
+                    return Cursor(self, connection)
         except BaseException as error:
-            if connection:
-                connection.close()  # Its reply may still come, and must not answer a later call.
             if call_id and isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
-            self._fail(rank, method, error)
-        if reply.kind == Kind.CURSOR:
-            return Cursor(self, connection)
-        if self.timeout is not None:
-            connection.stream.settimeout(None)
-        self._give_back(rank, connection)
-        return self._result(rank, reply)
+            self._fail(self.rank, method, error, exchange.deadline)
+        return self._result(self.rank, reply)
 
-    def _exchange_with_all(self, method: str, requests: Sequence[Request]) -> list[Any]:
-        lease = SequencerLease.resume(self.entry.generation) or SequencerLease(self.entry.generation, self._give_back)
-        connections, replies, rank, call_id = lease.connections, [], 0, new_call_id()
+    def _exchange_with_all(self, method: str, requests: Sequence[Pickled]) -> list[Any]:
+        lease = SequencerLease.resume(self.entry.generation) or SequencerLease(self.link, self.entry.generation)
+        call_id, exchange = new_call_id(), Exchange(self.link, deadline_in(self.timeout))
+        exchange.connections += lease.connections
         try:
-            for rank in self._ranks[len(connections) :]:
-                connections.append(self.link.take(f"ranks/{rank}"))
-            for connection in connections if self.timeout is not None else ():
-                connection.stream.settimeout(self.timeout)
-            pieces: list[Buffer] = []
-            for rank, connection in enumerate(connections):
-                if not pieces or len(requests) > 1:
-                    request = requests[rank % len(requests)]
-                    pieces = self._frame(request, call_id, TO_ALL, lease.epoch or _NO_EPOCH).pieces()
-                for piece in pieces:
-                    connection.stream.sendall(piece)
-                if lease.epoch is None:
-                    lease.await_grant()
-                    pieces = []
-            for rank in self._ranks:
-                replies.append(connections[rank].receive())
+            with exchange:  # If it closes the connections, rank 0 sees that and frees the ranks.
+                self._connect_to_all(exchange)
+                lease.connections = exchange.connections.copy()
+                self._send_to_all(lease, requests, call_id)
+                replies = [connection.receive() for connection in lease.connections]
+                exchange.connections.clear()  # They stay with the lease.
         except BaseException as error:
-            lease.abandon()
             if isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
-            self._fail(rank, method, error)
+            self._fail(0, method, error, exchange.deadline)
         failed = [rank for rank, reply in enumerate(replies) if reply.kind in _FAILURES]
-        for connection in connections if self.timeout is not None else ():
-            connection.stream.settimeout(None)
-        lease.end() if failed else lease.keep()
         if failed:
+            lease.end()
             # A rank that lost its peer in a collective is a consequence.
             cause = min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))
             self._result(cause, replies[cause])
+        lease.keep()
         return [self._result(rank, reply) for rank, reply in enumerate(replies)]
 
-    def _interrupt(self, call_id: int) -> None:
-        for rank in self._ranks:
-            with suppress(Error):
-                self.link.ask(f"ranks/{rank}", "interrupt_call", _INTERRUPT_SECONDS, call_id=call_id)
+    def _connect_to_all(self, exchange: Exchange) -> None:
+        """Each connection watches all ranks, because any rank may be waiting in a collective for a stopped one."""
+        for connection in exchange.connections:
+            connection.reset()
+            connection.deadline, connection.watched = exchange.deadline, self._ranks
+        for peer in self._ranks[len(exchange.connections) :]:
+            try:
+                exchange.take(peer, self._ranks)
+            except UnavailableError as error:
+                if has_passed(exchange.deadline):
+                    raise Lost(peer, "deadline") from None
+                raise self._unreachable(peer.number, error) from None
 
-    def _give_back(self, rank: int, connection: Connection) -> None:
-        self.link.give_back(f"ranks/{rank}", connection)
+    def _send_to_all(self, lease: SequencerLease, requests: Sequence[Pickled], call_id: int) -> None:
+        """Without a grant, the call to rank 0 also asks for one, and the other ranks are called when it has come."""
+        pieces: list[Buffer] = []
+        for rank, connection in enumerate(lease.connections):
+            if not pieces or len(requests) > 1:
+                request, grant = requests[rank % len(requests)], lease.grant
+                flags = request.flags | TO_ALL
+                header = CallHeader(flags, call_id, grant.lease, *grant.epoch) if grant else CallHeader(flags, call_id)
+                pieces = self._frame(request, header).pieces()
+            for piece in pieces:
+                connection.write(piece)
+            if lease.grant is None:
+                lease.await_grant()
+                pieces = []
+
+    def _interrupt(self, call_id: int) -> None:
+        fanout.ask_each(self.link, dict.fromkeys(self._ranks, InterruptCall(call_id)), _INTERRUPT_SECONDS)
 
     def _result(self, rank: int, reply: Frame) -> Any:
         if reply.kind == Kind.PICKLE and not self.flags & AS_JSON:
@@ -213,29 +226,34 @@ class Target:
             return handles.load(handles.VERSION, "object", {**fields, "own_methods": methods})
         return reply.json()
 
-    def _fail(self, rank: int, method: str, error: BaseException) -> NoReturn:
+    def _fail(self, rank: int, method: str, error: BaseException, deadline: float | None) -> NoReturn:
+        """Raise what the user sees of an exchange that failed. `rank` is named unless the error blames another."""
         self.link.shipped.pop(self._order, None)
-        if isinstance(error, TimeoutError) and self.timeout is not None:
-            raise DeadlineError(
-                f"{self}.{method.lstrip('.')} on rank {rank} did not answer within {self.timeout:g} s, which is its "
-                "timeout. If it had begun, it goes on."
-            ) from None
-        if isinstance(error, OSError):
-            error = self.link.explain(f"ranks/{rank}", error)
-        if isinstance(error, UnavailableError):
-            host = self.link.access.nodes[self.link.access.rank_nodes[rank]].host
-            raise RankError(
-                f"Rank {rank}, which holds {self}, has died or cannot be reached. {error}", rank, host
-            ) from None
-        raise error
+        if not isinstance(error, UnavailableError):
+            raise error
+        lost = error.__cause__
+        if isinstance(lost, Lost) and self.rank is None:
+            blamed = lost.peer
+            rank = self.link.access.rank_nodes.index(blamed.number) if blamed.kind == "nodes" else blamed.number
+        raise self._late(rank, method) if has_passed(deadline) else self._unreachable(rank, error) from None
+
+    def _late(self, rank: int, method: str) -> DeadlineError:
+        return DeadlineError(
+            f"{self}.{method.lstrip('.')} on rank {rank} did not answer within {self.timeout:g} s, which is its "
+            "timeout. If it had begun, it goes on."
+        )
+
+    def _unreachable(self, rank: int, error: UnavailableError) -> RankError:
+        host = self.link.access.nodes[self.link.access.rank_nodes[rank]].host
+        return RankError(f"Rank {rank}, which holds {self}, has died or cannot be reached. {error}", rank, host)
 
 
 class Cursor(Iterator[Any]):
     """An iterator that stays on its rank. It lives as long as its connection, so nothing has to count references."""
 
-    def __init__(self, target: Target, connection: Connection) -> None:
+    def __init__(self, target: Target, connection: PeerConnection) -> None:
         self._target = target
-        self._connection: Connection | None = connection
+        self._connection: PeerConnection | None = connection
         self._lock = threading.Lock()
         self._pid = os.getpid()
 
@@ -247,13 +265,16 @@ class Cursor(Iterator[Any]):
         with self._lock:
             if self._connection is None:
                 raise StopIteration
+            connection, request = self._connection, target._request(call.chain, ".advance", (), {})
+            exchange = Exchange(target.link, deadline_in(target.timeout), pinned={connection.peer: connection})
             call.begin_waiting()
             try:
-                self._connection.send(target._frame(target._request(call.chain, ".advance", (), {})))
-                reply = self._connection.receive()
+                with exchange:  # If it closes the connection, later steps fail too, and do not pass for the end.
+                    exchange.take(connection.peer, [connection.peer])
+                    connection.send(target._frame(request, CallHeader(request.flags)))
+                    reply = connection.receive()
             except BaseException as error:
-                self._connection.close()  # Later steps fail too, and do not pass for the end.
-                target._fail(target.rank, "next", error)
+                target._fail(target.rank, "next", error, exchange.deadline)
             finally:
                 call.end_waiting()
         if reply.kind == Kind.CURSOR:

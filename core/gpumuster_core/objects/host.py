@@ -21,14 +21,24 @@ from gpumuster_core.objects import protocol
 from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.interrupts import Interrupts
 from gpumuster_core.objects.lock import Call, ReentrantLock, context
-from gpumuster_core.objects.protocol import AS_JSON, CREATE, PACKED, PREFIX, TO_ALL, Message
+from gpumuster_core.objects.protocol import (
+    AS_JSON,
+    CREATE,
+    HEADER_BYTES,
+    PACKED,
+    TO_ALL,
+    CallHeader,
+    Discard,
+    InterruptCall,
+    Message,
+)
 from gpumuster_core.objects.proxy import Handle, SharedObject
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.json_values import from_json, to_json
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.system import streams
 from gpumuster_core.wire.frames import Frame, Kind
-from gpumuster_core.wire.messages import operation
+from gpumuster_core.wire.messages import answers
 from gpumuster_core.wire.server import Session
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -89,7 +99,8 @@ class Host:
 
     def perform(self, session: Session, request: Frame, on_entry: Callable[[], None] | None = None) -> Served:
         """`on_entry` is called when the call's turn in the object has come."""
-        flags, _, _, call_id = PREFIX.unpack_from(request.body)
+        header = CallHeader.of(request)
+        flags, call_id = header.flags, header.call_id
         hosted = Hosted(streams.ObjectStreams(self._gpus)) if flags & CREATE else self.hosted.get(request.key)
         if hosted is None:
             raise instance_missing(self.rank)
@@ -134,14 +145,18 @@ class Host:
         if rest:
             session.socket.sendall(rest)
 
-    @operation
-    def discard(self, session: Session | None, generation: int) -> None:
-        if hosted := self.hosted.pop(generation, None):
+    def free(self, generation: int) -> None:
+        hosted = self.hosted.pop(generation, None)
+        if hosted:
             pickling.stand_ins.pop(id(hosted.instance), None)
 
-    @operation
-    def interrupt_call(self, session: Session, call_id: int) -> None:
-        self._interrupts.interrupt(call_id)
+    @answers
+    def discard(self, session: Session, request: Discard) -> None:
+        self.free(request.generation)
+
+    @answers
+    def interrupt_call(self, session: Session, request: InterruptCall) -> None:
+        self._interrupts.interrupt(request.call_id)
 
     def _answer(self, session: Session, hosted: Hosted, flags: int, message: Message) -> Frame:
         _, path, method, args, kwargs = message
@@ -171,7 +186,7 @@ class Host:
         return pickling.dump(result, f"The result of {method.lstrip('.')}")
 
     def _read(self, request: Frame, flags: int) -> Message:
-        body = memoryview(request.body)[PREFIX.size :]
+        body = memoryview(request.body)[HEADER_BYTES:]
         try:
             if flags & PACKED:
                 return self.unpacker.unpack(request._replace(body=body))  # type: ignore[no-any-return]
@@ -193,7 +208,7 @@ class Host:
             try:
                 claim.publish(entry)
             except Error:
-                self.discard(None, entry.generation)
+                self.free(entry.generation)
                 raise
             return entry
 

@@ -1,82 +1,96 @@
-"""The caller's hold on a spawn's turn. Rank 0 grants it to one caller at a time, so all ranks see one order.
+"""The caller's side of a spawn's sequencer lease. Rank 0 grants it to one caller at a time, so all ranks see one order.
 
-Asking for the turn and giving it back cost as much as two calls. So a caller that has the spawn to itself keeps the
-turn for a moment, and its next calls go straight out.
+Asking for the lease and giving it back cost as much as two calls. So a caller that has the spawn to itself keeps it
+for a moment, and its next calls go straight out.
 """
 
 import os
 import struct
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from gpumuster_core.link.connection import Lost, PeerConnection
+from gpumuster_core.link.pool import Link
 from gpumuster_core.objects.protocol import Epoch
-from gpumuster_core.wire.frames import Connection, Frame, Kind
+from gpumuster_core.wire.frames import Frame, Kind
 
-_GRANT = struct.Struct("<II?")
+_GRANT = struct.Struct("<QII?")
 _KEEP_SECONDS = 0.02  # The longest that this keeps a second caller waiting.
+
+_OVERDUE_SECONDS = 0.5  # A lease that was kept this much too long, as by a stopped process, may have been revoked.
 
 _kept: dict[int, "SequencerLease"] = {}
 
 
-def grant(epoch: Epoch, *, uncontested: bool) -> Frame:
-    """Rank 0's answer to a caller whose turn has come. It is `uncontested` if no other caller has been seen lately."""
-    return Frame(Kind.LEASE, _GRANT.pack(*epoch, uncontested))
+class Grant(NamedTuple):
+    """Rank 0's answer to a caller that now has the lease. It is `uncontested` if no other has been seen lately."""
+
+    lease: int
+    epoch: Epoch
+    uncontested: bool
+
+    def to_frame(self) -> Frame:
+        return Frame(Kind.LEASE, _GRANT.pack(self.lease, *self.epoch, self.uncontested))
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> "Grant":
+        if frame.kind != Kind.LEASE:
+            frame.json()  # It raises rank 0's error.
+        lease, number, port, uncontested = _GRANT.unpack(frame.body)
+        return cls(lease, Epoch(number, port), uncontested)
 
 
 @dataclass
 class SequencerLease:
-    """`connections` go by rank. `epoch` is None until the turn has been granted."""
+    """`connections` go by rank, and stay with the lease from call to call. `grant` is None until rank 0 has sent it."""
 
+    link: Link
     generation: int
-    give_back: Callable[[int, Connection], None]
-    connections: list[Connection] = field(default_factory=list)
-    epoch: Epoch | None = None
+    connections: list[PeerConnection] = field(default_factory=list)
+    grant: Grant | None = None
     _until: float = 0
     _timed: bool = False
 
     @staticmethod
     def resume(generation: int) -> "SequencerLease | None":
-        return _kept.pop(generation, None)
+        lease = _kept.pop(generation, None)
+        if lease and time.monotonic() > lease._until + _OVERDUE_SECONDS:
+            lease.end()
+            return None
+        return lease
 
     def await_grant(self) -> None:
-        reply = self.connections[0].receive()
-        if reply.kind != Kind.LEASE:
-            reply.json()
-        number, port, uncontested = _GRANT.unpack(reply.body)
-        self.epoch = Epoch(number, port)
-        self._until = time.monotonic() + _KEEP_SECONDS if uncontested else 0
+        self.grant = Grant.from_frame(self.connections[0].receive())
+        self._until = time.monotonic() + _KEEP_SECONDS if self.grant.uncontested else 0
 
     def keep(self) -> None:
         """After a call that went well on every rank."""
         _kept[self.generation] = self
-        if (left := self._until - time.monotonic()) <= 0:
+        left = self._until - time.monotonic()
+        if left <= 0:
             _end_kept(self.generation)
         elif not self._timed:
             self._timed = True
             timer = threading.Timer(left, _end_kept, (self.generation,))
-            timer.daemon = False  # A caller that vanished with the turn would look as if it had died in a call.
+            timer.daemon = False  # A caller that vanished with the lease would look as if it had died in a call.
             try:
                 timer.start()
             except RuntimeError:  # The interpreter is shutting down.
                 _end_kept(self.generation)
 
     def end(self) -> None:
-        with suppress(OSError):
+        with suppress(Lost):
             self.connections[0].send(Frame(Kind.LEASE, key=self.generation))
-        for rank, connection in enumerate(self.connections):
-            self.give_back(rank, connection)
-
-    def abandon(self) -> None:
-        """Replies may still come, and must not answer a later call. Rank 0 sees this, and frees the ranks."""
         for connection in self.connections:
-            connection.close()
+            self.link.give_back(connection)
 
 
 def _end_kept(generation: int) -> None:
-    if lease := SequencerLease.resume(generation):
+    lease = _kept.pop(generation, None)
+    if lease:
         lease.end()
 
 

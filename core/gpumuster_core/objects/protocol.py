@@ -4,6 +4,7 @@ import enum
 import struct
 import traceback
 from collections import deque
+from dataclasses import dataclass
 from numbers import Number
 from pathlib import PurePath
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, MethodDescriptorType, NoneType
@@ -14,19 +15,58 @@ import numpy as np
 from gpumuster_core.errors import InvalidError, RankError
 from gpumuster_core.serialization import pickling
 from gpumuster_core.wire.frames import Frame, Kind
-
-PREFIX = struct.Struct("<IIIQ")
-"""Flags, the `Epoch` of a call to all ranks, and the id of a call that can be interrupted. Zeros stand for none.
-
-Then comes the pickled `Message`.
-"""
+from gpumuster_core.wire.messages import Request
 
 
 class Epoch(NamedTuple):
-    """One life of a spawn's process group. They are numbered from 1, and each meets at a store with its own port."""
+    """One life of a spawn's process group. They are numbered from 1, and each has a store with its own port."""
 
     number: int
     port: int
+
+
+_HEADER = struct.Struct("<IQQII")
+HEADER_BYTES = _HEADER.size
+
+
+class CallHeader(NamedTuple):
+    """What comes before the pickled `Message` in the body of a call. Zeros stand for none.
+
+    Only a call with a `call_id` can be interrupted. A call to all ranks has the number of its caller's sequencer
+    `lease` and the `epoch` in which it runs, unless it is the one that asks rank 0 for them.
+    """
+
+    flags: int
+    call_id: int = 0
+    lease: int = 0
+    epoch_number: int = 0
+    epoch_port: int = 0
+
+    @property
+    def epoch(self) -> Epoch:
+        return Epoch(self.epoch_number, self.epoch_port)
+
+    def pack(self) -> bytes:
+        return _HEADER.pack(*self)
+
+    @classmethod
+    def of(cls, call: Frame) -> "CallHeader":
+        return tuple.__new__(cls, _HEADER.unpack_from(call.body))  # Twice as fast as the constructor.
+
+
+@dataclass(frozen=True)
+class InterruptCall(Request[None]):
+    """Raise in the method that serves this call, or keep it from beginning."""
+
+    call_id: int
+
+
+@dataclass(frozen=True)
+class Discard(Request[None]):
+    """Free a rank's instance of an object. Calls that have begun are finished."""
+
+    is_long = True
+    generation: int
 
 
 Message = tuple[tuple[int, ...], tuple[str, ...], str, tuple[Any, ...], dict[str, Any]]

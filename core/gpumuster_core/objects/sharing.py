@@ -3,7 +3,6 @@
 import re
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +10,11 @@ from gpumuster_core import text
 from gpumuster_core.coordination import names
 from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import Error, InvalidError
+from gpumuster_core.link import fanout
+from gpumuster_core.link.connection import LOOKS, is_silence
 from gpumuster_core.link.pool import Link
 from gpumuster_core.objects.caller import Target
-from gpumuster_core.objects.protocol import CREATE
+from gpumuster_core.objects.protocol import CREATE, Discard
 from gpumuster_core.objects.proxy import checked_timeout, handle_for
 
 
@@ -81,7 +82,7 @@ def spawn(
             )[0]
             claim.publish(made)
         except BaseException:
-            _discard(link, entry)
+            _discard_after_failure(link, entry)
             raise
     return _handle(link, made, options)
 
@@ -90,14 +91,22 @@ def drop(link: Link, entry: ObjectEntry) -> None:
     """Calls that have begun are finished."""
     try:
         names.remove(link, entry)
-    finally:
-        _discard(link, entry)
+    except BaseException:
+        _discard_after_failure(link, entry)
+        raise
+    for outcome in _discard(link, entry, None):
+        if outcome is not None and is_silence(outcome):  # A dead rank has nothing left to free. A stopped one has.
+            raise outcome
 
 
-def _discard(link: Link, entry: ObjectEntry) -> None:
-    for rank in range(len(link.access.rank_nodes)) if entry.rank is None else [entry.rank]:
-        with suppress(Error):  # A dead rank has nothing left to free.
-            link.ask(f"ranks/{rank}", "discard", generation=entry.generation)
+def _discard(link: Link, entry: ObjectEntry, timeout: float | None) -> list[Error | None]:
+    ranks = link.ranks if entry.rank is None else [link.ranks[entry.rank]]
+    return list(fanout.ask_each(link, dict.fromkeys(ranks, Discard(entry.generation)), timeout).values())
+
+
+def _discard_after_failure(link: Link, entry: ObjectEntry) -> None:
+    """An error is waiting for this, and may be about a stopped process that would take its full time again."""
+    _discard(link, entry, link.access.silence_timeout / LOOKS)
 
 
 def _draft(name: str, factory: object, rank: int | None, options: ObjectOptions) -> ObjectEntry:

@@ -9,6 +9,7 @@ from gpumuster_core.errors import InvalidError, LimitError
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
 from gpumuster_core.rows.layout import split_evenly
+from gpumuster_core.rows.protocol import Allocate
 from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, Spec
 
@@ -29,7 +30,7 @@ def creating(
     with names.claiming(link, name, table.holders) as claim:
         if claim.holder:
             raise names.taken(link, name, claim.holder.kind)
-        claim.ask(table.holders, "allocate", entry=entry)  # The memory belongs to the claim until it is published.
+        claim.ask_all(table.holders, Allocate(entry))  # The memory belongs to the claim until it is published.
         yield table
         claim.publish(entry)
 
@@ -47,7 +48,12 @@ def zeros(link: Link, name: str, spec: Spec, device: Device) -> Table:
 
 
 def put(
-    link: Link, name: str, spec: Spec, device: Device, read: Callable[[int, int], Array], progress: Progress = bool
+    link: Link,
+    name: str,
+    spec: Spec,
+    device: Device,
+    read: Callable[[int, int], Array],
+    progress: Progress | None = None,
 ) -> Table:
     """Make a tensor from a function that returns rows `start` to `stop`."""
     with creating(link, name, spec, device) as table:

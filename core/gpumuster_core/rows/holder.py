@@ -2,27 +2,24 @@
 
 import os
 import socket
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import EllipsisType
 from typing import Protocol
 
 import numpy as np
 
 from gpumuster_core.coordination.names import Directory, TensorEntry
 from gpumuster_core.errors import InvalidError, NotFoundError
+from gpumuster_core.rows import protocol
 from gpumuster_core.rows.layout import Layout, Span
+from gpumuster_core.rows.protocol import CHUNK_BYTES, Allocate, ConfirmHeld, CountServed, Served, ShareMemory
 from gpumuster_core.rows.segment import OwnedSegment, cell_dtype
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
 from gpumuster_core.system.memory import Budget
 from gpumuster_core.wire.frames import HEAD, Frame, Kind
-from gpumuster_core.wire.messages import operation
+from gpumuster_core.wire.messages import Descriptors, answers
 from gpumuster_core.wire.server import Handler, Session
-
-CHUNK_BYTES = 256 << 10
-"""Rows move in chunks of this size, so that gathering and sending overlap and stay in the cache."""
-
-_DONE = Frame(Kind.ROWS).to_bytes()
 
 
 class Rows(Protocol):
@@ -44,7 +41,7 @@ class Held:
     cell: np.dtype[np.void]
 
 
-class Store:
+class Store(ABC):
     """Tensors by generation. `holders` says which holder has each rank's shard, and this one is `holder`."""
 
     def __init__(self, holder: int, holders: Sequence[int]) -> None:
@@ -57,22 +54,23 @@ class Store:
     def handlers(self) -> dict[int, Handler]:
         return {Kind.GATHER: self._gather, Kind.WRITE: self._write, Kind.ADD: self._write, Kind.PATCH: self._write}
 
-    @operation
-    def allocate(self, session: Session, entry: TensorEntry) -> None:
-        """Make this holder's rows of a tensor, all zeros. They are freed again if the client goes before publishing."""
+    @answers
+    def allocate(self, session: Session, request: Allocate) -> None:
+        entry = request.entry
         layout = Layout(entry.shard_rows, self._holders)
-        if (spec := entry.spec.with_rows(layout.node_rows[self._holder])).nbytes:
+        spec = entry.spec.with_rows(layout.node_rows[self._holder])
+        if spec.nbytes:
             spans = [span for span in layout.spans if span.node == self._holder]
             self.held[entry.generation] = Held(entry, self._make(entry, spec), spans, cell_dtype(spec.row_bytes))
             session.cleanup.callback(lambda: self.directory.lists(entry) or self._free(entry.generation))
 
-    @operation
-    def confirm(self, session: Session, generation: int) -> None:
-        self.find(generation)
+    @answers
+    def confirm(self, session: Session, request: ConfirmHeld) -> None:
+        self.find(request.generation)
 
-    @operation
-    def served(self, session: Session) -> tuple[int, int]:
-        return self.rows_served, self.bytes_served
+    @answers
+    def served(self, session: Session, request: CountServed) -> Served:
+        return Served(self.rows_served, self.bytes_served)
 
     def find(self, generation: int) -> Held:
         try:
@@ -89,21 +87,23 @@ class Store:
         for generation in list(self.held):
             self._free(generation)
 
+    @abstractmethod
     def _make(self, entry: TensorEntry, spec: Spec) -> Rows:
-        raise NotImplementedError
+        """Zeros of this shape, which are this holder's part of the tensor."""
 
     def _free(self, generation: int) -> Held | None:
-        if held := self.held.pop(generation, None):
+        held = self.held.pop(generation, None)
+        if held:
             held.rows.drop()
         return held
 
     def _gather(self, session: Session, request: Frame) -> None:
         held = self.find(request.key)
-        rows = np.frombuffer(request.body, np.int64, len(request.body) // 8)
+        rows = protocol.unpack_gather(request)
         row_bytes = held.cell.itemsize
         step = CHUNK_BYTES // row_bytes or 1
         outbox, chunk = _outbox(session, request.key, step, held.cell)
-        HEAD.pack_into(outbox, 0, Kind.ROWS, 0, request.key, len(rows) * row_bytes)
+        protocol.pack_rows_head(outbox, request.key, len(rows) * row_bytes)
         for start in range(0, len(rows) or 1, step):
             wanted = rows[start : start + step]
             try:
@@ -124,14 +124,12 @@ class Store:
         held = self.find(request.key)
         spec = held.rows.spec
         cell = cell_dtype(DTYPES[spec.dtype].itemsize) if request.kind == Kind.PATCH else held.cell
-        count, spare = divmod(len(request.body), 8 + cell.itemsize)
-        unsigned = np.frombuffer(request.body, np.uint64, count)
-        if spare or not count or unsigned[unsigned.argmax()] >= spec.rows * (held.cell.itemsize // cell.itemsize):
+        write = protocol.unpack_write(request, cell, spec.rows * (held.cell.itemsize // cell.itemsize))
+        if write is None:
             raise InvalidError(f"The write does not fit the tensor {held.entry.name!r}.")
-        cells = np.frombuffer(request.body, cell, count, 8 * count)
-        if not held.rows.change(unsigned.view(np.int64), cells, add=request.kind == Kind.ADD):
+        if not held.rows.change(*write, add=request.kind == Kind.ADD):
             raise self.missing()
-        session.socket.sendall(_DONE)
+        session.socket.sendall(protocol.WRITTEN)
 
 
 class NodeStore(Store):
@@ -139,29 +137,24 @@ class NodeStore(Store):
         super().__init__(node, rank_nodes)
         self._budget = budget
 
-    @operation
-    def share_memory(self, session: Session, generation: int) -> EllipsisType:
-        """Hand a segment's descriptor to a client on this machine."""
-        segment = self.find(generation).rows
+    @answers
+    def share_memory(self, session: Session, request: ShareMemory) -> Descriptors:
+        segment = self.find(request.generation).rows
         assert isinstance(segment, OwnedSegment)
         if session.socket.family != socket.AF_UNIX:
             raise InvalidError("Memory is handed over only on the node's own socket.")
         with segment.lock:
             if segment.dropped:
                 raise self.missing()
-            descriptor = os.dup(segment.descriptor)
-        try:
-            session.send_descriptors([descriptor])
-        finally:
-            os.close(descriptor)
-        return ...
+            return Descriptors([os.dup(segment.descriptor)])
 
     def _make(self, entry: TensorEntry, spec: Spec) -> Rows:
         with self._budget.spending(spec.nbytes, f"The tensor {entry.name!r}"):
             return OwnedSegment(entry.generation, spec)
 
     def _free(self, generation: int) -> Held | None:
-        if held := super()._free(generation):
+        held = super()._free(generation)
+        if held:
             self._budget.refund(held.rows.spec.nbytes)
         return held
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +29,12 @@ class Span:
     offset: int
 
 
-Share = tuple[int, Array | None, Array]
-"""A node, the positions in the batch that it serves (None for all), and their rows in its segment."""
+class Share(NamedTuple):
+    """What one node serves of a batch: the `positions` in it (None for all), which are these `rows` of its segment."""
+
+    node: int
+    positions: Array | None
+    rows: Array
 
 
 class Layout:
@@ -59,10 +64,11 @@ class Layout:
         if not len(rows):
             return
         # Seen as unsigned, a negative row is too large, so one pass finds both.
-        if (unsigned := rows.view(np.uint64))[unsigned.argmax()] >= self.rows:
+        unsigned = rows.view(np.uint64)
+        if unsigned[unsigned.argmax()] >= self.rows:
             rows = self.wrap(rows)
         if len(self.spans) == 1:
-            yield self.spans[0].node, None, rows
+            yield Share(self.spans[0].node, None, rows)
             return
         by_sorting = self._positions_by_sorting(rows) if len(self.spans) > _FEW_SPANS else None
         if last not in self._orders:
@@ -76,10 +82,10 @@ class Layout:
                 positions = (rows >= span.start if span.start else rows < span.stop).nonzero()[0]
             shift = span.start - span.offset
             if len(positions) == len(rows):
-                yield span.node, None, rows - shift if shift else rows
+                yield Share(span.node, None, rows - shift if shift else rows)
                 return
             if len(positions):
-                yield span.node, positions, rows.take(positions) - shift if shift else rows.take(positions)
+                yield Share(span.node, positions, rows.take(positions) - shift if shift else rows.take(positions))
 
     def _positions_by_sorting(self, rows: Array) -> list[Array]:
         owners = self._stops.searchsorted(rows, "right")
@@ -89,7 +95,8 @@ class Layout:
 
     def wrap(self, rows: Array) -> Array:
         """Count negative rows from the end, and refuse any that is out of range."""
-        if len(bad := rows[(rows < -self.rows) | (rows >= self.rows)]):
+        bad = rows[(rows < -self.rows) | (rows >= self.rows)]
+        if len(bad):
             raise self.out_of_range(int(bad[0]))
         return np.where(rows < 0, rows + self.rows, rows)
 

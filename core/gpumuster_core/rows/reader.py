@@ -10,16 +10,16 @@ import numpy as np
 from gpumuster_core import limits, text
 from gpumuster_core.coordination.names import TensorEntry, listing
 from gpumuster_core.errors import InvalidError, LimitError, NotFoundError, UnavailableError
+from gpumuster_core.link.connection import Lost, PeerConnection
 from gpumuster_core.link.membership import Peer
-from gpumuster_core.link.pool import Link, Progress
+from gpumuster_core.link.pool import Exchange, Link, Progress
 from gpumuster_core.models import Shard, TensorInfo
-from gpumuster_core.rows import recycling
-from gpumuster_core.rows.holder import CHUNK_BYTES
+from gpumuster_core.rows import protocol, recycling
 from gpumuster_core.rows.layout import Layout, Share
+from gpumuster_core.rows.protocol import CHUNK_BYTES, ConfirmHeld, ShareMemory
 from gpumuster_core.rows.segment import Segment, cell_dtype
 from gpumuster_core.serialization.arrays import DTYPES, Array, raw
-from gpumuster_core.wire.frames import HEAD, Connection, Kind
-from gpumuster_core.wire.messages import request
+from gpumuster_core.wire.frames import Kind
 
 _FILL_BYTES = 8 << 20
 _WRITE_BYTES = 512 << 10
@@ -27,7 +27,6 @@ _WRITE_BYTES = 512 << 10
 # Looking for repeated rows costs a sort. It pays once this much would cross the network, in rows that are not tiny.
 _REPEATS_FROM_BYTES, _REPEATS_FROM_ROW_BYTES = 1 << 20, 256
 _MIXER = np.int64(0x61C8864680B583EB)
-_GATHER, _ROWS = int(Kind.GATHER), int(Kind.ROWS)
 
 
 class Table:
@@ -75,7 +74,7 @@ class Table:
         try:
             self._gather(self.layout.partition(rows, self._home), cells, self._home)
         except UnavailableError as error:
-            if not isinstance(error.__cause__, ConnectionError):
+            if not (isinstance(error.__cause__, Lost) and error.__cause__.why == "closed"):
                 raise
             # An idle connection had gone stale, or the tensor was dropped meanwhile.
             self._gather(self.layout.partition(rows, self._home), cells, self._home)
@@ -90,52 +89,37 @@ class Table:
 
     def _gather(self, shares: Iterable[Share], cells: Array, home: int | None) -> None:
         """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send."""
-        link, step = self.link, self._chunk_rows
-        sources: list[tuple[Peer, Connection | None, Share]] = []
+        step, longest = self._chunk_rows, 0
+        sources: list[tuple[PeerConnection | None, Share]] = []
         spoiled: list[Share] = []
-        peer, longest = "", 0
-        try:
+        with Exchange(self.link) as exchange:
             for share in shares:
-                peer, longest = self.holders[share[0]], max(longest, len(share[2]))
-                if share[0] == home:
-                    sources.insert(0, (peer, None, share))
+                longest = max(longest, len(share.rows))
+                if share.node == home:
+                    sources.insert(0, (None, share))
                 else:
-                    sources.append((peer, asked := link.take(peer), share))
-                    asked.stream.sendall(
-                        HEAD.pack(_GATHER, 0, self.entry.generation, 8 * len(share[2])) + share[2].data
-                    )
+                    asked = exchange.take(self.holders[share.node])
+                    asked.write(protocol.pack_gather(self.entry.generation, share.rows))
+                    sources.append((asked, share))
             chunk = np.empty(min(step, longest), self._cell) if len(sources) > 1 or home is None else cells
             for start in range(0, longest, step):
-                for peer, connection, (node, positions, rows) in sources:  # noqa: B007 - `peer` is blamed below
-                    if not len(wanted := rows[start : start + step]):
+                for connection, (node, positions, rows) in sources:
+                    wanted = rows[start : start + step]
+                    if not len(wanted):
                         continue
                     into = cells[start : start + step] if positions is None else chunk[: len(wanted)]
                     if connection:
-                        self._receive(connection, into, first=not start)
+                        if not start:
+                            protocol.receive_rows_head(connection)
+                        connection.fill(into.view(np.uint8), into.nbytes)
                     elif not self._segment.try_take(wanted, into):
                         places = np.arange(start, start + len(wanted))
-                        spoiled.append((node, places if positions is None else positions[places], wanted))
+                        spoiled.append(Share(node, places if positions is None else positions[places], wanted))
                     if positions is not None:
                         cells.put(positions[start : start + step], into)
-        except BaseException as error:
-            for _, connection, _ in sources:
-                if connection:
-                    connection.close()  # Its reply is unread, and must not answer a later request.
-            if isinstance(error, OSError) and not isinstance(error, UnavailableError):
-                raise link.explain(peer, error) from error
-            raise
-        for peer, connection, _ in sources:
-            if connection:
-                link.give_back(peer, connection)
-        if spoiled:
+        if spoiled:  # A write came between, so the node server is asked for these.
             nodes, targets, again = zip(*spoiled, strict=True)
-            self._gather([(nodes[0], np.concatenate(targets), np.concatenate(again))], cells, None)
-
-    def _receive(self, connection: Connection, into: Array, *, first: bool) -> None:
-        if first and (head := connection.receive_head())[0] != _ROWS:
-            connection.receive_rest(*head).json()
-            raise InvalidError("The node server did not reply with rows.")
-        connection.fill(into.view(np.uint8), into.nbytes)
+            self._gather([Share(nodes[0], np.concatenate(targets), np.concatenate(again))], cells, None)
 
     def write(self, rows: Array, values: Array, *, add: bool = False, columns: Array | None = None) -> None:
         """Set or add to rows. `values` has the tensor's dtype and one row, perhaps broadcast, for each of `rows`.
@@ -152,11 +136,8 @@ class Table:
         if columns is not None:
             within, width = columns.ravel(), math.prod(self._row_shape)
             shares = [
-                (node, at, theirs * width + (within if at is None else within[at])) for node, at, theirs in shares
+                Share(node, at, theirs * width + (within if at is None else within[at])) for node, at, theirs in shares
             ]
-        if self.on_gpus and len(shares) > 1:  # A rank that has been replaced is there, but its shard is not.
-            asking = request("confirm", generation=self.entry.generation)
-            self.link.exchange({self.holders[share[0]]: asking for share in shares})
         self._write(kind, shares, values.reshape(len(rows), *shape))
         return None
 
@@ -165,54 +146,44 @@ class Table:
         link, step = self.link, _WRITE_BYTES // max(values.nbytes // len(values), 8) or 1
         if kind == Kind.PATCH:  # A reader must not come between the values of one row.
             step = len(values)
-        targets: list[tuple[Peer, Connection, Array | None, Array]] = []
-        peer = ""
-        try:
-            for node, positions, numbers in shares:  # Nothing is written unless every holder is there.
-                if len(shares) > 1 and node != self._home:
-                    link.prune(self.holders[node])
-                targets.append((peer := self.holders[node], link.take(peer), positions, numbers))
-            for start in range(0, max(len(share[2]) for share in shares), step):
-                for peer, connection, positions, numbers in targets:  # noqa: B007 - `peer` is blamed below
-                    if len(some := numbers[start : start + step]):
+        generation = self.entry.generation
+        with Exchange(link) as exchange:
+            for share in shares:  # Nothing is written unless every holder is there.
+                if len(shares) > 1 and share.node != self._home:
+                    link.prune(self.holders[share.node])
+                exchange.take(self.holders[share.node])
+            connections = exchange.connections
+            if self.on_gpus and len(shares) > 1:  # A rank that has been replaced is there, but its shard is not.
+                confirm = ConfirmHeld(generation)
+                for connection in connections:
+                    connection.send(confirm.to_frame())
+                for connection in connections:
+                    confirm.read_reply(connection.receive())
+            for start in range(0, max(len(share.rows) for share in shares), step):
+                for connection, (_, positions, numbers) in zip(connections, shares, strict=True):
+                    some = numbers[start : start + step]
+                    if len(some):
                         at = slice(start, start + step) if positions is None else positions[start : start + step]
-                        message = self._message(kind, some, values, at)
+                        message = protocol.pack_write(kind, generation, some, values, at)
                         if start:
-                            _confirm(connection)
-                        connection.stream.sendall(message)
-            for peer, connection, _, _ in targets:  # noqa: B007
-                _confirm(connection)
-        except BaseException as error:
-            for _, connection, _, _ in targets:
-                connection.close()
-            if isinstance(error, OSError):
-                raise link.explain(peer, error) from None
-            raise
-        for peer, connection, _, _ in targets:
-            link.give_back(peer, connection)
-
-    def _message(self, kind: Kind, numbers: Array, values: Array, at: Array | slice) -> Array:
-        """A whole frame, with the values copied straight into it."""
-        start = HEAD.size + numbers.nbytes
-        message = np.empty(start + len(numbers) * (values.nbytes // len(values)), np.uint8)
-        HEAD.pack_into(message.data, 0, kind, 0, self.entry.generation, len(message) - HEAD.size)
-        np.ndarray(len(numbers), np.int64, message, HEAD.size)[:] = numbers
-        part = np.ndarray((len(numbers), *values.shape[1:]), values.dtype, message, start)
-        if isinstance(at, slice) or not values.flags.c_contiguous:  # `take` would first copy all of a broadcast array.
-            part[:] = values[at]
-        else:
-            values.take(at, 0, part, "clip")
-        return message
+                            protocol.receive_rows_head(connection)
+                        connection.write(message)
+            for connection in connections:
+                protocol.receive_rows_head(connection)
 
     def fill(
-        self, read: Callable[[int, int], Array], progress: Progress = bool, holders: Collection[Peer] | None = None
+        self,
+        read: Callable[[int, int], Array],
+        progress: Progress | None = None,
+        holders: Collection[Peer] | None = None,
     ) -> None:
         """Write every row of these holders, or of all, from a function that returns rows `start` to `stop`."""
         for span in self.layout.spans if self._row_bytes else []:
             if holders is None or self.holders[span.node] in holders:
                 for start, stop in steps(span.start, span.stop, self._row_bytes):
                     self.write(np.arange(start, stop, dtype=np.int64), read(start, stop))
-                    progress((stop - start) * self._row_bytes)
+                    if progress:
+                        progress((stop - start) * self._row_bytes)
 
     def shard(self, rank: int) -> Array:
         """A rank's shard as a writable view of the segment. Only for that rank, and for shards in host memory."""
@@ -221,7 +192,8 @@ class Table:
         if not spec.nbytes:
             return np.empty(spec.shape, self._dtype)
         if self._writable_segment.dropped:
-            self.link.ask(self.link.home or "", "confirm", generation=self.entry.generation)  # It says why.
+            assert self.link.home
+            self.link.ask(self.link.home, ConfirmHeld(self.entry.generation))  # It says why.
         return spec.view(self._writable_segment.cells[span.offset : span.offset + spec.rows].view(np.uint8))
 
     def require_listed(self) -> None:
@@ -256,8 +228,10 @@ class Table:
                 known.pop(other, None)
         if found := known.get(key):
             return found  # type: ignore[no-any-return]
-        with self.link.talking_to(self.link.home) as connection:
-            connection.send(request("share_memory", generation=self.entry.generation))
+        self.link.prune(self.link.home)
+        with Exchange(self.link) as exchange:
+            connection = exchange.take(self.link.home)
+            connection.send(ShareMemory(self.entry.generation).to_frame())
             descriptors = connection.receive_descriptors(1)
         try:
             known[key] = made = Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
@@ -276,8 +250,3 @@ def steps(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
     """A range of rows in pieces of a few MiB."""
     step = _FILL_BYTES // max(row_bytes, 8) or 1
     return [(first, min(first + step, stop)) for first in range(start, stop, step)]
-
-
-def _confirm(connection: Connection) -> None:
-    if (head := connection.receive_head())[0] != Kind.ROWS:
-        connection.receive_rest(*head).json()

@@ -16,13 +16,18 @@ from gpumuster_core.serialization.arrays import DISGUISES, Array, Spec, dtype_na
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
-def array_to_json(array: Array) -> dict[str, Any]:
-    """`{"shape", "dtype", "data"}`. A complex number is a pair."""
-    if math.prod(length or 1 for length in array.shape) > limits.JSON_VALUES:
+def check_json_size(shape: tuple[int, ...]) -> None:
+    """Refuse a tensor that is too large for JSON. An empty one counts too, since its lists take room."""
+    if math.prod(length or 1 for length in shape) > limits.JSON_VALUES:
         raise LimitError(
-            f"A tensor of shape {array.shape} is over the limit of {limits.JSON_VALUES:,} values in JSON. "
+            f"A tensor of shape {shape} is over the limit of {limits.JSON_VALUES:,} values in JSON. "
             "Ask for less, or for a binary format."
         )
+
+
+def array_to_json(array: Array) -> dict[str, Any]:
+    """`{"shape", "dtype", "data"}`. A complex number is a pair."""
+    check_json_size(array.shape)
     name, values = dtype_name(array.dtype), array
     if "complex" in name:
         values = np.stack([array.real, array.imag], -1)

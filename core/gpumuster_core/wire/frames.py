@@ -1,7 +1,6 @@
 """Frames: a fixed head, the sizes of the buffers, a body, and raw buffers."""
 
 import enum
-import io
 import json
 import socket
 import struct
@@ -89,12 +88,13 @@ class Frame(NamedTuple):
 
     @staticmethod
     def from_bytes(data: Buffer) -> "Frame":
-        """The one frame that these bytes hold."""
-        replay = _Replay(data)
-        frame = replay.receive_rest(*HEAD.unpack(replay.read(HEAD.size)))
-        if replay.left:
-            raise InvalidError(f"The frame is followed by {text.count(replay.left, 'byte')} too many.")
-        return frame
+        """The one frame that these bytes hold, in writable and aligned memory of its own."""
+        return _Replay(data, copies=True).only_frame()
+
+    @staticmethod
+    def view(data: Buffer) -> "Frame":
+        """Like `from_bytes`, but body and buffers are memoryviews of `data`, so they may be read-only and unaligned."""
+        return _Replay(data, copies=False).only_frame()
 
 
 class Stream(Protocol):
@@ -103,6 +103,7 @@ class Stream(Protocol):
     def sendall(self, data: Buffer, /) -> None: ...
     def recv_into(self, buffer: Buffer, /) -> int: ...
     def settimeout(self, seconds: float | None, /) -> None: ...
+    def shutdown(self, how: int, /) -> None: ...
     def close(self) -> None: ...
 
 
@@ -116,34 +117,27 @@ class Connection:
 
     def send(self, frame: Frame) -> None:
         for piece in frame.pieces():
-            self.stream.sendall(piece)
+            self.write(piece)
+
+    def write(self, data: Buffer) -> None:
+        self.stream.sendall(data)
 
     def receive(self) -> Frame:
         kind, buffers, key, size = self.receive_head()
-        if not buffers and len(ahead := self._ahead) == size:
+        ahead = self._ahead
+        if not buffers and len(ahead) == size:
             self._ahead = ahead[size:]
             return Frame(kind, bytearray(ahead), (), key)
         return self.receive_rest(kind, buffers, key, size)
 
     def receive_head(self) -> tuple[int, int, int, int]:
         """This reads ahead, so that a small frame takes one system call, and one wait for a busy interpreter."""
-        if not (ahead := self._ahead):
-            ahead = self._inbox[: self.stream.recv_into(self._inbox)]
+        ahead = self._ahead or self._inbox[: self._receive_some(self._inbox)]
         if len(ahead) < HEAD.size:
             self._ahead = ahead
             return HEAD.unpack(self.read(HEAD.size))
         self._ahead = ahead[HEAD.size :]
         return HEAD.unpack_from(ahead)
-
-    def receive_descriptors(self, count: int) -> list[int]:
-        """After a reply that announces them. They are asked for, or reading ahead would swallow them."""
-        assert isinstance(self.stream, socket.socket)
-        self.receive().json()
-        self.stream.sendall(b"\0")
-        _, descriptors, _, _ = socket.recv_fds(self.stream, 1, count)
-        if len(descriptors) != count:
-            raise ConnectionResetError("no descriptor arrived; is this process out of them?")
-        return descriptors
 
     def receive_rest(self, kind: int, buffers: int, key: int, size: int) -> Frame:
         _check_size(buffers, size)
@@ -155,11 +149,7 @@ class Connection:
 
     def read(self, size: int) -> Buffer:
         """The next bytes, in writable and aligned memory of their own."""
-        # np.empty touches no page, so a false size costs nothing, and it asks for huge pages.
-        try:
-            buffer = bytearray(size) if size < 4096 else np.empty(size, np.uint8)
-        except MemoryError:
-            raise LimitError(f"There is no memory for a message of {text.size(size)}. Send it in parts.") from None
+        buffer = _allocate(size)
         self.fill(buffer, size)
         return buffer
 
@@ -168,16 +158,21 @@ class Connection:
         if not size:
             return
         view, ahead = memoryview(buffer), self._ahead
-        if done := min(size, len(ahead)):
+        done = min(size, len(ahead))
+        if done:
             view[:done] = ahead[:done]
             self._ahead = ahead[done:]
         while done < size:
-            if not (got := self.stream.recv_into(view[done:])):
-                raise ConnectionResetError("the connection was closed")
-            done += got
+            done += self._receive_some(view[done:])
 
     def close(self) -> None:
         self.stream.close()
+
+    def _receive_some(self, buffer: Buffer) -> int:
+        received = self.stream.recv_into(buffer)
+        if not received:
+            raise ConnectionResetError("the connection was closed")
+        return received
 
 
 def socket_options(patience: float) -> list[tuple[int, int, int]]:
@@ -203,19 +198,33 @@ def _check_size(buffers: int, size: int) -> None:
         )
 
 
-class _Recording(io.BytesIO):
-    recv_into = io.BytesIO.readinto
+def _allocate(size: int) -> Buffer:
+    # np.empty touches no page, so a false size costs nothing, and it asks for huge pages.
+    try:
+        return bytearray(size) if size < 4096 else np.empty(size, np.uint8)
+    except MemoryError:
+        raise LimitError(f"There is no memory for a message of {text.size(size)}. Send it in parts.") from None
 
 
 class _Replay(Connection):
     """Reads bytes that are all there, so it knows a false size before it allocates."""
 
-    def __init__(self, data: Buffer) -> None:
-        super().__init__(_Recording(data))  # type: ignore[arg-type]
-        self.left = memoryview(data).nbytes
+    def __init__(self, data: Buffer, *, copies: bool) -> None:
+        self._left = np.frombuffer(data, np.uint8).data
+        self._copies = copies
+
+    def only_frame(self) -> Frame:
+        frame = self.receive_rest(*HEAD.unpack(self.read(HEAD.size)))
+        if self._left:
+            raise InvalidError(f"The frame is followed by {text.count(len(self._left), 'byte')} too many.")
+        return frame
 
     def read(self, size: int) -> Buffer:
-        if size > self.left:
+        if size > len(self._left):
             raise InvalidError("The frame is cut short.")
-        self.left -= size
-        return super().read(size)
+        piece, self._left = self._left[:size], self._left[size:]
+        if not self._copies:
+            return piece
+        copy = _allocate(size)
+        memoryview(copy)[:] = piece
+        return copy

@@ -21,7 +21,7 @@ def introduce(connection: Connection, group: str, secret: str) -> None:
     if magic != _MAGIC:
         raise ConnectionRefusedError("what answers there is not this version of gpumuster")
     ours = secrets.token_bytes(16)
-    connection.stream.sendall(_ANSWER.pack(group.encode(), ours, _proof(secret, b"client", theirs + ours)))
+    connection.write(_ANSWER.pack(group.encode(), ours, _proof(secret, b"client", theirs + ours)))
     outcome, proof = _OUTCOME.unpack(connection.read(_OUTCOME.size))
     if outcome == _UNKNOWN:
         raise NotFoundError(f"The group {group} has been released, and its tensors and objects with it.")
@@ -34,14 +34,14 @@ def introduce(connection: Connection, group: str, secret: str) -> None:
 def challenge(connection: Connection, secret_of: Callable[[str], str | None]) -> str | None:
     """The server's side. Returns the id of the group that the client belongs to, or None."""
     ours = secrets.token_bytes(16)
-    connection.stream.sendall(_CHALLENGE.pack(_MAGIC, ours))
+    connection.write(_CHALLENGE.pack(_MAGIC, ours))
     padded, theirs, proof = _ANSWER.unpack(connection.read(_ANSWER.size))
     group: str = padded.rstrip(b"\0").decode(errors="replace")
     secret = secret_of(group)
     if secret is None or not hmac.compare_digest(proof, _proof(secret, b"client", ours + theirs)):
-        connection.stream.sendall(_OUTCOME.pack(_UNKNOWN if secret is None else _REFUSED, b""))
+        connection.write(_OUTCOME.pack(_UNKNOWN if secret is None else _REFUSED, b""))
         return None
-    connection.stream.sendall(_OUTCOME.pack(_WELCOME, _proof(secret, b"server", ours + theirs)))
+    connection.write(_OUTCOME.pack(_WELCOME, _proof(secret, b"server", ours + theirs)))
     return group
 
 

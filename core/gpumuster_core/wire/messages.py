@@ -1,46 +1,84 @@
-"""Requests by name, in JSON, for everything that is not on a fast path."""
+"""Typed requests and replies, in JSON, for everything that is not on a fast path."""
 
+import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar, get_args, get_type_hints
 
-from pydantic import ConfigDict, ValidationError, validate_call
+from pydantic import ValidationError
 
+from gpumuster_core import codec
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.server import Handler, Session
 
-F = TypeVar("F", bound=Callable[..., Any])
+Reply = TypeVar("Reply")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def operation(method: F) -> F:
-    """Offer a method to clients. It takes the session, then arguments that are converted by their annotations."""
-    checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(method)
-    vars(checked)["is_operation"] = True
-    return checked
+class Request(Generic[Reply]):
+    """The base of every request: a frozen dataclass, which is known on the wire by the name of its class.
+
+    A request that `is_long` may take any time, because it waits for a disk or for a user's code.
+    """
+
+    is_long: ClassVar[bool] = False
+    _reply_type: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        (cls._reply_type,) = get_args(vars(cls)["__orig_bases__"][0])
+
+    def to_frame(self) -> Frame:
+        return Frame.of_json({"request": type(self).__name__, "fields": self})
+
+    def read_reply(self, frame: Frame) -> Reply:
+        """An error frame raises its error."""
+        reply: Reply = codec.decode(self._reply_type, frame.json())
+        return reply
 
 
-def operations_of(*owners: object) -> Handler:
-    """The handler that serves the operations of these objects. One that returns `...` has replied by itself."""
-    offered = {
-        name: getattr(owner, name)
+@dataclass(frozen=True)
+class Descriptors:
+    """A reply that hands open files to a client on the same machine. The server closes its own afterwards."""
+
+    numbers: list[int]
+
+
+def answers(method: Method) -> Method:
+    """Mark a method `(self, session, request)` as the handler of the type that `request` is annotated with."""
+    vars(method)["request_type"] = get_type_hints(method)["request"]
+    return method
+
+
+def dispatcher(*owners: object) -> Handler:
+    """Passes each request to the method of these objects that `answers` it. Of two for one type, the later counts."""
+    routes = {
+        member.request_type.__name__: (member.request_type, getattr(owner, name))
         for owner in owners
         for kind in type(owner).__mro__
         for name, member in vars(kind).items()
-        if getattr(member, "is_operation", False)
+        if hasattr(member, "request_type")
     }
 
-    def handle(session: Session, frame: Frame) -> Frame | None:
+    def dispatch(session: Session, frame: Frame) -> Frame | None:
         match frame.json():
-            case {"op": str(name), "args": dict(args)} if name in offered:
-                try:
-                    result = offered[name](session, **args)
-                except ValidationError as error:
-                    raise InvalidError(str(error)) from None
-                return None if result is ... else Frame.of_json(result)
-        raise InvalidError("This server has no such operation. Do the client and the cluster run the same version?")
+            case {"request": str(name), "fields": dict(fields)} if name in routes:
+                request_type, method = routes[name]
+            case _:
+                raise InvalidError("This server knows no such request. Do client and cluster run the same version?")
+        try:
+            request = codec.decode(request_type, fields)
+        except ValidationError as error:
+            raise InvalidError(str(error)) from None
+        reply = method(session, request)
+        if not isinstance(reply, Descriptors):
+            return Frame.of_json(reply)
+        try:
+            session.send_descriptors(reply.numbers)
+        finally:
+            for number in reply.numbers:
+                os.close(number)
+        return None
 
-    return handle
-
-
-def request(op: str, /, **args: object) -> Frame:
-    return Frame.of_json({"op": op, "args": args})
+    return dispatch

@@ -4,6 +4,7 @@ It is a WebSocket and not one POST for each frame, so that the handshake, deadli
 client work exactly as on a direct connection.
 """
 
+import socket
 import ssl
 import threading
 from contextlib import suppress
@@ -18,6 +19,7 @@ from websockets.sync.client import connect
 from gpumuster_core import limits
 from gpumuster_core.config import tls
 from gpumuster_core.errors import NotFoundError
+from gpumuster_core.system.forks import closed_in_children
 from gpumuster_core.system.network import is_this_machine
 from gpumuster_core.wire.frames import Buffer, tune
 
@@ -27,7 +29,7 @@ MESSAGE_BYTES = 1 << 20
 class RelayStream:
     """Looks like a socket to a `Connection`."""
 
-    def __init__(self, url: str, relay_pass: str) -> None:
+    def __init__(self, url: str, relay_pass: str, open_timeout: float = limits.HANDSHAKE_SECONDS) -> None:
         self._timeout: float | None = None
         self._unread = memoryview(b"")
         try:
@@ -36,13 +38,13 @@ class RelayStream:
                 additional_headers={"Authorization": f"Bearer {relay_pass}"},
                 proxy=None if is_this_machine(urlsplit(url).hostname) else True,
                 ssl=_tls_context(url),
-                open_timeout=limits.HANDSHAKE_SECONDS,
+                open_timeout=open_timeout,
                 close_timeout=0.1,
                 compression=None,
                 ping_interval=None,
                 max_size=MESSAGE_BYTES,
             ).__enter__()
-            tune(self._websocket.socket, limits.SILENCE_SECONDS)
+            tune(closed_in_children(self._websocket.socket), limits.SILENCE_SECONDS)
         except WebSocketException as error:
             # The pass of a group that is gone opens nothing.
             if isinstance(error, InvalidStatus) and error.response.status_code == 401:
@@ -74,8 +76,12 @@ class RelayStream:
     def settimeout(self, seconds: float | None, /) -> None:
         self._timeout = seconds
 
+    def shutdown(self, how: int, /) -> None:
+        socket.socket.shutdown(self._websocket.socket, how)  # Beneath TLS, whose state the reading thread is using.
+
     def close(self) -> None:
-        self._websocket.close()
+        if self._websocket.socket.fileno() >= 0:  # In a forked child it is closed, and its locks may be held.
+            self._websocket.close()
 
 
 def _tls_context(url: str) -> ssl.SSLContext | None:

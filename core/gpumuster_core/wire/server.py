@@ -1,13 +1,11 @@
 """A socket server with a thread for each connection, shared by node servers and ranks."""
 
 import logging
-import os
 import secrets
 import select
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -17,6 +15,7 @@ from typing import Any
 from gpumuster_core import limits
 from gpumuster_core.errors import Error, InvalidError, LimitError
 from gpumuster_core.system import network
+from gpumuster_core.system.forks import closed_in_children
 from gpumuster_core.wire import handshake
 from gpumuster_core.wire.frames import Connection, Frame, Kind, tune
 
@@ -84,9 +83,6 @@ class _Tenant:
     sockets: set[socket.socket] = field(default_factory=set)
 
 
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
 class Server:
     """Serves the groups that have been admitted, each to those who know its secret."""
 
@@ -101,7 +97,7 @@ class Server:
         local.listen(socket.SOMAXCONN)
         self._listeners = (tcp, local)
         for listener in self._listeners:
-            _sockets.add(listener)
+            closed_in_children(listener)
             threading.Thread(target=self._accept, args=(listener,), name="gpumuster-accept", daemon=True).start()
 
     def admit(self, group: str, secret: str, handlers: Mapping[int, Handler]) -> None:
@@ -127,7 +123,7 @@ class Server:
             except OSError:
                 time.sleep(0.05)  # Out of descriptors, or closed.
                 continue
-            _sockets.add(sock)
+            closed_in_children(sock)
             with self._lock:
                 # The oldest stranger makes room, so silent connections cannot keep a real client out.
                 if len(self._unauthenticated) >= limits.UNAUTHENTICATED_CONNECTIONS:
@@ -182,13 +178,3 @@ def _answer(session: Session, request: Frame, handlers: Mapping[int, Handler]) -
 def _hang_up(sock: socket.socket) -> None:
     with suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
-
-
-def _close_in_child() -> None:
-    """A forked child that kept these open would hide its parent's death from the clients."""
-    for sock in list(_sockets):
-        sock.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from gpumuster_core import limits
 from gpumuster_core.errors import AuthError, Error, UnavailableError
+from gpumuster_core.link.membership import Peer
 from gpumuster_core.wire.frames import tune
 from gpumuster_core.wire.handshake import relay_pass
 from gpumuster_core.wire.relay import MESSAGE_BYTES
@@ -30,7 +31,7 @@ async def relay(
             raise AuthError("The pass is wrong, or its group has been released.")
         if not 0 <= number < len(ranks.link.nodes if kind == "nodes" else ranks.places):
             raise UnavailableError(f"The group has no {kind}/{number}.")
-        endpoint = await asyncio.to_thread(ranks.link.endpoint, f"{kind}/{number}")
+        endpoint = await asyncio.to_thread(ranks.link.endpoint, Peer(kind, number))
         async with asyncio.timeout(limits.CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(endpoint.address, endpoint.port, limit=MESSAGE_BYTES)
     except (Error, OSError) as error:

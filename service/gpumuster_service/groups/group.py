@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from gpumuster_core import codec, limits, text
+from gpumuster_core import limits, text
 from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import (
     CancelledError,
@@ -24,7 +24,7 @@ from gpumuster_service.groups.run import Begin, Run
 from gpumuster_service.scheduler.request import ResourceRequest
 from gpumuster_service.tasks import Changes, in_background
 from gpumuster_service.telemetry import journal
-from gpumuster_workers.jobs import Attempt
+from gpumuster_workers.jobs import Attempt, GetLastAttempt, InterruptAttempt
 from gpumuster_workers.node.output import Line
 
 _WATCH_SECONDS = 0.2
@@ -141,11 +141,9 @@ class Group:
     async def resume(self) -> None:
         """After the service was started again: a run that is under way keeps its turn, and its results can be had."""
         ranks = self.started()
-        attempts = {
-            codec.decode(Attempt, attempt) for attempt in (await ranks.tell(ranks.actors, "last_attempt")).values()
-        }
+        attempts = set((await ranks.tell(ranks.actors, GetLastAttempt())).values())
         if len(attempts) != 1:  # It reached only some of the ranks.
-            await asyncio.gather(*(ranks.tell(ranks.actors, "interrupt", attempt=attempt.id) for attempt in attempts))
+            await asyncio.gather(*(ranks.tell(ranks.actors, InterruptAttempt(attempt.id)) for attempt in attempts))
             attempts = {Attempt("")}
         attempt = attempts.pop()
         run = Run(attempt.id.partition("/")[0], attempt.name, is_command=attempt.is_command)

@@ -8,13 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from gpumuster_core import codec, text
+from gpumuster_core import text
 from gpumuster_core.coordination import names
 from gpumuster_core.diagnostics.diagnosis import Diagnosis, StackDump, diagnose
 from gpumuster_core.errors import DeadlineError, Error, RankError, UnavailableError
-from gpumuster_core.link.membership import Access, NodeAccess
+from gpumuster_core.link import fanout
+from gpumuster_core.link.membership import Access, NodeAccess, Peer
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Rank
+from gpumuster_core.rows.protocol import CountServed
+from gpumuster_core.wire.messages import Reply, Request
 from gpumuster_service.groups.root_cause import root_cause
 from gpumuster_service.groups.state import SavedRanks
 from gpumuster_service.ray_side.driver import Actor, ActorLostError
@@ -23,9 +26,20 @@ from gpumuster_service.resources.nodes import Machine, Nodes
 from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
 from gpumuster_service.scheduler.visibility import visible_gpus
 from gpumuster_service.tasks import in_background
-from gpumuster_workers.jobs import GLOO, NCCL, Assignment, Attempt, Failure, Job, Outcome
+from gpumuster_workers.jobs import (
+    GLOO,
+    NCCL,
+    Assignment,
+    Attempt,
+    DumpStack,
+    Failure,
+    FindLastingFault,
+    InterruptAttempt,
+    Job,
+    Outcome,
+)
 from gpumuster_workers.node.output import Line
-from gpumuster_workers.node.roster import News
+from gpumuster_workers.node.roster import DumpStackFromOutside, News
 from gpumuster_workers.rank.command import describe_exit
 
 _NEWS_SECONDS = 2  # A node that has been cut off answers nothing until Ray gives it up.
@@ -89,7 +103,7 @@ class Ranks:
             async with asyncio.timeout(timeout):
                 await self._all({rank: self.call(rank, "form", store_address, timeout) for rank in self.actors})
         except (Error, TimeoutError) as error:
-            await self.tell(self.actors, "interrupt", attempt=f"form-{store_address.port}")
+            await self.tell(self.actors, InterruptAttempt(f"form-{store_address.port}"))
             if isinstance(error, Error):
                 raise
             raise DeadlineError(
@@ -124,50 +138,44 @@ class Ranks:
         outcome: Outcome = reply if isinstance(reply, Outcome) else pickle.loads(reply)  # The user's values stay bytes.
         return outcome
 
-    async def tell(self, ranks: Iterable[int], op: str, **args: object) -> dict[int, Any]:
+    async def tell(self, ranks: Iterable[int], request: Request[Reply]) -> dict[int, Reply]:
         """Ask ranks on their sockets, which answer even while they are busy. Those that do not are left out."""
-        peers = {f"ranks/{rank}": rank for rank in ranks if not self._ends[rank].done()}
-        return {peers[peer]: answer for peer, answer in (await self._ask(peers, op, **args)).items()}
+        peers = {self.link.ranks[rank]: rank for rank in ranks if not self._ends[rank].done()}
+        return {peers[peer]: answer for peer, answer in (await self._ask(peers, request)).items()}
 
     async def lasting_faults(self, ranks: Iterable[int]) -> dict[int, str]:
         """Those of the ranks that a CUDA or NCCL error has made useless, each with the rest of a sentence on why."""
         if self.simulated or not self._resources.width:
             return {}
-        return {rank: fault for rank, fault in (await self.tell(ranks, "lasting_fault")).items() if fault}
+        return {rank: fault for rank, fault in (await self.tell(ranks, FindLastingFault())).items() if fault}
 
-    async def _ask(self, peers: Iterable[str], op: str, **args: object) -> dict[str, Any]:
-        answers = {}
-
-        async def ask(peer: str) -> None:
-            with suppress(Error):
-                answers[peer] = await asyncio.to_thread(self.link.ask, peer, op, _ANSWER_SECONDS, **args)
-
-        if asked := [in_background(ask(peer)) for peer in peers]:
-            await asyncio.wait(asked, timeout=_ANSWER_SECONDS)
-        return dict(answers)
+    async def _ask(self, peers: Iterable[Peer], request: Request[Reply]) -> dict[Peer, Reply]:
+        outcomes = await asyncio.to_thread(fanout.ask_each, self.link, dict.fromkeys(peers, request), _ANSWER_SECONDS)
+        return {peer: outcome for peer, outcome in outcomes.items() if not isinstance(outcome, Error)}
 
     async def diagnose(self) -> Diagnosis:
         """Ranks that do not answer are looked at by their node."""
-        answers = await self.tell(self.actors, "look")
+        answers = await self.tell(self.actors, DumpStack())
 
         async def sight(rank: int) -> StackDump:
             if (end := self.dead.get(rank)) and end.failure:
                 return StackDump(rank, f"  {end.failure.what}")
             node = self.link.nodes[self.link.access.rank_nodes[rank]]
             try:
-                seen = answers.get(rank) or await asyncio.to_thread(
-                    self.link.ask, node, "look_at", _LOOK_SECONDS, rank=rank
+                return (
+                    answers[rank]
+                    if rank in answers
+                    else await asyncio.to_thread(self.link.ask, node, DumpStackFromOutside(rank), _LOOK_SECONDS)
                 )
             except Error as error:
                 return StackDump(rank, f"  does not answer. {error}")
-            return codec.decode(StackDump, seen)
 
         return diagnose(await asyncio.gather(*map(sight, range(len(self.places)))))
 
     async def served(self) -> dict[str, tuple[int, int]]:
         """The rows and bytes that each holder has sent, if it has sent any."""
-        answers = await self._ask([*self.link.nodes, *self.link.shards], "served")
-        return {peer.replace("shards", "ranks"): (rows, size) for peer, (rows, size) in answers.items() if rows}
+        answers = await self._ask([*self.link.nodes, *self.link.shards], CountServed())
+        return {str(peer).replace("shards", "ranks"): (rows, size) for peer, (rows, size) in answers.items() if rows}
 
     async def belongings(self, ranks: Collection[int]) -> str:
         """A sentence on what lives in these ranks' processes, and so is lost with them."""

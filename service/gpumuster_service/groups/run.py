@@ -11,7 +11,7 @@ from gpumuster_core.models import LogLine, RunInfo, RunState
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.groups.root_cause import root_cause
 from gpumuster_service.tasks import Changes, in_background
-from gpumuster_workers.jobs import Attempt, Outcome
+from gpumuster_workers.jobs import Attempt, InterruptAttempt, Outcome
 
 Begin = Callable[[Ranks, int], Awaitable[Outcome]]
 """Does one rank's part."""
@@ -93,7 +93,7 @@ class Run:
         if isinstance(stop, DeadlineError):
             stop = DeadlineError(f"{stop}\n\n{await ranks.diagnose()}")
         if self.busy:
-            in_background(ranks.tell(self.busy, "interrupt", attempt=self.attempt.id))
+            in_background(ranks.tell(self.busy, InterruptAttempt(self.attempt.id)))
             await self.come_free(_COME_FREE_SECONDS[self.is_command])
         if self.busy or _failed(self.outcomes) or not all(outcome.silent for outcome in self.outcomes.values()):
             await ranks.collect_news(flush=True)

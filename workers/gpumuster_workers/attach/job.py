@@ -18,13 +18,14 @@ import torch
 import torch.distributed as dist
 
 from gpumuster_core import codec
-from gpumuster_core.errors import Error, StateError
+from gpumuster_core.coordination.rendezvous import Attend, Leave
+from gpumuster_core.errors import StateError
+from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access, NodeAccess
 from gpumuster_core.link.pool import NODE_VARIABLE, Link
 from gpumuster_core.serialization import pickling
 from gpumuster_core.system import network, processes
-from gpumuster_core.wire.frames import Connection, Kind
-from gpumuster_core.wire.messages import request
+from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.server import Endpoint, Server
 from gpumuster_workers import environment
 from gpumuster_workers.attach import launcher
@@ -38,7 +39,6 @@ from gpumuster_workers.torch_compat.world import World
 T = TypeVar("T")
 
 _START_SECONDS = 300
-_LINGER_SECONDS = 2_000_000  # The longest that a socket can wait: 23 days.
 _attaching = threading.Lock()
 
 
@@ -97,12 +97,15 @@ def _attach() -> here.Here:
     main_gpu = [device for device in devices[:1] if device.type == "cuda"]
     me, host, shards = here.settle(link, place, devices, server.endpoint, main_gpu)
     server.admit(group, secret, serving(shards, host) | {Kind.CALL: host.serve})
-    presence = link.connect(link.nodes[0])
-    link.exchange_on({link.nodes[0]: presence}, [request("attend", rank=rank)])
+    presence: fanout.Pinned = {}
+    fanout.ask_all(link, {link.nodes[0]: Attend(rank)}, pinned=presence)
     me._participant.swap(None)  # Now every rank can be called, and nobody needs the store any more.
     has_failed = _watch_exit()
     threading.Thread(
-        target=_linger, args=(presence, rank, has_failed, world, node_server), name="gpumuster-linger", daemon=False
+        target=_linger,
+        args=(link, presence, rank, has_failed, world, node_server),
+        name="gpumuster-linger",
+        daemon=False,
     ).start()
     return me
 
@@ -171,7 +174,8 @@ def _watch_exit() -> Callable[[], bool]:
 
 
 def _linger(
-    presence: Connection,
+    link: Link,
+    presence: fanout.Pinned,
     rank: int,
     has_failed: Callable[[], bool],
     world: World,
@@ -186,10 +190,7 @@ def _linger(
             thread.join()
     # A rank that still waits for this one in a collective must fail, as it would if this process were gone.
     world.disconnect()
-    with suppress(OSError, Error):
-        presence.stream.settimeout(_LINGER_SECONDS)
-        presence.send(request("leave", rank=rank))
-        presence.receive()
+    fanout.ask_each(link, {link.nodes[0]: Leave(rank)}, pinned=presence)
     if node_server:
         node_server.terminate()
         node_server.wait()

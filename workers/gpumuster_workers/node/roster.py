@@ -8,7 +8,6 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import EllipsisType
 from typing import Any, TextIO
 
 import psutil
@@ -16,8 +15,9 @@ import psutil
 from gpumuster_core import limits
 from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import UnavailableError
+from gpumuster_core.link.membership import FindRank, ListStoppedRanks
 from gpumuster_core.system import processes
-from gpumuster_core.wire.messages import operation
+from gpumuster_core.wire.messages import Descriptors, Request, answers
 from gpumuster_core.wire.server import Endpoint, Session
 from gpumuster_workers.node import stacks
 from gpumuster_workers.node.output import Line, Pipe
@@ -42,6 +42,36 @@ class News:
     lines: list[Line] = field(default_factory=list)
     dead: dict[int, int | None] = field(default_factory=dict)
     starved: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class RegisterRank(Request[None]):
+    """The process that sends this, on the node's own socket, is that rank from now on."""
+
+    rank: int
+    endpoint: Endpoint
+
+
+@dataclass(frozen=True)
+class OpenOutput(Request[Descriptors]):
+    """Asks for the pipes for a rank's standard output and error."""
+
+    rank: int
+    label: str
+
+
+@dataclass(frozen=True)
+class MeasureOutput(Request[int]):
+    """How many bytes a rank has printed so far."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class DumpStackFromOutside(Request[StackDump]):
+    """For a rank that cannot answer by itself."""
+
+    rank: int
 
 
 class _Member:
@@ -83,6 +113,11 @@ class _Member:
                 return os.waitstatus_to_exitcode(code) if mask & _PIDFD_INFO_EXIT else None
         return None
 
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return self.process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
+
     def started(self, process: psutil.Process) -> bool:
         """Whether a process is this rank's: forked in its process group, or started with its environment."""
         with suppress(psutil.Error, OSError):
@@ -101,38 +136,39 @@ class Roster:
         self._members: dict[int, _Member] = {}
         self._last_words: list[Line] = []
 
-    @operation
-    def register_rank(self, session: Session, rank: int, endpoint: Endpoint) -> None:
+    @answers
+    def register_rank(self, session: Session, request: RegisterRank) -> None:
         # The kernel says who is calling, so no client can name somebody else's process to be ended.
-        self._members[rank] = _Member(peer_pid(session.socket), endpoint)
+        self._members[request.rank] = _Member(peer_pid(session.socket), request.endpoint)
 
-    @operation
-    def open_output(self, session: Session, rank: int, label: str) -> EllipsisType:
-        """Hand the rank pipes for its standard output and error."""
-        self._members[rank].copy_output(label)
-        pipes = self._members[rank].pipes = [Pipe(rank, "stdout"), Pipe(rank, "stderr")]
+    @answers
+    def open_output(self, session: Session, request: OpenOutput) -> Descriptors:
+        member = self._member(request.rank)
+        member.copy_output(request.label)
+        member.pipes = [Pipe(request.rank, "stdout"), Pipe(request.rank, "stderr")]
+        return Descriptors([pipe.writer for pipe in member.pipes])
+
+    @answers
+    def measure_output(self, session: Session, request: MeasureOutput) -> int:
+        return sum(pipe.size() for pipe in self._member(request.rank).pipes)
+
+    @answers
+    def find_rank(self, session: Session, request: FindRank) -> Endpoint:
+        return self._member(request.rank).endpoint
+
+    @answers
+    def list_stopped(self, session: Session, request: ListStoppedRanks) -> list[int]:
+        return [rank for rank, member in list(self._members.items()) if member.is_stopped()]
+
+    @answers
+    def dump_stack(self, session: Session, request: DumpStackFromOutside) -> StackDump:
+        return stacks.from_outside(request.rank, self._member(request.rank).process, is_command=False)
+
+    def _member(self, rank: int) -> _Member:
         try:
-            session.send_descriptors([pipe.writer for pipe in pipes])
-        finally:
-            for pipe in pipes:
-                os.close(pipe.writer)
-        return ...
-
-    @operation
-    def output_size(self, session: Session, rank: int) -> int:
-        return sum(pipe.size() for pipe in self._members[rank].pipes)
-
-    @operation
-    def find_rank(self, session: Session, rank: int) -> Endpoint:
-        if member := self._members.get(rank):
-            return member.endpoint
-        raise UnavailableError(f"Rank {rank} is not running.")
-
-    @operation
-    def look_at(self, session: Session, rank: int) -> StackDump:
-        if member := self._members.get(rank):
-            return stacks.from_outside(rank, member.process, is_command=False)
-        raise UnavailableError(f"Rank {rank} is not running.")
+            return self._members[rank]
+        except KeyError:
+            raise UnavailableError(f"Rank {rank} is not running.") from None
 
     def news(self, *, flush: bool) -> News:
         members, oom_kills = dict(self._members), _oom_kills()

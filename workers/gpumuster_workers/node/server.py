@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from gpumuster_core.coordination.rendezvous import Rendezvous
@@ -12,7 +13,7 @@ from gpumuster_core.rows.io.loading import Loader
 from gpumuster_core.rows.io.saving import Saver
 from gpumuster_core.system.memory import Budget, tensor_memory
 from gpumuster_core.wire.frames import Kind
-from gpumuster_core.wire.messages import operation, operations_of
+from gpumuster_core.wire.messages import Request, answers, dispatcher
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers.node.roster import Roster
 
@@ -20,9 +21,14 @@ SCRATCH_VARIABLE = "GPUMUSTER_SCRATCH_FOLDER"
 """Names a folder that is removed even if the node server is killed."""
 
 
+@dataclass(frozen=True)
+class FindScratchFolder(Request[str]):
+    """Asks for a folder on the node that is removed with the group."""
+
+
 def serving(store: Store, *others: object) -> dict[int, Handler]:
-    """The handlers of a holder of rows, which also offers the operations of these others."""
-    return {Kind.JSON: operations_of(store, store.directory, Loader(store), Saver(store), *others), **store.handlers()}
+    """The handlers of a holder of rows, which also answers the requests of these others."""
+    return {Kind.JSON: dispatcher(store, store.directory, Loader(store), Saver(store), *others), **store.handlers()}
 
 
 class Tenant:
@@ -37,9 +43,8 @@ class Tenant:
     def handlers(self) -> dict[int, Handler]:
         return serving(self.store, self, self.roster, self.rendezvous)
 
-    @operation
-    def scratch_folder(self, session: Session) -> str:
-        """A folder that is removed with the group."""
+    @answers
+    def scratch_folder(self, session: Session, request: FindScratchFolder) -> str:
         return str(self._scratch)
 
     def close(self) -> None:

@@ -20,6 +20,8 @@ from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.wire.server import Endpoint
+from gpumuster_workers.node.roster import RegisterRank
+from gpumuster_workers.node.server import FindScratchFolder
 
 _current: "Here | None" = None
 
@@ -100,8 +102,9 @@ def settle(
     """
     global _current
     assert link.home
-    link.ask(link.home, "register_rank", rank=place.rank, endpoint=endpoint)
-    unpacker = Unpacker(Path(link.ask(link.home, "scratch_folder"), str(os.getpid())))
+    link.ask(link.home, RegisterRank(place.rank, endpoint))
+    link.own_rank = place.rank
+    unpacker = Unpacker(Path(link.ask(link.home, FindScratchFolder()), str(os.getpid())))
     me = _current = Here(link, place, devices)
     store = own_stores[link.access.group] = DeviceStore(
         me.rank, me.world_size, me.host, devices[0] if devices else None

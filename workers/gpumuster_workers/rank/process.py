@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, closing, contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import NotFoundError, StateError
-from gpumuster_core.link.pool import NODE_VARIABLE, Link
+from gpumuster_core.link.pool import NODE_VARIABLE, Exchange, Link
 from gpumuster_core.rows.collectives import ONE_RESULT
 from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
@@ -27,12 +27,26 @@ from gpumuster_core.serialization.json_values import to_json
 from gpumuster_core.serialization.tensors import to_array, to_tensor
 from gpumuster_core.system import network, processes, streams
 from gpumuster_core.wire.frames import Frame, Kind
-from gpumuster_core.wire.messages import operation, request
+from gpumuster_core.wire.messages import answers
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers import environment
-from gpumuster_workers.jobs import NCCL, Assignment, Attempt, Code, CollectiveJob, Failure, Job, Outcome, StoreAddress
+from gpumuster_workers.jobs import (
+    NCCL,
+    Assignment,
+    Attempt,
+    Code,
+    CollectiveJob,
+    DumpStack,
+    Failure,
+    FindLastingFault,
+    GetLastAttempt,
+    InterruptAttempt,
+    Job,
+    Outcome,
+    StoreAddress,
+)
 from gpumuster_workers.node import stacks
-from gpumuster_workers.node.roster import RANK_VARIABLE, peer_pid
+from gpumuster_workers.node.roster import RANK_VARIABLE, MeasureOutput, OpenOutput, peer_pid
 from gpumuster_workers.node.server import serving
 from gpumuster_workers.rank import collectives, here
 from gpumuster_workers.rank.command import Command, describe_exit
@@ -119,7 +133,8 @@ class RankProcess:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        before, self._printed = self._printed, self._link.ask(self._link.home or "", "output_size", rank=self._me.rank)
+        assert self._link.home
+        before, self._printed = self._printed, self._link.ask(self._link.home, MeasureOutput(self._me.rank))
         self._last_outcome = Outcome(value, failure, command.exit_code, world.is_intact, silent=before == self._printed)
         return self._last_outcome
 
@@ -129,23 +144,22 @@ class RankProcess:
             self._last_outcome if attempt == self._last_attempt.id else Outcome(failure=Failure("never got the run."))
         )
 
-    @operation
-    def last_attempt(self, session: Session) -> Attempt:
+    @answers
+    def last_attempt(self, session: Session, request: GetLastAttempt) -> Attempt:
         return self._last_attempt
 
-    @operation
-    def interrupt(self, session: Session, attempt: str) -> None:
-        self._interruption.cancel(attempt)
+    @answers
+    def interrupt(self, session: Session, request: InterruptAttempt) -> None:
+        self._interruption.cancel(request.attempt)
 
-    @operation
-    def lasting_fault(self, session: Session) -> str | None:
-        """Why this process has to be replaced, if it has. It is the rest of a sentence that begins with the rank."""
+    @answers
+    def lasting_fault(self, session: Session, request: FindLastingFault) -> str | None:
         if error := streams.sticky_error(self._gpus):
             return f"can no longer use its GPU ({error})"
         return "is stuck in aborting NCCL" if self._world.is_stuck else None
 
-    @operation
-    def look(self, session: Session) -> StackDump:
+    @answers
+    def dump_stack(self, session: Session, request: DumpStack) -> StackDump:
         if child := self._command.child:
             return stacks.from_outside(self._me.rank, psutil.Process(child.pid), is_command=True)
         queued = []
@@ -213,8 +227,9 @@ class RankProcess:
 
     def _send_output_to_node(self, rank: int) -> None:
         assert self._link.home
-        with closing(self._link.connect(self._link.home)) as connection:
-            connection.send(request("open_output", rank=rank, label=f"{self._link.access.name} rank {rank}"))
+        with Exchange(self._link) as exchange:
+            connection = exchange.take(self._link.home)
+            connection.send(OpenOutput(rank, f"{self._link.access.name} rank {rank}").to_frame())
             pipes = connection.receive_descriptors(2)
             processes.tracing_by(peer_pid(connection.stream))()
         for target, pipe in enumerate(pipes, 1):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpumuster_core.errors import Error
+from gpumuster_core.objects.lease import Grant
 from gpumuster_core.objects.protocol import Epoch
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.torch_compat import stores
@@ -29,6 +30,7 @@ class Sequencer:
         self._are_in_step = are_in_step
         self._holder: Session | None = None
         self._last_holder: Session | None = None
+        self._lease = 0
         self._contested = 0.0
         self._trouble_since: float | None = None
         self._refusal: Error | None = None
@@ -40,8 +42,8 @@ class Sequencer:
         self._begin_epoch()
         threading.Thread(target=self._watch, name="gpumuster-sequencer", daemon=True).start()
 
-    def acquire(self, session: Session) -> tuple[Epoch, bool]:
-        """Wait for the turn. Returns the epoch in which the call is to run, and whether no other caller is about."""
+    def acquire(self, session: Session) -> Grant:
+        """Wait for the lease."""
         with self._changed:
             while self._holder and not self._refusal:
                 self._contested = time.monotonic()
@@ -54,7 +56,8 @@ class Sequencer:
             if self._last_holder is not session:
                 self._contested = time.monotonic()
             self._holder = self._last_holder = session
-            return self._epoch, time.monotonic() > self._contested + _CALM_SECONDS
+            self._lease += 1
+            return Grant(self._lease, self._epoch, time.monotonic() > self._contested + _CALM_SECONDS)
 
     def release(self, session: Session) -> None:
         with self._changed:

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 
 from gpumuster_core.errors import Error, NotFoundError, RankError, StateError
+from gpumuster_core.link import fanout
 from gpumuster_core.objects.host import Host, Served, instance_missing
-from gpumuster_core.objects.lease import grant
-from gpumuster_core.objects.protocol import CREATE, PREFIX, TO_ALL, Epoch
+from gpumuster_core.objects.lease import Grant
+from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard, Epoch
 from gpumuster_core.system.streams import ObjectStreams
 from gpumuster_core.wire.frames import Frame, Kind
-from gpumuster_core.wire.messages import operation
+from gpumuster_core.wire.messages import Reply, Request, answers
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.jobs import NCCL, StoreAddress
 from gpumuster_workers.rank.sequencer import Sequencer
@@ -25,6 +26,46 @@ from gpumuster_workers.torch_compat.world import World
 _FORM_SECONDS = 60
 _ANSWER_SECONDS = 5
 _WATCH_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class NoteRaised(Request[None]):
+    """Tells the sequencer that a method has raised on some rank."""
+
+    generation: int
+    epoch: Epoch
+
+
+@dataclass(frozen=True)
+class NoteMissing(Request[None]):
+    """Tells the sequencer that a rank has no instance, so that no call to all ranks can work any more."""
+
+    generation: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class EndEpoch(Request[None]):
+    """Tells the sequencer that the process group has failed."""
+
+    generation: int
+    epoch: Epoch
+
+
+@dataclass(frozen=True)
+class AbortEpoch(Request[None]):
+    """From the sequencer to each rank. It may come before the epoch's first call, or after a later epoch has begun."""
+
+    generation: int
+    epoch: Epoch
+
+
+@dataclass(frozen=True)
+class CountCollectives(Request[dict[str, int]]):
+    """How many collectives a rank has begun in the last call to all ranks, by backend."""
+
+    generation: int
+    epoch: Epoch
 
 
 class _CallStart(NamedTuple):
@@ -76,12 +117,12 @@ class Spawns:
 
     def serve(self, session: Session, request: Frame) -> None:
         """Any call. A spawn's methods see its own process group as the default one."""
-        flags, number, port, _ = PREFIX.unpack_from(request.body)
-        generation = request.key
-        if flags & TO_ALL:
-            # Only rank 0 is asked without an epoch, by a caller that does not have the turn yet.
-            epoch = Epoch(number, port) if number else self._grant_lease(session, generation, bool(flags & CREATE))
-            self._serve_with_all(session, request, epoch, creating=bool(flags & CREATE))
+        header, generation = CallHeader.of(request), request.key
+        if header.flags & TO_ALL:
+            creating = bool(header.flags & CREATE)
+            # Only rank 0 is called without a lease, by a caller that asks for one in this way.
+            epoch = header.epoch if header.lease else self._grant_lease(session, generation, creating).epoch
+            self._serve_with_all(session, request, epoch, creating=creating)
         elif generation in self._worlds:
             with self._using(generation, None) as current:
                 self._perform(session, request, current, with_all=False)
@@ -89,7 +130,8 @@ class Spawns:
             self._host.serve(session, request)
 
     def release(self, session: Session, request: Frame) -> None:
-        if sequencer := self._sequencers.get(request.key):
+        sequencer = self._sequencers.get(request.key)
+        if sequencer:
             sequencer.release(session)
 
     def waiting_on_gpu(self) -> list[str]:
@@ -103,37 +145,41 @@ class Spawns:
                 names.append(hosted.name)
         return names
 
-    @operation
-    def note_raised(self, session: Session, generation: int, epoch: Epoch) -> None:
-        if sequencer := self._sequencers.get(generation):
-            sequencer.note_raised(epoch)
+    @answers
+    def note_raised(self, session: Session, request: NoteRaised) -> None:
+        sequencer = self._sequencers.get(request.generation)
+        if sequencer:
+            sequencer.note_raised(request.epoch)
 
-    @operation
-    def end_epoch(self, session: Session, generation: int, epoch: Epoch) -> None:
-        if sequencer := self._sequencers.get(generation):
-            sequencer.end_epoch(epoch)
+    @answers
+    def end_epoch(self, session: Session, request: EndEpoch) -> None:
+        sequencer = self._sequencers.get(request.generation)
+        if sequencer:
+            sequencer.end_epoch(request.epoch)
 
-    @operation
-    def note_missing(self, session: Session, generation: int, rank: int) -> None:
-        if sequencer := self._sequencers.get(generation):
-            sequencer.close(instance_missing(rank), abort=True)
+    @answers
+    def note_missing(self, session: Session, request: NoteMissing) -> None:
+        sequencer = self._sequencers.get(request.generation)
+        if sequencer:
+            sequencer.close(instance_missing(request.rank), abort=True)
 
-    @operation
-    def abort_epoch(self, session: Session, generation: int, epoch: Epoch) -> None:
-        """This may come before the epoch's first call, or after a later epoch has begun."""
-        with suppress(StateError), self._using(generation, epoch) as current:
+    @answers
+    def abort_epoch(self, session: Session, request: AbortEpoch) -> None:
+        with suppress(StateError), self._using(request.generation, request.epoch) as current:
             current.world.abort()
 
-    @operation
-    def begun_in_last_call(self, session: Session, generation: int, epoch: Epoch) -> dict[str, int]:
-        with self._using(generation, epoch) as current:
+    @answers
+    def count_collectives(self, session: Session, request: CountCollectives) -> dict[str, int]:
+        with self._using(request.generation, request.epoch) as current:
             begun = current.world.collectives_begun_by_backend()
             return {backend: count - current.begun_before.get(backend, 0) for backend, count in begun.items()}
 
-    @operation
-    def discard(self, session: Session, generation: int) -> None:
-        self._host.discard(session, generation)
-        if sequencer := self._sequencers.pop(generation, None):
+    @answers
+    def discard(self, session: Session, request: Discard) -> None:
+        generation = request.generation
+        self._host.free(generation)
+        sequencer = self._sequencers.pop(generation, None)
+        if sequencer:
             sequencer.close(instance_missing(self._host.rank), abort=False)
         with self._lock:
             current = self._worlds.pop(generation, None)
@@ -141,15 +187,15 @@ class Spawns:
             current.dropped = True
             self._retire(current)
 
-    def _grant_lease(self, session: Session, generation: int, creating: bool) -> Epoch:
+    def _grant_lease(self, session: Session, generation: int, creating: bool) -> Grant:
         if creating:
             abort, are_in_step = partial(self._abort_everywhere, generation), partial(self._are_in_step, generation)
             self._sequencers[generation] = Sequencer(self._address, abort, are_in_step)
         if generation not in self._sequencers:
             raise instance_missing(self._host.rank)
-        epoch, uncontested = self._sequencers[generation].acquire(session)
-        session.send(grant(epoch, uncontested=uncontested))
-        return epoch
+        grant = self._sequencers[generation].acquire(session)
+        session.send(grant.to_frame())
+        return grant
 
     def _serve_with_all(self, session: Session, request: Frame, epoch: Epoch, *, creating: bool) -> None:
         generation = request.key
@@ -162,10 +208,10 @@ class Spawns:
                 current.begun_before = current.world.collectives_begun_by_backend()
                 self._perform(session, request, current, with_all=True)
         except NotFoundError:
-            self._tell_sequencer("note_missing", generation, rank=self._host.rank)
+            self._tell_sequencer(NoteMissing(generation, self._host.rank))
             raise
         except Error:
-            self._tell_sequencer("note_raised", generation, epoch=epoch)
+            self._tell_sequencer(NoteRaised(generation, epoch))
             raise
 
     def _perform(self, session: Session, request: Frame, current: _SpawnWorld, *, with_all: bool) -> None:
@@ -176,7 +222,7 @@ class Spawns:
         with world.entered():
             served = self._host.perform(session, request, on_entry=current.note_call)
             if with_all and served.reply.kind == Kind.RAISED:
-                self._tell_sequencer("note_raised", generation, epoch=current.epoch)
+                self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
             gpus_work = self._host.await_gpus(served, unless=None if with_all else current.another_call_has_collectives)
         error = world.nccl_error()
@@ -185,7 +231,7 @@ class Spawns:
         has_failed = error or world.aborted or not gpus_work
         if not current.reported and (has_failed or (served.reply.kind == Kind.RAISED and world.has_lost_a_peer())):
             current.reported = True
-            self._tell_sequencer("end_epoch", generation, epoch=current.epoch)
+            self._tell_sequencer(EndEpoch(generation, current.epoch))
         self._host.finish(session, served)
 
     def _fail_if_cut_short(self, served: Served, current: _SpawnWorld, error: str) -> None:
@@ -241,7 +287,7 @@ class Spawns:
             streams.enter()
             current.world.form(store_address, rank, self._size, self._backend, self._device, _FORM_SECONDS, bind=False)
         except Exception as error:
-            self._tell_sequencer("end_epoch", generation, epoch=current.epoch)
+            self._tell_sequencer(EndEpoch(generation, current.epoch))
             failure = StateError(f"Rank {rank} lost a peer while forming the process group: {error}")
             raise self._host.gpu_failure() or failure from None
         current.formed = True
@@ -249,27 +295,25 @@ class Spawns:
             threading.Thread(target=_watch_peers, args=(current,), name="gpumuster-spawn", daemon=True).start()
 
     def _abort_everywhere(self, generation: int, epoch: Epoch) -> None:
-        for rank in range(self._size):
-            with suppress(Error):
-                self._host.link.ask(f"ranks/{rank}", "abort_epoch", _ANSWER_SECONDS, generation=generation, epoch=epoch)
+        self._ask_ranks(AbortEpoch(generation, epoch))
 
     def _are_in_step(self, generation: int, epoch: Epoch) -> bool:
         """A rank that only sends can finish a collective that its peer never began. The next would get that data."""
         agreed: dict[str, int] = {}
-        for rank in range(self._size):
-            try:
-                begun = self._host.link.ask(
-                    f"ranks/{rank}", "begun_in_last_call", _ANSWER_SECONDS, generation=generation, epoch=epoch
-                )
-            except Error:
+        for begun in self._ask_ranks(CountCollectives(generation, epoch)):
+            if isinstance(begun, Error):
                 return False
             if any(agreed.setdefault(backend, count) != count for backend, count in begun.items()):
                 return False
         return True
 
-    def _tell_sequencer(self, op: str, generation: int, **args: object) -> None:
+    def _ask_ranks(self, request: Request[Reply]) -> list[Reply | Error]:
+        link = self._host.link
+        return list(fanout.ask_each(link, dict.fromkeys(link.ranks, request), _ANSWER_SECONDS).values())
+
+    def _tell_sequencer(self, request: Request[None]) -> None:
         with suppress(Error):
-            self._host.link.ask("ranks/0", op, _ANSWER_SECONDS, generation=generation, **args)
+            self._host.link.ask(self._host.link.ranks[0], request, _ANSWER_SECONDS)
 
 
 def _watch_peers(current: _SpawnWorld) -> None:

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from gpumuster_core import codec, limits
+from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Peer
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
@@ -17,8 +18,25 @@ from gpumuster_core.rows.io.files import Source
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.rows.reader import Table, steps
 from gpumuster_core.serialization.arrays import DTYPES, Array
-from gpumuster_core.wire.messages import operation, request
+from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
+
+
+@dataclass(frozen=True)
+class InspectFile(Request[Source]):
+    is_long = True
+    path: str
+    key: str | None
+
+
+@dataclass(frozen=True)
+class LoadFile(Request[bool]):
+    """The reply is False if the client's very file was asked for, and the holder's machine does not have it."""
+
+    is_long = True
+    generation: int
+    source: Source
+    only_the_same: bool
 
 
 class Loader:
@@ -27,17 +45,17 @@ class Loader:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    @operation
-    def inspect_file(self, session: Session, path: str, key: str | None) -> Source:
-        return formats.inspect(path, key)
+    @answers
+    def inspect_file(self, session: Session, request: InspectFile) -> Source:
+        return formats.inspect(request.path, request.key)
 
-    @operation
-    def load_file(self, session: Session, generation: int, source: Source, only_the_same: bool) -> bool:
-        """False if the client's very file was asked for, and this machine does not have it."""
-        if (held := self._store.held.get(generation)) is None:
+    @answers
+    def load_file(self, session: Session, request: LoadFile) -> bool:
+        held, source = self._store.held.get(request.generation), request.source
+        if held is None:
             return True
         parts = {part for span in held.spans for part in source.parts_for(span.start, span.stop)}
-        if only_the_same and not all(part.is_here() for part in parts):
+        if request.only_the_same and not all(part.is_here() for part in parts):
             return False
         read, row_bytes = formats.reader(source), source.spec.row_bytes
         for span in held.spans:
@@ -56,11 +74,11 @@ def load(link: Link, name: str, path: str, key: str | None, device: Device, *, q
 
 
 def load_on_nodes(link: Link, name: str, path: str, key: str | None, device: Device, *, quiet: bool = True) -> Table:
-    found = link.ask(link.nodes[0], "inspect_file", limits.SLOW_SECONDS, path=path, key=key)
-    return _load(link, name, codec.decode(Source, found), device, from_here=False, quiet=quiet)
+    source = link.ask(link.nodes[0], InspectFile(path, key))
+    return _load(link, name, source, device, from_here=False, quiet=quiet)
 
 
-def send(table: Table, source: Source, holders: Collection[Peer], progress: Progress = bool) -> None:
+def send(table: Table, source: Source, holders: Collection[Peer], progress: Progress | None = None) -> None:
     """Read rows here for holders that cannot."""
     read = formats.reader(source)
 
@@ -76,8 +94,9 @@ def _load(link: Link, name: str, source: Source, device: Device, *, from_here: b
         creating(link, name, source.spec, device) as table,
         showing(f"Loading {name!r}", source.spec.nbytes, quiet=quiet) as progress,
     ):
-        asking = request("load_file", generation=table.entry.generation, source=source, only_the_same=from_here)
-        loaded = link.follow(dict.fromkeys(table.holders, asking), progress)
-        if lacking := [holder for holder, done in loaded.items() if not done]:
+        request = LoadFile(table.entry.generation, source, only_the_same=from_here)
+        loaded = fanout.ask_all(link, dict.fromkeys(table.holders, request), progress=progress)
+        lacking = [holder for holder, done in loaded.items() if not done]
+        if lacking:
             send(table, source, lacking, progress)
     return table

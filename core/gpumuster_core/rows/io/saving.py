@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from gpumuster_core import codec
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import Error, FileError
+from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.rows.holder import Store
@@ -20,8 +22,28 @@ from gpumuster_core.rows.io.manifest import ListedPart, Manifest
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.rows.reader import Table, steps
 from gpumuster_core.serialization.arrays import Array, Spec, raw
-from gpumuster_core.wire.messages import operation, request
+from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
+
+
+@dataclass(frozen=True)
+class WriteParts(Request[bool]):
+    """The client has made the files, empty. The reply is False if the holder does not see them, or may not write."""
+
+    is_long = True
+    generation: int
+    folder: str
+    parts: list[ListedPart]
+
+
+@dataclass(frozen=True)
+class SaveOnNode(Request[bool]):
+    """Take the client's part, for a folder that only the cluster has. The reply is False if this node lacks it too."""
+
+    is_long = True
+    access: Access
+    entry: TensorEntry
+    folder: str
 
 
 class Saver:
@@ -30,17 +52,18 @@ class Saver:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    @operation
-    def write_parts(self, session: Session, generation: int, folder: str, parts: list[ListedPart]) -> bool:
-        """The client has made the files, empty. False if this machine does not see them, or may not write."""
+    @answers
+    def write_parts(self, session: Session, request: WriteParts) -> bool:
+        folder, parts = request.folder, request.parts
         if not all(os.access(Path(folder, part.file), os.W_OK) for part in parts):
             return False
-        held = self._store.find(generation)
+        held = self._store.find(request.generation)
         shifts = {span.start: span.start - span.offset for span in held.spans}
         for part in parts:
 
             def take(start: int, stop: int, shift: int = shifts[part.start]) -> Array:
-                if not held.rows.take(np.arange(start - shift, stop - shift), out := np.empty(stop - start, held.cell)):
+                out = np.empty(stop - start, held.cell)
+                if not held.rows.take(np.arange(start - shift, stop - shift), out):
                     raise self._store.missing()
                 return out
 
@@ -48,21 +71,28 @@ class Saver:
                 _write_part(Path(folder), part, held.entry.spec, take, session.report)
         return True
 
-    @operation
-    def save_here(self, session: Session, access: Access, entry: TensorEntry, folder: str) -> bool:
-        """Take the client's part, for a folder that only the cluster has. False if this node lacks it too."""
-        if found := os.path.isdir(Path(folder).parent):  # noqa: PTH112 - this one accepts any text
-            _save(Table(Link.to(access), entry), Path(folder), session.report)
-        return found
+    @answers
+    def save_here(self, session: Session, request: SaveOnNode) -> bool:
+        folder = Path(request.folder)
+        if not _has_parent(folder):
+            return False
+        _save(Table(Link.to(request.access), request.entry), folder, session.report)
+        return True
 
 
 def save(table: Table, folder: Path, *, quiet: bool = False) -> None:
     """On this machine, unless the folder above is missing here and the first node has it."""
     link = table.link
     with showing(f"Saving {table.entry.name!r}", table.entry.spec.nbytes, quiet=quiet) as progress:
-        asking = request("save_here", access=link.access, entry=table.entry, folder=str(folder))
-        if os.path.isdir(folder.parent) or not any(link.follow({link.nodes[0]: asking}, progress).values()):  # noqa: PTH112
-            _save(table, folder, progress)
+        if not _has_parent(folder):
+            request = SaveOnNode(link.access, table.entry, str(folder))
+            if fanout.ask_all(link, {link.nodes[0]: request}, progress=progress)[link.nodes[0]]:
+                return
+        _save(table, folder, progress)
+
+
+def _has_parent(folder: Path) -> bool:
+    return os.path.isdir(folder.parent)  # noqa: PTH112 - this one accepts any text
 
 
 def _save(table: Table, folder: Path, progress: Progress) -> None:
@@ -78,15 +108,12 @@ def _save(table: Table, folder: Path, progress: Progress) -> None:
             for part in parts:
                 (folder / part.file).touch()
             requests = {
-                holder: request(
-                    "write_parts",
-                    generation=table.entry.generation,
-                    folder=str(folder),
-                    parts=[part for part in parts if parts[part] == holder],
+                holder: WriteParts(
+                    table.entry.generation, str(folder), [part for part in parts if parts[part] == holder]
                 )
                 for holder in parts.values()
             }
-            written = table.link.follow(requests if spec.nbytes else {}, progress)
+            written = fanout.ask_all(table.link, requests if spec.nbytes else {}, progress=progress)
             for part in (part for part, holder in parts.items() if not written.get(holder)):
                 _write_part(folder, part, spec, lambda start, stop: table.gather(np.arange(start, stop)), progress)
             listing = Manifest(manifest.FORMAT, manifest.VERSION, spec.shape, spec.dtype, tuple(parts))

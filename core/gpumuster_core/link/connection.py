@@ -1,0 +1,188 @@
+"""A client's connection to one peer, which tells a peer that is busy from one that has been stopped."""
+
+import errno
+import select
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Literal
+
+import numpy as np
+
+from gpumuster_core.link.membership import Peer
+from gpumuster_core.wire.frames import Buffer, Connection, Stream
+
+LOOKS = 4
+"""A wait wakes this often within one silence timeout. Counting these, and not reading a clock, keeps a client that
+was itself stopped from blaming its peer when it is continued."""
+
+_SHORTEST_WAIT_SECONDS = 0.01  # What has arrived is still read when the deadline has passed.
+
+Why = Literal["closed", "cut off", "stopped", "deadline"]
+FindStopped = Callable[[Sequence[Peer], float | None], Collection[Peer]]
+"""Gives those of the peers that are stopped right now, by a deadline."""
+
+
+class Lost(Exception):
+    """An exchange cannot go on because of `peer`. `Link.explain` makes a user's error of it."""
+
+    def __init__(self, peer: Peer, why: Why, detail: object = "timed out") -> None:
+        super().__init__(str(detail))
+        self.peer = peer
+        self.why = why
+
+
+class Suspicion:
+    """Counts for how many looks in a row each peer has seemed stopped."""
+
+    def __init__(self) -> None:
+        self._looks: dict[Peer, int] = {}
+
+    def note(self, suspects: Collection[Peer]) -> None:
+        self._looks = {peer: self._looks.get(peer, 0) + 1 for peer in suspects}
+        for peer, looks in self._looks.items():
+            if looks >= LOOKS:
+                raise Lost(peer, "stopped")
+
+
+class PeerConnection(Connection):
+    """Every failure is raised as `Lost`.
+
+    A wait ends at the `deadline`, if there is one. With `watched` peers it lasts for as long as none of those is
+    stopped. With neither, it ends when the peer has been silent for the silence timeout. A connection to a rank
+    watches that rank unless it is told otherwise, because a user's method may take any time.
+    """
+
+    def __init__(self, stream: Stream, peer: Peer, silence_timeout: float, find_stopped: FindStopped) -> None:
+        super().__init__(stream)
+        self.peer = peer
+        self._socket = stream if isinstance(stream, socket.socket) else None
+        self.is_relayed = self._socket is None
+        self._find_stopped = find_stopped
+        self._look_seconds = silence_timeout / LOOKS
+        self._usually_watched: Sequence[Peer] = (peer,) if peer.kind == "ranks" else ()
+        self.watched: Sequence[Peer] = self._usually_watched
+        self.deadline: float | None = None
+        self._usual_timeout: float | None = self._look_seconds
+        if self._socket and sys.platform == "linux":
+            # Python's own time-out would cost one more system call for each read and write.
+            interval = struct.pack("ll", *divmod(round(self._look_seconds * 1e6), 10**6))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
+            self._usual_timeout = None
+        stream.settimeout(self._usual_timeout)
+
+    def reset(self) -> None:
+        """Forget the deadline and the watched peers of the last exchange."""
+        self.watched = self._usually_watched
+        if self.deadline is not None:
+            self.deadline = None
+            with suppress(OSError):  # It has been closed.
+                self.stream.settimeout(self._usual_timeout)
+
+    def write(self, data: Buffer) -> None:
+        suspicion = None
+        while True:
+            try:
+                if self.deadline is not None:
+                    self._wake_by(self.deadline)
+                if self._socket is None:
+                    return self.stream.sendall(data)
+                sent = self._socket.send(data)
+            except OSError as error:
+                suspicion = self._wait_longer(error, suspicion)
+                continue
+            if sent == memoryview(data).nbytes:
+                return None
+            data, suspicion = np.frombuffer(data, np.uint8)[sent:], None
+
+    def _receive_some(self, buffer: Buffer) -> int:
+        suspicion = None
+        while True:
+            try:
+                if self.deadline is not None:
+                    self._wake_by(self.deadline)
+                received = self.stream.recv_into(buffer)
+            except OSError as error:
+                suspicion = self._wait_longer(error, suspicion)
+                continue
+            if not received:
+                raise Lost(self.peer, "closed", "the connection was closed")
+            return received
+
+    def receive_descriptors(self, count: int) -> list[int]:
+        """Read a reply of `Descriptors`. They are sent when asked for, or reading ahead would swallow them."""
+        assert self._socket
+        self.receive().json()
+        self.write(b"\0")
+        suspicion = None
+        while True:
+            try:
+                marker, descriptors, _, _ = socket.recv_fds(self._socket, 1, count)
+            except OSError as error:
+                suspicion = self._wait_longer(error, suspicion)
+                continue
+            if not marker:
+                raise Lost(self.peer, "closed", "the connection was closed")
+            if len(descriptors) != count:  # The kernel drops those that this process has no room for.
+                raise OSError(errno.EMFILE, "Too many open files")
+            return descriptors
+
+    def is_stale(self) -> bool:
+        """An idle connection has nothing to read, unless its peer has hung up."""
+        if self._socket is None:
+            return bool(getattr(self.stream, "closed", False))
+        if not hasattr(select, "poll"):
+            return False
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def abort(self) -> None:
+        """From any thread: end the wait of the thread that uses this connection, which then closes it."""
+        with suppress(OSError):
+            self.stream.shutdown(socket.SHUT_RDWR)
+
+    def _wake_by(self, deadline: float) -> None:
+        self.stream.settimeout(min(seconds_until(deadline), self._look_seconds))
+
+    def _wait_longer(self, error: OSError, suspicion: Suspicion | None) -> Suspicion:
+        """Returns if the error only says that one look's time has passed, and there is reason to go on waiting."""
+        if error.errno == errno.ETIMEDOUT:  # TCP has given up.
+            raise Lost(self.peer, "cut off", error) from None
+        if not isinstance(error, BlockingIOError | TimeoutError):
+            raise Lost(self.peer, "closed", error) from None
+        if has_passed(self.deadline):
+            raise Lost(self.peer, "deadline") from None
+        suspicion = suspicion or Suspicion()
+        if self.watched:
+            suspicion.note(self._find_stopped(self.watched, self.deadline))
+        elif self.deadline is None:
+            suspicion.note([self.peer])
+        return suspicion
+
+
+def deadline_in(seconds: float | None) -> float | None:
+    return None if seconds is None else time.monotonic() + seconds
+
+
+def has_passed(deadline: float | None) -> bool:
+    return deadline is not None and time.monotonic() >= deadline
+
+
+def seconds_until(deadline: float) -> float:
+    return max(deadline - time.monotonic(), _SHORTEST_WAIT_SECONDS)
+
+
+def sooner(deadline: float | None, seconds: float) -> float:
+    """The deadline, or this many seconds from now if that comes first."""
+    other = time.monotonic() + seconds
+    return other if deadline is None else min(deadline, other)
+
+
+def is_silence(error: BaseException) -> bool:
+    """Whether an error is about a peer that did not answer in time, and not about one that is gone."""
+    return isinstance(error.__cause__, Lost) and error.__cause__.why in ("stopped", "deadline")

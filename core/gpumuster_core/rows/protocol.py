@@ -1,0 +1,105 @@
+"""The row protocol: the requests that a holder of rows answers, and the bytes of gathers and writes at both ends.
+
+The key of each frame is the tensor's generation. Row numbers are int64, and count within the holder's own rows.
+
+    GATHER         numbers             ->  ROWS  the rows' bytes, in that order
+    WRITE, ADD     numbers, then rows  ->  ROWS  with no body
+    PATCH          numbers of single values, counted through all rows, then those values  ->  ROWS  with no body
+
+Any of them may be answered with an ERROR instead.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumuster_core.coordination.names import TensorEntry
+from gpumuster_core.errors import InvalidError
+from gpumuster_core.serialization.arrays import Array
+from gpumuster_core.wire.frames import HEAD, Buffer, Connection, Frame, Kind
+from gpumuster_core.wire.messages import Descriptors, Request
+
+CHUNK_BYTES = 256 << 10
+"""Rows move in chunks of this size, so that gathering and sending overlap and stay in the cache."""
+
+WRITTEN = Frame(Kind.ROWS).to_bytes()
+
+_GATHER, _ROWS = int(Kind.GATHER), int(Kind.ROWS)  # Plain integers are packed and compared faster.
+_NUMBER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Allocate(Request[None]):
+    """Make this holder's rows of a tensor, all zeros. They are freed again if the client goes before publishing."""
+
+    is_long = True
+    entry: TensorEntry
+
+
+@dataclass(frozen=True)
+class ConfirmHeld(Request[None]):
+    """Fails, and says why, unless the holder has its rows of this tensor."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class ShareMemory(Request[Descriptors]):
+    """Asks a node server on this machine for the descriptor of a tensor's segment."""
+
+    generation: int
+
+
+class Served(NamedTuple):
+    rows: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class CountServed(Request[Served]):
+    """How much a holder has sent in reply to gathers."""
+
+
+def pack_gather(generation: int, numbers: Array) -> bytes:
+    return HEAD.pack(_GATHER, 0, generation, _NUMBER_BYTES * len(numbers)) + numbers.data
+
+
+def unpack_gather(request: Frame) -> Array:
+    return np.frombuffer(request.body, np.int64, len(request.body) // _NUMBER_BYTES)
+
+
+def pack_write(kind: Kind, generation: int, numbers: Array, values: Array, at: Array | slice) -> Array:
+    """A whole frame, with `values[at]` copied straight into it."""
+    start = HEAD.size + numbers.nbytes
+    message = np.empty(start + len(numbers) * (values.nbytes // len(values)), np.uint8)
+    HEAD.pack_into(message.data, 0, kind, 0, generation, len(message) - HEAD.size)
+    np.ndarray(len(numbers), np.int64, message, HEAD.size)[:] = numbers
+    part = np.ndarray((len(numbers), *values.shape[1:]), values.dtype, message, start)
+    if isinstance(at, slice) or not values.flags.c_contiguous:  # `take` would first copy all of a broadcast array.
+        part[:] = values[at]
+    else:
+        values.take(at, 0, part, "clip")
+    return message
+
+
+def unpack_write(request: Frame, cell: np.dtype[np.void], cells_held: int) -> tuple[Array, Array] | None:
+    """The numbers and their cells, or None unless they fit a holder that has this many cells."""
+    count, spare = divmod(len(request.body), _NUMBER_BYTES + cell.itemsize)
+    unsigned = np.frombuffer(request.body, np.uint64, count)  # Seen so, a negative number is too large.
+    if spare or not count or unsigned[unsigned.argmax()] >= cells_held:
+        return None
+    return unsigned.view(np.int64), np.frombuffer(request.body, cell, count, _NUMBER_BYTES * count)
+
+
+def pack_rows_head(outbox: Buffer, generation: int, nbytes: int) -> None:
+    """Put the head of a gather's reply at the start of `outbox`."""
+    HEAD.pack_into(outbox, 0, _ROWS, 0, generation, nbytes)
+
+
+def receive_rows_head(connection: Connection) -> None:
+    """Read the head of the reply to a gather or a write, or raise the error that has come instead."""
+    head = connection.receive_head()
+    if head[0] != _ROWS:
+        connection.receive_rest(*head).json()
+        raise InvalidError("The holder did not reply with rows.")
