@@ -15,12 +15,13 @@ from gpumuster_core.link import fanout
 from gpumuster_core.objects.host import Host, Served, instance_missing
 from gpumuster_core.objects.lease import Grant
 from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard, Epoch
+from gpumuster_core.objects.sequencer import Sequencer
 from gpumuster_core.system.streams import ObjectStreams
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import Reply, Request, answers
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.jobs import NCCL, StoreAddress
-from gpumuster_workers.rank.sequencer import Sequencer
+from gpumuster_workers.torch_compat import stores
 from gpumuster_workers.torch_compat.world import World
 
 _FORM_SECONDS = 60
@@ -190,12 +191,16 @@ class Spawns:
     def _grant_lease(self, session: Session, generation: int, creating: bool) -> Grant:
         if creating:
             abort, are_in_step = partial(self._abort_everywhere, generation), partial(self._are_in_step, generation)
-            self._sequencers[generation] = Sequencer(self._address, abort, are_in_step)
+            self._sequencers[generation] = Sequencer(self._open_store, abort, are_in_step)
         if generation not in self._sequencers:
             raise instance_missing(self._host.rank)
         grant = self._sequencers[generation].acquire(session)
         session.send(grant.to_frame())
         return grant
+
+    def _open_store(self) -> tuple[object, int]:
+        store, store_address = stores.open_store(self._address)
+        return store, store_address.port
 
     def _serve_with_all(self, session: Session, request: Frame, epoch: Epoch, *, creating: bool) -> None:
         generation = request.key

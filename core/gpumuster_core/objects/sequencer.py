@@ -3,13 +3,11 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from gpumuster_core.errors import Error
 from gpumuster_core.objects.lease import Grant
 from gpumuster_core.objects.protocol import Epoch
 from gpumuster_core.wire.server import Session
-from gpumuster_workers.torch_compat import stores
 
 # After one rank has failed or the caller has gone, ranks that are still at it after this long may be waiting in a
 # collective. Aborting the group at once would spoil what holds on to it, such as DDP, after every harmless error.
@@ -24,8 +22,13 @@ class Sequencer:
     After a call that has raised, `are_in_step` is asked whether all ranks began the same collectives in it.
     """
 
-    def __init__(self, address: str, abort: Callable[[Epoch], None], are_in_step: Callable[[Epoch], bool]) -> None:
-        self._address = address
+    def __init__(
+        self,
+        open_store: Callable[[], tuple[object, int]],
+        abort: Callable[[Epoch], None],
+        are_in_step: Callable[[Epoch], bool],
+    ) -> None:
+        self._open_store = open_store
         self._abort = abort
         self._are_in_step = are_in_step
         self._holder: Session | None = None
@@ -35,7 +38,7 @@ class Sequencer:
         self._trouble_since: float | None = None
         self._refusal: Error | None = None
         self._changed = threading.Condition()
-        self._stores: list[Any] = []
+        self._stores: list[object] = []
         self._epoch = Epoch(0, 0)
         self._ended: list[Epoch] = []
         self._wake_watcher = threading.Event()
@@ -97,9 +100,9 @@ class Sequencer:
 
     def _begin_epoch(self) -> None:
         """The last store is kept for ranks that are late, which would otherwise knock on a closed port."""
-        store, store_address = stores.open_store(self._address)
+        store, port = self._open_store()
         self._stores = [*self._stores[-1:], store]
-        self._epoch = Epoch(self._epoch.number + 1, store_address.port)
+        self._epoch = Epoch(self._epoch.number + 1, port)
 
     def _watch(self) -> None:
         """The thread that took the turn may itself be stuck in a collective, so another one looks out for trouble."""
