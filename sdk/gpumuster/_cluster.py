@@ -131,11 +131,12 @@ class Cluster:
             return
         atexit.unregister(self.close)
         try:
-            for group in self._leases.drop_all() if self._server is None else []:
-                with suppress(Error):
-                    self._client.request("DELETE", f"/v1/groups/{group}", patient=False)
+            leased = self._leases.drop_all()
+            if self._server is None:  # A private cluster's groups end with it.
+                for group in leased:
+                    with suppress(Error):
+                        self._client.request("DELETE", f"/v1/groups/{group}", patient=False)
         finally:
-            self._leases.drop_all()
             self._client.close()
             if self._server:
                 self._server.stop()
@@ -169,10 +170,12 @@ def connect(url: str | os.PathLike[str] | None = None, token: str | None = None)
         token = token or listed
     url = normal_url(str(given)) if given else None
     token = token or os.environ.get("GPUMUSTER_TOKEN")
-    if not token and (file := os.environ.get("GPUMUSTER_TOKEN_FILE")):
-        token = credentials.read_token(file)
-    if not (url and token) and (found := find_server(url)):
-        url, token = url or found[0], token or found[1]
+    token_file = os.environ.get("GPUMUSTER_TOKEN_FILE")
+    if not token and token_file:
+        token = credentials.read_token(token_file)
+    if not (url and token):
+        local_url, local_token = find_server(url) or (None, None)
+        url, token = url or local_url, token or local_token
     if not url:
         raise UnavailableError(
             'No server of yours runs on this machine. Start one with "gpumuster serve", '
@@ -222,7 +225,7 @@ def local(
 
 
 def _body(gpus: Any, terms: dict[str, Any]) -> dict[str, Any]:
-    """In JSON's types. NumPy's numbers and the GPUs of a topology are welcome."""
+    """A group request in JSON's types. It converts NumPy's numbers, and replaces each `Gpu` by its id."""
 
     def plain(value: Any) -> Any:
         value = value.tolist() if hasattr(value, "tolist") else getattr(value, "id", value)
@@ -236,6 +239,9 @@ def _body(gpus: Any, terms: dict[str, Any]) -> dict[str, Any]:
             raise InvalidError(f"{value!r:.80} is not a number, a name or a list of GPU ids.") from None
 
     body = {name: plain(value) for name, value in {"gpus": gpus, **terms}.items() if value is not None}
-    if isinstance(memory := body.get("min_memory"), float) and memory.is_integer():
+    memory = body.get("min_memory")
+    if isinstance(memory, float) and memory.is_integer():
         body["min_memory"] = int(memory)
-    return body | ({"wait": 10**9} if body.get("wait") == float("inf") else {})
+    if body.get("wait") == float("inf"):
+        body["wait"] = 10**9  # JSON has no infinity, and this is the most that the service accepts.
+    return body

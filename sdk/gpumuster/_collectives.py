@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     Inputs = Sequence[Any] | torch.Tensor | ShardedTensor | str
 
 
-class Collectives:
+class Collectives(ABC):
     """`inputs` is one tensor for each rank, or a sharded tensor or its name. The inputs are never changed.
 
     With `into`, the outputs stay on the ranks as the shards of a new tensor of that name, which is returned.
@@ -35,8 +36,9 @@ class Collectives:
     _options: Options
 
     @property
+    @abstractmethod
     def _link(self) -> Link:
-        raise NotImplementedError
+        """The connections to the group's nodes and ranks."""
 
     def all_reduce(self, inputs: Inputs, op: Op = "sum", *, into: str | None = None) -> Any:
         """Combine the inputs element by element: "sum", "avg", "min", "max" or "product"."""

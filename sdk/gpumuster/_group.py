@@ -72,9 +72,12 @@ class Group(Collectives, Tensors, Objects):
     def wait(self) -> Self:
         """Wait until the group is ready. Its place in the queue is shown on standard error."""
         shown = None
-        while (info := self._shared.info).state in ("waiting", "starting"):
-            if info.waiting_for and shown != (shown := f"number {info.place} in the queue. {info.waiting_for}"):
-                print(f"Group {self.name!r} is {shown}", file=sys.stderr, flush=True)
+        while self._shared.info.state in ("waiting", "starting"):
+            info = self._shared.info
+            standing = f"Group {self.name!r} is number {info.place} in the queue. {info.waiting_for}"
+            if info.waiting_for and standing != shown:
+                print(standing, file=sys.stderr, flush=True)
+                shown = standing
             self._shared.info = self._client.get(GroupInfo, self._path, wait=1)
         return self
 
@@ -204,5 +207,6 @@ class Group(Collectives, Tensors, Objects):
 
     def __repr__(self) -> str:
         info = self._shared.info
-        gpus = f"{'simulated ' * info.simulated}GPUs {list(info.gpus)}" if info.gpus else "no GPUs"
+        kind = "simulated GPUs" if info.simulated else "GPUs"
+        gpus = f"{kind} {list(info.gpus)}" if info.gpus else "no GPUs"
         return f"<Group {self.name!r}: {info.world_size} ranks, {gpus}>"

@@ -11,7 +11,9 @@ from gpumuster_core.objects.proxy import Handle, target_of
 
 def drop(handle: object) -> None:
     """Free a sharded tensor, a shared object or a spawn, and its name. Its handles then raise `NotFoundError`."""
-    if not isinstance(handle, Handle) and (table := getattr(handle, "_table", None)):
+    # A tensor is known by its attribute, because importing its class would import torch.
+    table = None if isinstance(handle, Handle) else getattr(handle, "_table", None)
+    if table:
         names.remove(table.link, table.entry)
         return
     target = _target(handle, "a sharded tensor, a shared object or a spawn")
@@ -22,7 +24,8 @@ def drop(handle: object) -> None:
 
 def owner(handle: object) -> int:
     """The rank that holds a shared object, or one instance of a spawn."""
-    if (rank := _target(handle, "a shared object").rank) is None:
+    rank = _target(handle, "a shared object").rank
+    if rank is None:
         raise InvalidError("A spawn has an instance on every rank. Ask about one of them, such as agents[0].")
     return rank
 

@@ -12,7 +12,7 @@ from gpumuster_core.system.processes import Child
 
 
 class Server:
-    """It also ends when this process does, however that happens."""
+    """A running supervisor. It ends on `stop`, or when this process ends, even by SIGKILL."""
 
     def __init__(self, spec: LaunchSpec, progress: Callable[[str], None] = lambda _: None) -> None:
         if sys.platform != "linux":
@@ -22,7 +22,7 @@ class Server:
         child = Child("gpumuster_service", spec)
         self._process = child.process
         try:
-            # It has deadlines of its own for Ray and for the service.
+            # Longer than the supervisor's own deadlines for Ray and the service, whose errors say more.
             ready = child.await_ready("gpumuster", 3 * settings.start_timeout + 30 + spec.join_wait, progress)
         except BaseException:
             self.stop()
@@ -33,7 +33,7 @@ class Server:
         return self._process.wait()
 
     def stop(self) -> None:
-        """Returns when all of its processes are gone."""
+        """End the supervisor, and wait until all of its processes are gone. In a forked child, do nothing."""
         if os.getpid() == self._owner:
             self._process.terminate()
             self._process.wait()

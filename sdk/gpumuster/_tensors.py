@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from gpumuster_core.rows.tensor import ShardedTensor
 
 
-class Tensors:
+class Tensors(ABC):
     """New tensors are split evenly by rows, as `torch.tensor_split` would.
 
     Their shards lie in the nodes' memory, or with `device="cuda"` on the ranks' GPUs.
@@ -35,8 +36,9 @@ class Tensors:
     _options: Options
 
     @property
+    @abstractmethod
     def _link(self) -> Link:
-        raise NotImplementedError
+        """The connections to the group's nodes and ranks."""
 
     def put(self, name: str, tensor: Any, *, device: torch.device | str = "cpu") -> ShardedTensor:
         """Copy a tensor or an array to the ranks."""

@@ -86,7 +86,7 @@ def logs(
         path, after = f"/v1/groups/{cluster.find(group).id}/logs", 0
         while True:
             try:
-                lines = cluster._client.get(list[LogLine], path, after=after, wait=30 * follow)
+                lines = cluster._client.get(list[LogLine], path, after=after, wait=30 if follow else 0)
             except gm.NotFoundError:
                 return
             for line in lines:
@@ -113,7 +113,8 @@ def restart(
 ) -> None:
     """Replace dead ranks on the same GPUs. Tensors in host memory are kept."""
     with gm.connect(url) as cluster:
-        (found := cluster.find(group)).restart(integers(ranks, "--ranks"))
+        found = cluster.find(group)
+        found.restart(integers(ranks, "--ranks"))
         _show_group(found.info(), as_json)
 
 
@@ -151,12 +152,8 @@ def run(
     terms = _terms(locals())
     if group and terms:
         raise gm.InvalidError(f"--group has its GPUs already, so leave out --{min(terms).replace('_', '-')}.")
-    if odd := [pair for pair in env or () if "=" not in pair]:
-        raise gm.InvalidError(f"--env takes NAME=VALUE, and not {odd[0]!r}.")
-    for name_of_signal in {"SIGTERM", "SIGHUP"} & vars(signal).keys():
-        if signal.getsignal(number := vars(signal)[name_of_signal]) != signal.SIG_IGN:  # As it is under nohup.
-            signal.signal(number, lambda got, _: sys.exit(128 + got))
-    variables = {pair.partition("=")[0]: pair.partition("=")[2] for pair in env or ()}
+    variables = _variables(env or [])
+    _exit_on_signals()
     with gm.connect(url) as cluster:
         chosen = cluster.find(group) if group else cluster.group(**terms)
         started = chosen.options(timeout=timeout, env=variables, working_dir=working_dir).launch(command, wait=False)
@@ -181,6 +178,24 @@ def parse_gpus(given: str) -> Any:
     return int(given) if given.removeprefix("-").isdecimal() else integers(given, "--gpus")
 
 
+def _variables(pairs: list[str]) -> dict[str, str]:
+    variables = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise gm.InvalidError(f"--env takes NAME=VALUE, and not {pair!r}.")
+        variables[name] = value
+    return variables
+
+
+def _exit_on_signals() -> None:
+    """Turn SIGTERM and SIGHUP into an orderly exit, which cancels the run and releases its GPUs."""
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)  # Windows has no SIGHUP.
+        if number is not None and signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
+            signal.signal(number, lambda got, _: sys.exit(128 + got))
+
+
 def _terms(options: dict[str, Any]) -> dict[str, Any]:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -197,19 +212,18 @@ def _terms(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gpus(info: GroupInfo) -> str:
-    return text.some(info.gpus) + " (simulated)" * info.simulated
+    return text.some(info.gpus) + (" (simulated)" if info.simulated else "")
 
 
 def _remark(info: GroupInfo) -> str:
-    return (
-        info.error["detail"]
-        if info.error
-        else f"Number {info.place} in the queue. {info.waiting_for}"
-        if info.place
-        else ""
-    )
+    if info.error:
+        return str(info.error["detail"])
+    if info.place:
+        return f"Number {info.place} in the queue. {info.waiting_for}"
+    return ""
 
 
 def _show_group(info: GroupInfo, as_json: bool) -> None:
     summary = f"Group {info.name} is {info.state}. GPUs: {_gpus(info)}. {_remark(info)}".strip()
-    show(info, as_json, summary, *[rank_rows(info.ranks)] * bool(info.ranks))
+    tables = [rank_rows(info.ranks)] if info.ranks else []
+    show(info, as_json, summary, *tables)

@@ -96,7 +96,9 @@ def collective(
     lines = [f"[rank {rank}] {json.dumps(result['data'])}" for rank, result in enumerate(reply.get("results", ()))]
     if "result" in reply:
         lines.append(json.dumps(reply["result"]["data"]))
-    show(reply, as_json, *lines, *[f"Kept as {into}."] * bool(into))
+    if into:
+        lines.append(f"Kept as {into}.")
+    show(reply, as_json, *lines)
 
 
 def _table(infos: list[TensorInfo]) -> list[tuple[object, ...]]:

@@ -32,7 +32,7 @@ def exit_code(error: errors.Error) -> int:
 
 
 def printable(words: str) -> str:
-    """Text from elsewhere must not steer the terminal."""
+    """Escape control characters, so that text from other people cannot steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], words)
 
 
@@ -65,12 +65,12 @@ def _draw(rows: Sequence[Sequence[object]]) -> None:
 
 
 def integers(given: str, what: str) -> list[int]:
-    """From `1,2,6` or `0-3,6`."""
+    """Parse a list such as `1,2,6` or `0-3,6`. `what` names the option in the error."""
     numbers: list[int] = []
     for part in given.replace(",", " ").strip("[] ").split():
-        if not (found := re.fullmatch(r"(-?\d{1,18})(?:-(\d{1,7}))?", part)) or int(found[2] or found[1]) < int(
-            found[1]
-        ):
+        found = re.fullmatch(r"(?P<first>-?\d{1,18})(?:-(?P<last>\d{1,7}))?", part)
+        span = range(int(found["first"]), int(found["last"] or found["first"]) + 1) if found else None
+        if not span:
             raise errors.InvalidError(f"{what} must be whole numbers such as 1,2,6 or 0-3, and not {part!r}.")
-        numbers += range(int(found[1]), int(found[2] or found[1]) + 1)
+        numbers += span
     return numbers
