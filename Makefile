@@ -1,11 +1,16 @@
 PYTHON ?= python3
 BIN = .venv/bin
+INSTALL = $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
+
+# One environment, filled as far as a target needs: gpumuster alone, or with the development tools.
+INSTALLED = .venv/installed
 READY = .venv/ready
 
 .PHONY: demo test test-slow test-hosts test-gpu test-emulated soak fuzz lint bench screenshot model
 
-demo: $(READY)
-	@$(BIN)/gpumuster demo
+# Python must keep the bytecode that it compiles, or every rank would compile torch again.
+demo: $(INSTALLED)
+	@PYTHONDONTWRITEBYTECODE= $(BIN)/gpumuster demo
 
 test: $(READY)
 	$(BIN)/pytest tests/unit tests/cluster
@@ -52,8 +57,18 @@ model: .venv/model
 .venv/model: | $(READY)
 	-$(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 model.safetensors && touch $@
 
-$(READY): pyproject.toml constraints.txt
-	@echo "Installing into .venv. The first time takes a few minutes."
-	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[dev]"
+$(BIN)/python:
+	@$(PYTHON) -m venv .venv
+
+# The demo imports a small part of torch and Ray, so each module is compiled at its first use and not here.
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing gpumuster into .venv. The first time takes a minute or more."
+	@$(INSTALL) --editable .
 	@touch $@
+
+# pip would compile on one core, and compileall uses all. It fails on files that are meant for other versions of Python.
+$(READY): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing gpumuster and its development tools into .venv. The first time takes a few minutes."
+	@$(INSTALL) --editable ".[dev]"
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	@touch $(INSTALLED) $@
