@@ -24,9 +24,27 @@ HOW_TO_REPAIR_A_NODE = (
 
 @dataclass(frozen=True)
 class Gpu:
-    """One GPU. `id` counts through the cluster, and `index` within the node.
+    """One GPU.
 
-    `free` is the part that no group holds and `utilization` how busy it is, both from 0 to 1.
+    Attributes:
+        id: Its number in the cluster, which it keeps while nodes come and go.
+        node: The id of its node.
+        index: Its number within that node.
+        uuid: The driver's UUID of the GPU or MIG instance.
+        model: The name of its model.
+        memory: Its memory, in bytes.
+        simulated: Whether it is simulated. Its ranks then use CPU tensors and gloo.
+        numa_node: The NUMA node to which it is attached, if that is known.
+        nvlink_peers: The ids of the GPUs to which it has an NVLink.
+        free: The share of it that is not held, from 0 to 1.
+        groups: The names of the groups that hold it.
+        utilization: How busy it is, from 0 to 1. None if there is no reading.
+        memory_used: The bytes in use. None if there is no reading.
+
+    Example:
+        >>> gpu = cluster.topology().gpus[5]
+        >>> gpu.id, gpu.node, gpu.index
+        (5, 1, 1)
     """
 
     id: int
@@ -46,9 +64,23 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Node:
-    """One machine. `foreign_gpus` says how many of its GPUs other Ray jobs hold.
+    """One machine of the cluster.
 
-    `fault` says why some or all of its GPUs are missing from `gpus`. The rest of the node can still be used.
+    Attributes:
+        id: Its number. Nodes are numbered in the order in which they first appear.
+        host: Its host name.
+        address: The IP address at which the other nodes reach it.
+        cpus: How many CPUs it offers.
+        memory: Its host memory, in bytes.
+        gpus: Its GPUs.
+        simulated: Whether its GPUs are simulated.
+        alive: False once it has been lost.
+        foreign_gpus: How many of its GPUs other Ray jobs hold.
+        fault: Why some or all of its GPUs are missing from `gpus`. The rest of the node can still be used.
+
+    Example:
+        >>> [len(node.gpus) for node in cluster.topology().nodes if node.alive]
+        [4, 4]
     """
 
     id: int
@@ -79,7 +111,16 @@ def describe_faults(nodes: Sequence[Node]) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Topology:
-    """Every node and GPU of a cluster. It prints as a table."""
+    """Every node and GPU of a cluster, at one moment. It prints as a table.
+
+    Attributes:
+        nodes: The nodes, including those that have been lost.
+
+    Example:
+        >>> topology = cluster.topology()
+        >>> len(topology.nodes), len(topology.gpus)
+        (2, 8)
+    """
 
     nodes: tuple[Node, ...]
 
@@ -134,7 +175,22 @@ def _state(node: Node, gpu: Gpu) -> str:
 
 @dataclass(frozen=True)
 class Rank:
-    """Where one rank of a group runs. `gpus` holds GPU ids, and `actor` is Ray's id of its process."""
+    """Where one rank of a group runs.
+
+    Attributes:
+        rank: Its number in the group.
+        local_rank: Its number among the group's ranks on its node.
+        local_world_size: How many of the group's ranks are on its node.
+        node: The id of its node.
+        host: That node's host name.
+        gpus: The ids of its GPUs.
+        pid: The id of its process, once that has started.
+        actor: Ray's id of that process, as the dashboard shows it.
+
+    Example:
+        >>> [rank.gpus for rank in group.ranks]
+        [(0,), (1,)]
+    """
 
     rank: int
     local_rank: int
@@ -151,7 +207,27 @@ GroupState = Literal["waiting", "starting", "ready", "failed", "releasing"]
 
 @dataclass(frozen=True)
 class GroupInfo:
-    """A group as the service sees it. `place` and `waiting_for` are set while it is in the queue."""
+    """A group as the service saw it at one moment.
+
+    Attributes:
+        id: Identifies the group, and is never used for another.
+        name: The name that it was given, or a generated one.
+        state: "waiting" in the queue, "starting", "ready", "failed" or "releasing".
+        world_size: The number of ranks.
+        ranks: Where each rank runs. Empty while the group is in the queue.
+        gpus: The ids of its GPUs.
+        simulated: Whether those GPUs are simulated.
+        backend: The backend of its process group, once that is known.
+        ttl: Seconds without use or renewal after which it is released. None if it is detached.
+        place: Its place in the queue, counted from 1. None if it is not in the queue.
+        waiting_for: Why it is still in the queue.
+        error: Why it has failed, as problem details. `Error.from_problem` turns them into an exception.
+
+    Example:
+        >>> info = group.info()
+        >>> info.state, info.gpus
+        ('ready', (0, 1))
+    """
 
     id: str
     name: str
@@ -168,7 +244,7 @@ class GroupInfo:
 
 
 def rank_rows(ranks: Sequence[Rank]) -> list[Sequence[object]]:
-    """As a table, with its heading."""
+    """The rows of a table of ranks. The first row is the heading."""
     rows = [
         (r.rank, r.node, r.host, f"{r.local_rank} of {r.local_world_size}", text.some(r.gpus), r.pid or "")
         for r in ranks
@@ -178,7 +254,17 @@ def rank_rows(ranks: Sequence[Rank]) -> list[Sequence[object]]:
 
 @dataclass(frozen=True)
 class Proposal:
-    """The answer of a dry run: the ranks as they would be placed now, or the reason why not."""
+    """The answer of a dry run.
+
+    Attributes:
+        fits: Whether the group could start now.
+        ranks: Where its ranks would run, if it fits.
+        reason: Why it does not fit.
+
+    Example:
+        >>> [rank.node for rank in cluster.dry_run(gpus=[3, 4]).ranks]
+        [0, 1]
+    """
 
     fits: bool
     ranks: tuple[Rank, ...] = ()
@@ -187,7 +273,19 @@ class Proposal:
 
 @dataclass(frozen=True)
 class LogLine:
-    """One line that a rank printed. Lines are numbered from 1 within their group."""
+    """One line that a rank printed.
+
+    Attributes:
+        number: Its number in the group's log, counted from 1.
+        rank: The rank that printed it.
+        stream: "stdout" or "stderr".
+        text: The line, without its newline.
+        run: The id of the run during which it was printed, if any.
+
+    Example:
+        >>> print(LogLine(1, 3, "stdout", "hello"))
+        [rank 3] hello
+    """
 
     number: int
     rank: int
@@ -204,9 +302,21 @@ RunState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 @dataclass(frozen=True)
 class RunInfo:
-    """A function or command on every rank of a group.
+    """The state of a run: a function or a command on every rank of a group.
 
-    Commands have `exit_codes`, and functions that were sent as JSON have `results`, both by rank.
+    Attributes:
+        id: Identifies the run within its group.
+        name: The name of its function or command.
+        state: "queued", "running", "succeeded", "failed" or "cancelled".
+        error: Why it did not succeed, as problem details. `Error.from_problem` turns them into an exception.
+        exit_codes: A command's exit codes by rank, with None for a rank that has none.
+        lines: The output that the request asked for. `Run.logs` gives all that is kept.
+        results: A function's results by rank, if the run was sent as JSON.
+
+    Example:
+        >>> run = group.submit(pow, 2, 10)
+        >>> run.result(), run.info().state
+        ([1024, 1024], 'succeeded')
     """
 
     id: str
@@ -219,12 +329,24 @@ class RunInfo:
 
     @property
     def done(self) -> bool:
+        """Whether the run has succeeded, failed or been cancelled."""
         return self.state not in ("queued", "running")
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Rows `start` to `stop` of a tensor, which belong to one rank."""
+    """The rows of a sharded tensor that belong to one rank.
+
+    Attributes:
+        rank: That rank.
+        node: The id of its node.
+        start: The first row.
+        stop: The row after the last.
+
+    Example:
+        >>> [(shard.start, shard.stop) for shard in group.zeros("five", 5).shards]
+        [(0, 3), (3, 5)]
+    """
 
     rank: int
     node: int
@@ -233,6 +355,7 @@ class Shard:
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return self.stop - self.start
 
 
@@ -242,6 +365,16 @@ Device = Literal["cpu", "cuda"]
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A sharded tensor, as REST and the command line describe it.
+
+    Attributes:
+        name: Its name in its group.
+        shape: The shape of the whole tensor.
+        dtype: The name of its dtype, such as "float32".
+        shards: One for each rank.
+        device: "cpu" if the shards lie in the nodes' memory, and "cuda" if on the ranks' GPUs.
+    """
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -251,7 +384,13 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class ClusterInfo:
-    """What a machine needs to know to join. `ray_address` is None on a Ray cluster that gpumuster did not start."""
+    """What a machine needs to know to join a cluster.
+
+    Attributes:
+        ray_address: The address of Ray's head. None on a Ray cluster that gpumuster did not start.
+        versions: The versions of the server's software, by name.
+        dashboard_url: The address of Ray's dashboard, if there is one.
+    """
 
     ray_address: str | None
     versions: dict[str, str]

@@ -49,7 +49,19 @@ class Terms(Choice, total=False):
 
 
 class Cluster:
-    """A connection to a cluster, from `gm.connect()` or `gm.local()`."""
+    """A connection to a cluster, from `gm.connect()` or `gm.local()`. As a context manager, it closes on exit.
+
+    Every method that asks the service raises `UnavailableError` if the service cannot be reached.
+
+    Attributes:
+        url: The service's address.
+        token: The secret that gives full control of the cluster.
+
+    Example:
+        >>> with gm.connect() as connection:
+        ...     len(connection.topology().gpus)
+        8
+    """
 
     def __init__(self, client: Client, server: Server | None = None) -> None:
         self.url = client.url
@@ -61,21 +73,34 @@ class Cluster:
         atexit.register(self.close)
 
     def topology(self) -> Topology:
-        """Every node and GPU, as they are now."""
+        """Every node and GPU, as they are now.
+
+        Example:
+            >>> cluster.topology().gpus[5].node
+            1
+        """
         return self._client.get(Topology, "/v1/topology")
 
     @property
     def page_url(self) -> str:
-        """A link to the web page that signs in. It holds the token."""
+        """A link to the web page that signs in. It holds the token, so do not share it."""
         return page_link(self.url, self.token)
 
     @property
     def dashboard_url(self) -> str | None:
-        """Where Ray's dashboard is, if there is one."""
+        """The address of Ray's dashboard, or None if there is no dashboard."""
         return self._client.get(ClusterInfo, "/v1/cluster").dashboard_url
 
     def doctor(self) -> list[Finding]:
-        """Check what usually breaks clusters, on and between all nodes. It takes no GPUs."""
+        """Check what usually breaks clusters, on and between all nodes. It takes no GPUs.
+
+        Returns:
+            What each check has found. A problem is returned as a finding, and is not raised.
+
+        Example:
+            >>> [finding.remedy for finding in cluster.doctor() if finding.level == "problem"]
+            []
+        """
         checkup = self._checkup()
         return findings(checkup, versions("gpumuster"), unreachable([node.endpoint for node in checkup.nodes]))
 
@@ -87,14 +112,32 @@ class Cluster:
             gpus_per_rank: 1 by default. Give 2 or more, or a fraction such as 0.25 for ranks that share a GPU.
             ranks: The number of ranks, if it does not follow from the GPUs.
             ranks_per_node: The most ranks on one node.
-            cpus_per_rank: CPUs to book for each rank. torch uses that many threads.
+            cpus_per_rank: CPUs to reserve for each rank. torch uses that many threads.
             model: Only GPUs with this in the name of their model, such as "H100".
             min_memory: Only GPUs with at least this many bytes.
-            strategy: "pack" uses the fewest nodes, and "spread" the most.
-            name: What others can find the group by.
+            strategy: "pack", the default, uses the fewest nodes, and "spread" the most.
+            name: The name by which others can find the group.
             wait: Seconds to spend in the queue if the GPUs are taken. 0 by default.
             ttl: The group is released this many seconds after this process has vanished. 60 by default.
             detach: Keep the group until somebody releases it, even after this process has ended.
+
+        Returns:
+            The ready group. If the wait fails or is interrupted, the request is withdrawn.
+
+        Raises:
+            InvalidError: An argument is unknown or out of range, or the numbers contradict each other.
+            NotFoundError: The cluster has no GPU with one of the ids.
+            NameTakenError: Another group has this name.
+            CapacityError: The request can never fit, or the GPUs did not come free within `wait`.
+            LimitError: The queue is full.
+            CancelledError: Somebody released the group before it was ready.
+            DeadlineError: The ranks did not start within the server's `start_timeout`.
+            RankError: A rank failed while it started.
+
+        Example:
+            >>> with cluster.group(gpus=[6, 7], wait=60) as pair:
+            ...     pair.run(lambda: gm.here().gpus)
+            [[6], [7]]
         """
         group = self.request(gpus, **terms)
         try:
@@ -105,7 +148,27 @@ class Cluster:
             raise
 
     def request(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Group:
-        """Like `group`, but returns at once. `info()` shows the place in the queue, and `wait()` waits."""
+        """Ask for a group as `group` does, but return without waiting for it.
+
+        Args:
+            gpus: A count, a list of ids, or "all".
+            **terms: The keyword arguments of `group`.
+
+        Returns:
+            A group that may still be in the queue. `info()` shows its place there, and `wait()` waits for it.
+
+        Raises:
+            InvalidError: An argument is unknown or out of range, or the numbers contradict each other.
+            NotFoundError: The cluster has no GPU with one of the ids.
+            NameTakenError: Another group has this name.
+            CapacityError: The request can never fit, or does not fit now and `wait` is 0.
+            LimitError: The queue is full.
+
+        Example:
+            >>> with cluster.request(gpus=1, wait=600) as later:
+            ...     later.wait().info().state
+            'ready'
+        """
         headers = {"Prefer": "wait=0", "Idempotency-Key": secrets.token_hex(16)}
         info = self._client.post(GroupInfo, "/v1/groups", _body(gpus, {"ttl": _TTL_SECONDS, **terms}), headers)
         if info.ttl is not None:
@@ -113,20 +176,54 @@ class Cluster:
         return Group(self._client, self._leases, info)
 
     def dry_run(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Proposal:
-        """Where `group` would put the ranks now, or why it could not."""
+        """Find out where `group` would put the ranks now, or why it could not. Nothing is taken.
+
+        Args:
+            gpus: A count, a list of ids, or "all".
+            **terms: The keyword arguments of `group`.
+
+        Raises:
+            InvalidError: An argument is unknown or out of range, or the numbers contradict each other.
+            NotFoundError: The cluster has no GPU with one of the ids.
+            CapacityError: `gpus` is "all", and no living GPU passes the filters.
+
+        Example:
+            >>> cluster.dry_run(gpus=12).fits
+            False
+        """
         return self._client.post(Proposal, "/v1/dry-run", _body(gpus, dict(terms)))
 
     def groups(self) -> list[Group]:
-        """Everybody's groups, and the requests in the queue."""
+        """Everybody's groups, and the requests in the queue. Listing them does not renew their leases.
+
+        Example:
+            >>> [found.name for found in cluster.groups()]
+            ['training']
+        """
         return [Group(self._client, self._leases, info) for info in self._client.get(list[GroupInfo], "/v1/groups")]
 
     def find(self, name: str) -> Group:
-        """The group with this name or id."""
+        """Look up a group, whoever made it. Holding the result does not keep the group's lease alive.
+
+        Args:
+            name: The group's name or id.
+
+        Raises:
+            InvalidError: No group could have such a name.
+            NotFoundError: There is no such group. The id of one that never became ready raises the reason instead.
+
+        Example:
+            >>> cluster.find("training").world_size
+            2
+        """
         info = self._client.get(GroupInfo, f"/v1/groups/{text.check_name(name, 'group')}")
         return Group(self._client, self._leases, info)
 
     def close(self) -> None:
-        """Release the groups that were made here and not detached. After `gm.local()`, end the cluster."""
+        """Release the groups that were made here and not detached. After `gm.local()`, end the cluster.
+
+        It also runs when the interpreter exits. In a forked child it does nothing.
+        """
         if os.getpid() != self._owner:
             return
         atexit.unregister(self.close)
@@ -160,8 +257,21 @@ class Cluster:
 def connect(url: str | os.PathLike[str] | None = None, token: str | None = None) -> Cluster:
     """Connect to a running cluster.
 
-    `url` may be the path of a connection file. What is not given comes from GPUMUSTER_URL and GPUMUSTER_TOKEN or
-    GPUMUSTER_TOKEN_FILE, or else from this user's server on this machine.
+    What is not given comes from the environment, or else from this user's server on this machine.
+
+    Args:
+        url: The service's URL, `host`, `host:port`, or the path of a connection file. By default GPUMUSTER_URL, or
+            else GPUMUSTER_CONNECTION_FILE.
+        token: By default the one in the connection file, GPUMUSTER_TOKEN, or the content of GPUMUSTER_TOKEN_FILE.
+
+    Raises:
+        UnavailableError: No server was found, or it does not answer.
+        AuthError: The token is missing or wrong, or the server's certificate is not trusted.
+        InvalidError: `url` is not the URL of a server.
+        FileError: The connection file, the token file or the certificate file cannot be read.
+
+    Example:
+        >>> cluster = gm.connect("10.0.0.1", token="...")  # doctest: +SKIP
     """
     listed_in = os.environ.get("GPUMUSTER_CONNECTION_FILE")
     given = url or os.environ.get("GPUMUSTER_URL") or (Path(listed_in) if listed_in else None)
@@ -196,10 +306,28 @@ def local(
     dashboard: bool = False,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Cluster:
-    """Start a private cluster on this machine's GPUs, or with `nodes` and `gpus_per_node` on simulated ones.
+    """Start a private cluster on this machine's GPUs, or with `nodes` or `gpus_per_node` on simulated ones.
 
-    Simulated nodes are real Ray nodes with real ranks, which use CPU tensors and gloo. Idle GPUs keep a process
-    waiting for `keep_warm` seconds, `dashboard` starts Ray's, and `progress` is told each step of the start.
+    Simulated nodes are real Ray nodes with real ranks, which use CPU tensors and gloo. The cluster ends when it is
+    closed, or when this process ends.
+
+    Args:
+        nodes: How many nodes to simulate. 1 if only `gpus_per_node` is given.
+        gpus_per_node: How many GPUs to simulate on each node. 1 if only `nodes` is given.
+        keep_warm: Seconds for which an idle GPU keeps a process ready for the next group. 600 by default.
+        dashboard: Also start Ray's dashboard.
+        progress: Called with a description of each step of the start.
+
+    Raises:
+        InvalidError: An argument or a GPUMUSTER_* variable is out of range.
+        StateError: This machine does not run Linux.
+        DeadlineError: The cluster did not start within GPUMUSTER_START_TIMEOUT.
+        UnavailableError: One of its processes ended during the start.
+
+    Example:
+        >>> with gm.local(nodes=2, gpus_per_node=4) as cluster:  # doctest: +SKIP
+        ...     len(cluster.topology().gpus)
+        8
     """
     simulate = None
     if nodes is not None or gpus_per_node is not None:

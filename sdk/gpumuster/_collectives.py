@@ -26,10 +26,7 @@ if TYPE_CHECKING:
 
 
 class Collectives(ABC):
-    """`inputs` is one tensor for each rank, or a sharded tensor or its name. The inputs are never changed.
-
-    With `into`, the outputs stay on the ranks as the shards of a new tensor of that name, which is returned.
-    """
+    """The collectives of a `Group`. They check shapes and dtypes before they start, and never change their inputs."""
 
     _client: Client
     _path: str
@@ -41,39 +38,193 @@ class Collectives(ABC):
         """The connections to the group's nodes and ranks."""
 
     def all_reduce(self, inputs: Inputs, op: Op = "sum", *, into: str | None = None) -> Any:
-        """Combine the inputs element by element: "sum", "avg", "min", "max" or "product"."""
+        """Combine the ranks' inputs element by element.
+
+        Args:
+            inputs: One tensor for each rank, or a sharded tensor or its name.
+            op: "sum", "avg", "min", "max" or "product".
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: There is not one input for each rank, or their shapes or dtypes differ.
+            InvalidError: `op` is unknown, or is not defined for the dtype.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.all_reduce([torch.tensor([1, 2]), torch.tensor([10, 20])])
+            tensor([11, 22])
+        """
         return self._collective("all_reduce", inputs, into, op=op)
 
     def all_gather(self, inputs: Inputs, *, into: str | None = None) -> Any:
-        """Join the inputs along dimension 0. Their lengths may differ."""
+        """Join the ranks' inputs along dimension 0. Their lengths may differ.
+
+        Args:
+            inputs: One tensor for each rank, or a sharded tensor or its name.
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: There is not one input for each rank, or they differ in dtype or after dimension 0.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.all_gather([torch.tensor([1]), torch.tensor([2, 3])])
+            tensor([1, 2, 3])
+        """
         return self._collective("all_gather", inputs, into)
 
     def broadcast(self, inputs: Inputs, root: int = 0, *, into: str | None = None) -> Any:
-        """Send the root's input to every rank. That one tensor is enough as `inputs`."""
+        """Send the root's input to every rank.
+
+        Args:
+            inputs: The root's tensor alone, one tensor for each rank, or a sharded tensor or its name.
+            root: The rank that sends.
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: There is not one input for each rank, or their shapes or dtypes differ.
+            InvalidError: `root` is not a rank of the group.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.broadcast(torch.tensor([1, 2]))
+            tensor([1, 2])
+        """
         return self._collective("broadcast", inputs, into, root=root)
 
     def reduce(self, inputs: Inputs, op: Op = "sum", root: int = 0, *, into: str | None = None) -> Any:
-        """Like `all_reduce`, but only the root gets the output."""
+        """Combine the ranks' inputs element by element, on the root only.
+
+        Args:
+            inputs: One tensor for each rank, or a sharded tensor or its name.
+            op: "sum", "avg", "min", "max" or "product".
+            root: The rank that receives.
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: There is not one input for each rank, or their shapes or dtypes differ.
+            InvalidError: `op` is unknown or not defined for the dtype, or `root` is not a rank of the group.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.reduce([torch.tensor([1, 2]), torch.tensor([10, 20])], "max")
+            tensor([10, 20])
+        """
         return self._collective("reduce", inputs, into, op=op, root=root)
 
     def gather(self, inputs: Inputs, root: int = 0, *, into: str | None = None) -> Any:
-        """Like `all_gather`, but only the root gets the output."""
+        """Join the ranks' inputs along dimension 0, on the root only. Their lengths may differ.
+
+        Args:
+            inputs: One tensor for each rank, or a sharded tensor or its name.
+            root: The rank that receives.
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: There is not one input for each rank, or they differ in dtype or after dimension 0.
+            InvalidError: `root` is not a rank of the group.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.gather([torch.tensor([1]), torch.tensor([2, 3])])
+            tensor([1, 2, 3])
+        """
         return self._collective("gather", inputs, into, root=root)
 
     def scatter(self, inputs: Inputs, root: int = 0, *, into: str | None = None) -> Any:
-        """Split the root's input by rows, one part for each rank. That one tensor is enough as `inputs`."""
+        """Split the root's input by rows as `torch.tensor_split` would, one part for each rank.
+
+        Args:
+            inputs: The root's tensor alone, one tensor for each rank, or a sharded tensor or its name.
+            root: The rank that sends.
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor for each rank, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: An input is a scalar, or several inputs differ in dtype or after dimension 0.
+            InvalidError: `root` is not a rank of the group.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.scatter(torch.tensor([1, 2, 3]))
+            [tensor([1, 2]), tensor([3])]
+        """
         return self._collective("scatter", inputs, into, root=root)
 
     def reduce_scatter(self, inputs: Inputs, op: Op = "sum", *, into: str | None = None) -> Any:
-        """Combine the inputs, and split the outcome by rows, one part for each rank."""
+        """Combine the ranks' inputs element by element, and split the result by rows, one part for each rank.
+
+        Args:
+            inputs: One tensor for each rank, or a sharded tensor or its name.
+            op: "sum", "avg", "min", "max" or "product".
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor for each rank, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: There is not one input for each rank, they are scalars, or their shapes or dtypes differ.
+            InvalidError: `op` is unknown, or is not defined for the dtype.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.reduce_scatter([torch.tensor([1, 2]), torch.tensor([10, 20])])
+            [tensor([11]), tensor([22])]
+        """
         return self._collective("reduce_scatter", inputs, into, op=op)
 
     def all_to_all(self, inputs: Inputs, *, into: str | None = None) -> Any:
-        """Split each input by rows. Rank i gets part i of every input, joined."""
+        """Split each rank's input by rows. Rank i gets part i of every input, joined in rank order.
+
+        Args:
+            inputs: One tensor for each rank, or a sharded tensor or its name.
+            into: Keep the outputs on the ranks, as the shards of a new tensor with this name.
+
+        Returns:
+            One tensor for each rank, or with `into` the new sharded tensor.
+
+        Raises:
+            MismatchError: There is not one input for each rank, or they differ in dtype or after dimension 0.
+                Scalars are refused too.
+            Error: One of those that `barrier` lists for all collectives.
+
+        Example:
+            >>> group.all_to_all([torch.tensor([1, 2]), torch.tensor([10, 20])])
+            [tensor([ 1, 10]), tensor([ 2, 20])]
+        """
         return self._collective("all_to_all", inputs, into)
 
     def barrier(self) -> None:
-        """Wait until every rank has finished what was asked of it before."""
+        """Wait until every rank has finished the runs and collectives that were asked of it before.
+
+        The errors below apply to every collective. The others also raise `NotFoundError` if `inputs` names no tensor,
+        and `NameTakenError` if `into` is in use.
+
+        Raises:
+            RankError: A rank failed or died.
+            DeadlineError: The `timeout` from `options` has passed, which is 30 minutes by default.
+            CancelledError: The group was restarted or released meanwhile.
+
+        Example:
+            >>> group.barrier()
+        """
         self._send("barrier", [], ())
 
     def _collective(self, kind: Collective, inputs: Any, into: str | None, **terms: object) -> Any:

@@ -41,7 +41,22 @@ class _Shared:
 
 
 class Group(Collectives, Tensors, Objects):
-    """Ranks that form a torch process group, from `cluster.group`. Closing it releases their GPUs."""
+    """Ranks that form a torch process group, from `cluster.group`. Closing it releases their GPUs.
+
+    Besides the errors that they list, methods raise `NotFoundError` once the group has been released, and
+    `UnavailableError` if the service or a node cannot be reached. Those that need the ranks raise `StateError` while
+    the group is still in the queue or starting.
+
+    Attributes:
+        id: Identifies the group, and is never used for another.
+        name: The name that it was given, or a generated one.
+        world_size: The number of ranks.
+
+    Example:
+        >>> with cluster.group(gpus=2) as pair:
+        ...     pair.run(lambda: gm.here().rank)
+        [0, 1]
+    """
 
     def __init__(self, client: Client, leases: Leases, info: GroupInfo) -> None:
         self.id = info.id
@@ -65,12 +80,33 @@ class Group(Collectives, Tensors, Objects):
         return sorted({gpu for rank in self.ranks for gpu in rank.gpus})
 
     def info(self) -> GroupInfo:
-        """The group's state as it is now, with its place if it is in the queue."""
+        """Ask the service for the group's state, and for its place if it is in the queue.
+
+        Raises:
+            Error: The group never became ready. The errors are those of `wait`.
+
+        Example:
+            >>> group.info().state
+            'ready'
+        """
         self._shared.info = self._client.get(GroupInfo, self._path)
         return self._shared.info
 
     def wait(self) -> Self:
-        """Wait until the group is ready. Its place in the queue is shown on standard error."""
+        """Wait until the group is ready. Its place in the queue is shown on standard error.
+
+        Returns:
+            This group.
+
+        Raises:
+            CapacityError: The GPUs did not come free within the request's `wait`.
+            CancelledError: Somebody released the group before it was ready.
+            DeadlineError: The ranks did not start within the server's `start_timeout`.
+            RankError: A rank failed while it started.
+
+        Example:
+            >>> cluster.request(gpus=1, wait=600).wait().close()
+        """
         shown = None
         while self._shared.info.state in ("waiting", "starting"):
             info = self._shared.info
@@ -93,7 +129,9 @@ class Group(Collectives, Tensors, Objects):
         concurrent: bool | EllipsisType = ...,
         name: str | EllipsisType | None = ...,
     ) -> Self:
-        """The same group, with options for what is started through the copy that is returned.
+        """Make a copy of this handle, with options for whatever is started through the copy.
+
+        Options that are left out keep their values. They are checked when they are used.
 
         Args:
             timeout: Seconds after which a run or collective is stopped, counted from when it is asked for.
@@ -102,9 +140,13 @@ class Group(Collectives, Tensors, Objects):
             env: Environment variables for a run.
             working_dir: A folder in which a run starts. Nodes that lack its files get a copy.
             quiet: Do not print what the ranks print, nor the progress of a load.
-            rank: Where `share` makes an object.
-            concurrent: Let the calls of a new object overlap. It must lock for itself.
+            rank: The rank on which `share` makes an object.
+            concurrent: Let the calls of a new object overlap. The object must then do its own locking.
             name: The name of a new spawn.
+
+        Example:
+            >>> group.options(timeout=60, env={"SEED": 7}).run(lambda: os.environ["SEED"])
+            ['7', '7']
         """
         given = {"timeout": timeout, "retries": retries, "env": env, "working_dir": working_dir, "quiet": quiet}
         given |= {"rank": rank, "concurrent": concurrent, "name": name}
@@ -116,11 +158,51 @@ class Group(Collectives, Tensors, Objects):
         return other
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
-        """Call a function on every rank, with the process group ready. Returns the results by rank."""
+        """Call a function on every rank, with the process group ready. Ctrl-C cancels the run.
+
+        Args:
+            function: It is pickled, together with those of your own modules that it uses.
+            *args: Passed to the function.
+            **kwargs: Passed to the function. Options for the run itself go to `options`.
+
+        Returns:
+            The function's results, by rank. Tensors arrive on the CPU.
+
+        Raises:
+            RankError: The function raised, or a rank died. It describes the earliest failure.
+            InvalidError: `function` is not callable, or it, an argument or a result cannot be transferred by pickle.
+            VersionError: The cluster runs another minor version of Python.
+            DeadlineError: The `timeout` from `options` has passed.
+            CancelledError: The run was cancelled, or the group was restarted or released meanwhile.
+            LimitError: The code is too large, or too many runs are waiting.
+
+        Example:
+            >>> group.run(lambda step: step * gm.here().rank, 10)
+            [0, 10]
+        """
         return self._finish(function_request(function, args, kwargs, self._options))
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Run:
-        """Like `run`, but returns at once."""
+        """Start a run as `run` does, but return without waiting for it.
+
+        Args:
+            function: It is pickled, together with those of your own modules that it uses.
+            *args: Passed to the function.
+            **kwargs: Passed to the function.
+
+        Returns:
+            The run. Its `result()` returns or raises what `run` would.
+
+        Raises:
+            InvalidError: `function` is not callable, or it or an argument cannot be pickled.
+            VersionError: The cluster runs another minor version of Python.
+            LimitError: The code is too large, too many runs are waiting, or the server's `spool_limit` is reached.
+
+        Example:
+            >>> run = group.submit(pow, 2, 10)
+            >>> run.result()
+            [1024, 1024]
+        """
         return self._begin(function_request(function, args, kwargs, self._options))
 
     @overload
@@ -128,9 +210,28 @@ class Group(Collectives, Tensors, Objects):
     @overload
     def launch(self, command: Command, *, wait: Literal[False]) -> Run: ...
     def launch(self, command: Command, *, wait: bool = True) -> list[int] | Run:
-        """Run a command once for each rank, as torchrun would. Returns the exit codes by rank, or a `Run` at once.
+        """Run a command once for each rank, as torchrun would.
 
-        Soon after one has failed, the others are ended, and their codes are minus the signal's number.
+        Soon after one rank's command has failed, the others are ended by a signal.
+
+        Args:
+            command: The program and its arguments. No shell is used.
+            wait: If False, return a `Run` at once.
+
+        Returns:
+            The exit codes by rank, or the `Run`. A command that a signal has ended has minus the signal's number.
+            An exit code other than 0 is returned, and is not raised.
+
+        Raises:
+            InvalidError: `command` is empty, or is one string and not a list.
+            RankError: A rank died.
+            DeadlineError: The `timeout` from `options` has passed.
+            CancelledError: The run was cancelled, or the group was restarted or released meanwhile.
+            LimitError: The files to be sent are too large, or too many runs are waiting.
+
+        Example:
+            >>> group.launch(["python", "-c", "import os; assert 'RANK' in os.environ"])
+            [0, 0]
         """
         request = command_request(command, self._options)
         return self._finish(request) if wait else self._begin(request)
@@ -138,25 +239,67 @@ class Group(Collectives, Tensors, Objects):
     def spawn(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make one instance on each rank, with that rank's GPU as the current device.
 
-        >>> agents = group.spawn(Agent)
-        >>> agents.act(state), agents.act.each(states), agents[1].act(state)
+        Args:
+            factory: A class, or a function that returns the instance. What it raises is raised here.
+            *args: Passed to the factory.
+            **kwargs: Passed to the factory.
+
+        Returns:
+            A `Spawn`, which calls a method on all instances at once.
+
+        Raises:
+            InvalidError: `factory` is not callable, or it or an argument cannot be pickled.
+            NameTakenError: A tensor or an object has the `name` from `options`.
+            RankError: A rank died.
+            DeadlineError: The `timeout` from `options` has passed.
+
+        Example:
+            >>> lists = group.spawn(list, "aab")
+            >>> lists.count("a"), lists.count.each(["a", "b"]), lists[1].count("b")
+            ([2, 2], [2, 1], 1)
         """
         return sharing.spawn(self._link, self._options.name, factory, args, kwargs, self._object_options)
 
     def logs(self) -> str:
-        """What the ranks have printed lately, each line with its rank in front."""
+        """The last 10,000 lines that the ranks have printed, each with its rank in front.
+
+        Example:
+            >>> _ = group.options(quiet=True).run(print, "hello")
+            >>> "[rank 1] hello" in group.logs()
+            True
+        """
         return "".join(f"{line}\n" for line in self._client.get(list[LogLine], f"{self._path}/logs"))
 
     def diagnose(self) -> Diagnosis:
-        """Where every rank is at this moment, and which have not reached the collective that the others wait in."""
+        """Take a stack dump of every rank, and find those that have not reached the collective the others wait in.
+
+        Example:
+            >>> report = group.diagnose().report
+        """
         return self._client.get(Diagnosis, f"{self._path}/diagnosis")
 
     def restart(self, ranks: Iterable[int] = ()) -> None:
-        """Replace dead ranks, and the given ones, on the same GPUs. Tensors in host memory are kept."""
+        """Replace dead ranks on the same GPUs, and form the process group again. A run in progress is cancelled.
+
+        Tensors in host memory are kept. A replaced rank loses its objects and its shards on GPUs.
+
+        Args:
+            ranks: Living ranks to replace too.
+
+        Raises:
+            InvalidError: The group has no such rank.
+            StateError: One of the group's nodes has been lost. Release the group and make a new one.
+
+        Example:
+            >>> group.restart([1])
+        """
         self._shared.info = self._client.post(GroupInfo, f"{self._path}/restart", {"ranks": list(ranks)})
 
     def close(self) -> None:
-        """Release the group, or take its request out of the queue. When this returns, the GPUs are free."""
+        """Release the group, or take its request out of the queue. When this returns, the GPUs are free.
+
+        Closing a group that has already gone does nothing.
+        """
         self._leases.drop(self.id)
         if not self._client.closed:
             with suppress(NotFoundError, CancelledError, CapacityError, RankError):  # It is gone already.
