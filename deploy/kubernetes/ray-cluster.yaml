@@ -16,7 +16,7 @@ spec:
         securityContext: {runAsNonRoot: true}
         containers:
           - name: ray-head
-            image: registry.example/gpumuster:0.1.0
+            image: registry.example/gpumuster:0.2.0
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
@@ -33,6 +33,6 @@ spec:
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           containers:
             - name: ray-worker
-              image: registry.example/gpumuster:0.1.0
+              image: registry.example/gpumuster:0.2.0
               resources:
                 limits: {cpu: "16", memory: 128Gi, nvidia.com/gpu: "4"}  # Sharded tensors count against the memory.

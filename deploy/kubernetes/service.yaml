@@ -16,7 +16,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: service
-          image: registry.example/gpumuster:0.1.0
+          image: registry.example/gpumuster:0.2.0
           # A Ray driver has to be on a node, so this pod joins as one that takes no work.
           command:
             - bash
