@@ -71,13 +71,25 @@ def _request(what: dict[str, Any], payload: Frame, options: Options) -> Frame:
 
 
 class Run:
-    """From `group.submit`. While `result` waits, it prints what the ranks print."""
+    """A function or command that is queued or running on every rank, from `group.submit` or `launch(wait=False)`.
+
+    The service keeps its outcome until `result` has fetched it, or the group is released.
+
+    Attributes:
+        id: The run's id, as REST and the page show it.
+
+    Example:
+        >>> run = group.submit(train, epochs=3)
+        >>> run.status
+        'running'
+        >>> losses = run.result()
+    """
 
     def __init__(self, client: Client, group_path: str, *, quiet: bool) -> None:
         self.id = f"r-{secrets.token_hex(6)}"
         self._client = client
         self._runs = f"{group_path}/runs"
-        self._print: Callable[[LogLine], object] = bool if quiet else _print
+        self._print: Callable[[LogLine], object] | None = None if quiet else _print
         self._shown = 0
         self._info: RunInfo | None = None
         self._values: Sequence[Any] = ()
@@ -95,15 +107,34 @@ class Run:
         return self.info().state
 
     def info(self) -> RunInfo:
+        """The run's state as it is now, with its error or exit codes once it has ended.
+
+        Raises:
+            NotFoundError: The group has been released.
+        """
         if self._info and self._info.done:
             return self._info
         return self._client.get(RunInfo, f"{self._runs}/{self.id}")
 
     def done(self) -> bool:
+        """Whether the run has succeeded, failed or been cancelled."""
         return self.info().done
 
     def result(self, timeout: float | None = None) -> list[Any]:
-        """Each rank's return value or exit code. If `timeout` passes first, the run goes on."""
+        """Wait for the run, and meanwhile print what the ranks print. It may be called again, also after Ctrl-C.
+
+        Args:
+            timeout: The most seconds to wait. If they pass first, the run goes on.
+
+        Returns:
+            Each rank's return value, or for a command its exit code.
+
+        Raises:
+            RankError: A rank raised, died or was stopped.
+            DeadlineError: This `timeout` has passed, or the one from `group.options`.
+            CancelledError: The run was cancelled, or its group was restarted.
+            NotFoundError: The group has been released.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         while not (self._info and self._info.done):
             wait = limits.POLL_SECONDS if deadline is None else max(0, deadline - time.monotonic())
@@ -133,14 +164,20 @@ class Run:
         return "".join(f"{line}\n" for line in self._client.get(list[LogLine], f"{self._runs}/{self.id}/logs"))
 
     def _take_in(self, frame: Frame) -> None:
-        self._values, self._info = frame.buffers, codec.decode(RunInfo, frame.json())
-        self._show(self._info.lines)
+        info = codec.decode(RunInfo, frame.json())
+        self._values = frame.buffers
+        self._info = info  # Last, so that after Ctrl-C the results are here whole, or are fetched again.
+        if sum(map(len, frame.buffers)) > limits.KEPT_RESULT_BYTES:
+            with suppress(Error):  # Otherwise the service keeps them until the group is released.
+                self._client.request("DELETE", f"{self._runs}/{self.id}/results", patient=False)
+        self._show(info.lines)
 
     def _show(self, lines: Sequence[LogLine]) -> None:
         for line in lines:
             if line.number > self._shown:
                 self._shown = line.number
-                self._print(line)
+                if self._print:
+                    self._print(line)
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"

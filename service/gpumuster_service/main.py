@@ -5,12 +5,10 @@ import os
 import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import anyio.to_thread
 import uvicorn
 import uvloop
 
@@ -24,14 +22,12 @@ from gpumuster_core.system.versions import versions
 from gpumuster_core.wire.relay import MESSAGE_BYTES
 from gpumuster_service.api.app import create_app
 from gpumuster_service.api.unauthenticated import limiting_protocol
-from gpumuster_service.groups import state
+from gpumuster_service.groups import handover, state
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.launch import ServiceLaunchSpec
 from gpumuster_service.ray_side.driver import Driver
 from gpumuster_service.tasks import in_background
 from gpumuster_service.telemetry import journal
-
-_THREADS = 256  # They wait on node servers and ranks, and use little CPU.
 
 
 class _WebServer(uvicorn.Server):
@@ -42,19 +38,17 @@ class _WebServer(uvicorn.Server):
 async def serve(parent: Parent, spec: ServiceLaunchSpec) -> None:
     settings, home = Settings.read(**spec.settings), StateDir(spec.state_dir)
     embedded = settings.ray_address is None
-    saved = state.load(home)
+    saved, damage = state.load(home)
     driver = Driver(spec.ray_address, saved.namespace, spec.ray_address.rpartition(":")[0] if embedded else None)
     if saved.ray_session != driver.session:
-        saved = replace(saved, nodes=(), groups=(), requests=())
+        saved = replace(saved, nodes=(), groups=())
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     cluster = Cluster(driver, settings, home, saved)
-    await cluster.open()
+    await handover.take_over(cluster, saved)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     dashboard = f"http://{driver.dashboard}" if driver.dashboard and settings.dashboard else None
     about = ClusterInfo(spec.ray_address if embedded else None, versions(), dashboard)
     app = create_app(cluster, about, spec.token)
-    anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
     config = uvicorn.Config(
         app,
         http=limiting_protocol(app.has_token),
@@ -71,13 +65,16 @@ async def serve(parent: Parent, spec: ServiceLaunchSpec) -> None:
         ws_per_message_deflate=False,
     )
     in_background(_WebServer(config).serve([socket.socket(fileno=spec.listener)]))
-    keeping_up = in_background(cluster.keep_up())
+    watching = in_background(cluster.keep_surveying()), in_background(cluster.nodes.watch_for_silence())
     parent.tell(ready=(cluster.ledger.topology(), about))
     terminal = sys.stderr if spec.terminal is None else os.fdopen(spec.terminal, "w")
     journal.write_to(terminal, as_json=settings.log_format == "json")
+    if damage:
+        journal.log.warning("%s", damage)
     await stop.wait()
-    keeping_up.cancel()
-    await cluster.close(keep_groups=bool(settings.head or settings.ray_address))
+    for task in watching:
+        task.cancel()
+    await handover.hand_over(cluster, keep_groups=bool(settings.head or settings.ray_address))
     await asyncio.sleep(0.05)  # Clients that were waiting get their answers.
     os._exit(0)  # Threads may still be waiting on sockets, and Python would wait for them.
 
@@ -89,7 +86,7 @@ def main() -> None:
         uvloop.run(serve(parent, codec.decode(ServiceLaunchSpec, parent.spec)))
     except Error as error:
         parent.tell(error=error.to_problem())
-        sys.exit(1)
+        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 from gpumuster_core.models import Rank
-from gpumuster_service.groups.root_cause import root_cause
+from gpumuster_service.groups.lifecycle.root_cause import root_cause
 from gpumuster_workers.jobs import Failure, Outcome
 
 RANKS = [Rank(rank, rank % 2, 2, rank // 2, ("node-a", "node-b")[rank // 2], (rank,)) for rank in range(4)]

@@ -1,5 +1,7 @@
 """What the service sends to ranks, and what comes back. Users' values stay bytes on the way."""
 
+import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpumuster_core.coordination.names import TensorEntry
@@ -7,7 +9,6 @@ from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.link.membership import Access
 from gpumuster_core.models import Rank
 from gpumuster_core.rows.collectives import Plan
-from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.wire.frames import Buffer
 from gpumuster_core.wire.messages import Request
 
@@ -20,6 +21,7 @@ class Assignment:
     """Makes a waiting actor one rank of a group.
 
     `visible` holds the UUIDs of the group's GPUs on this node, and `own` the positions of this rank's among them.
+    `actor` is the name that the process has in Ray.
     """
 
     access: Access
@@ -29,6 +31,7 @@ class Assignment:
     simulated: bool
     backend: str
     threads: int
+    actor: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,35 +44,50 @@ class StoreAddress:
 
 @dataclass(frozen=True)
 class Attempt:
-    """Names a job. Only users' runs have a `name`."""
+    """One try at a run. Ranks remember their last, which is how a new service learns of it and of its time-out.
+
+    `id` is the run's, and for a retry has the number of retries left after a slash. `submitted` is in seconds since
+    1970. Users' functions and commands are `listed`, and collectives are not.
+    """
 
     id: str
     name: str = ""
+    submitted: float = 0
+    timeout: float | None = None
+    listed: bool = False
     is_command: bool = False
+    as_json: bool = False
+
+    @property
+    def run(self) -> str:
+        return self.id.partition("/")[0]
+
+
+def forming_id(store: StoreAddress) -> str:
+    """Forming a process group is an attempt too, so that it can be interrupted."""
+    return f"(form {store.port})"
 
 
 @dataclass(frozen=True)
 class Code:
-    """A packed function, or a command with the files that it needs.
+    """A function or a command. Its payload is the packed function, or the files that the command needs.
 
     `folder` is the working directory as the client knows it. Unless it is `required`, a node may lack it.
     """
 
-    payload: Buffer | None
     command: tuple[str, ...] | None = None
     env: dict[str, str] = field(default_factory=dict)
     folder: str | None = None
     required: bool = False
     store_address: StoreAddress | None = None
-    json_result: bool = False
 
 
 @dataclass(frozen=True)
 class CollectiveJob:
-    """One rank's part of a collective. With `into`, the output becomes its shard and is not sent back."""
+    """A rank's input is its shard of `source`, or its payload. With `into`, the output becomes its shard of that."""
 
     plan: Plan
-    input: Array | TensorEntry | None
+    source: TensorEntry | None
     into: TensorEntry | None
 
 
@@ -92,11 +110,34 @@ class Outcome:
     `silent` says that it has printed nothing, which saves asking its node.
     """
 
-    value: Buffer | None = None
     failure: Failure | None = None
     exit_code: int | None = None
     intact: bool = True
     silent: bool = False
+
+
+# Ray passes bytes on as they are, and takes several times as long over anything else.
+
+
+def pack_order(attempt: Attempt, job: Job, payload: Buffer | None) -> bytes:
+    return pickle.dumps((attempt, job, None if payload is None else bytes(payload)), 5)
+
+
+def unpack_order(packed: bytes) -> tuple[Attempt, Job, Buffer | None]:
+    order: tuple[Attempt, Job, Buffer | None] = pickle.loads(packed)
+    return order
+
+
+def pack_outcome(outcome: Outcome, value: Sequence[Buffer] = ()) -> bytes:
+    """`value` is the job's result in pieces."""
+    pickled = pickle.dumps(outcome, 5)
+    return b"".join([len(pickled).to_bytes(8, "little"), pickled, *value])
+
+
+def unpack_outcome(packed: bytes) -> tuple[Outcome, memoryview]:
+    """The value is not copied."""
+    end = 8 + int.from_bytes(packed[:8], "little")
+    return pickle.loads(packed[8:end]), memoryview(packed)[end:]
 
 
 @dataclass(frozen=True)

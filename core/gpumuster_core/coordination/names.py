@@ -179,6 +179,10 @@ class Directory:
         with self._changed:
             return [entry for entry in self._entries.values() if request.name in (None, entry.name)]
 
+    def generations(self) -> list[int]:
+        """This takes no lock, so it never waits for memory to be freed."""
+        return [entry.generation for entry in list(self._entries.values())]
+
     def forget_objects(self, ranks: Collection[int]) -> None:
         """Free the names of the shared objects that have died with these ranks."""
         with self._changed:

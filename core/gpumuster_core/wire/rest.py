@@ -1,8 +1,9 @@
 """Requests to the service, with its problem details raised as errors."""
 
+import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
@@ -20,6 +21,7 @@ from gpumuster_core.wire.frames import MEDIA_TYPE, Frame, socket_options
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 20  # A service that has crashed is started again well within this time.
+_EVENT_SECONDS = 15  # The service sends something every 5 s.
 
 
 def normal_url(url: str) -> str:
@@ -62,6 +64,26 @@ class Client:
         """Send and get frames, which carry tensors and pickles as they are."""
         response = self.request(method, path, frame, query=query, headers={"Accept": MEDIA_TYPE})
         return Frame.from_bytes(response.content)
+
+    def events(self) -> Iterator[tuple[str, Any]]:
+        """The service's events, each as its name and its data. After a restart of the service they begin afresh."""
+        timeout = httpx.Timeout(None, connect=10, read=_EVENT_SECONDS)
+        while True:
+            self.request("GET", "/v1/cluster")  # This waits for a service that is being started again, or raises.
+            with (
+                suppress(httpx.TransportError),
+                self._pool().stream("GET", f"{self.url}/v1/events", timeout=timeout) as stream,
+            ):
+                if not stream.is_success:
+                    stream.read()
+                    raise self._error(stream)
+                name = ""
+                for line in stream.iter_lines():
+                    field, _, value = line.partition(": ")
+                    if field == "event":
+                        name = value
+                    elif field == "data":
+                        yield name, json.loads(value)
 
     def request(
         self,
@@ -108,8 +130,8 @@ class Client:
 
     def close(self) -> None:
         self.closed = True
-        if pool := self._pools.pop(os.getpid(), None):
-            pool.close()
+        if os.getpid() in self._pools:
+            self._pools.pop(os.getpid()).close()
 
     def _pool(self) -> httpx.Client:
         if self.closed:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 
 from gpumuster_core.models import ClusterInfo
-from gpumuster_service.api import collectives, groups, objects, openapi, problems, relay, runs, server, tensors
+from gpumuster_service.api import collectives, events, groups, objects, openapi, problems, relay, runs, server, tensors
 from gpumuster_service.api.guard import Guard
 from gpumuster_service.groups.cluster import Cluster
 
@@ -21,8 +21,9 @@ def create_app(cluster: Cluster, about: ClusterInfo, token: str) -> Guard:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.cluster, app.state.about = cluster, about
+    app.state.feed = events.Feed(cluster)
     problems.install(app)
-    for module in (groups, collectives, tensors, objects, runs, relay):
+    for module in (runs, groups, collectives, tensors, objects, events, relay):
         app.include_router(module.router, prefix="/v1")
     app.include_router(server.router)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]

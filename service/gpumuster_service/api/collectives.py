@@ -1,7 +1,5 @@
 """The route for collectives."""
 
-import asyncio
-
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
@@ -13,7 +11,7 @@ from gpumuster_core.serialization.arrays import Array, Spec, dtype_name, raw
 from gpumuster_core.serialization.json_values import array_from_json, array_to_json
 from gpumuster_core.wire.frames import Frame
 from gpumuster_service.api import common
-from gpumuster_service.api.common import TheGroup, json_response
+from gpumuster_service.api.common import TheCluster, TheGroup, json_response
 from gpumuster_service.api.schemas import CollectiveReply, CollectiveRequest
 from gpumuster_service.groups import work
 
@@ -25,7 +23,7 @@ router = APIRouter(tags=["collectives"])
     response_model=CollectiveReply,
     openapi_extra=common.documented_body(CollectiveRequest),
 )
-async def start_collective(request: Request, group: TheGroup) -> Response:
+async def start_collective(request: Request, cluster: TheCluster, group: TheGroup) -> Response:
     """Run a collective over one input for each rank, or over the shards of a tensor, and wait for it."""
     frame = await common.read_frame(request)
     body = (
@@ -41,16 +39,18 @@ async def start_collective(request: Request, group: TheGroup) -> Response:
             raise InvalidError("The frame needs one buffer for each input.")
         inputs = list(map(Spec.view, codec.decode(list[Spec], body.inputs), frame.buffers))
     else:
-        inputs = await asyncio.to_thread(_from_json, body)
-    with group.attended():
-        outputs = await work.run_collective(group, body.collective, inputs, body.op, body.root, body.into, body.timeout)
+        inputs = await group.tensor_threads.run(_from_json, body)
+    with cluster.attending(group):
+        outputs = await work.run_collective(
+            cluster, group, body.collective, inputs, body.op, body.root, body.into, body.timeout
+        )
     if common.wants_frame(request):
         if isinstance(outputs, Table):
             return common.frame_response(Frame.of_json(outputs.entry))
         return common.frame_response(Frame.of_json(list(map(Spec.of, outputs)), list(map(raw, outputs))))
     if isinstance(outputs, Table):
         return json_response({"tensor": outputs.info})
-    results = await asyncio.to_thread(lambda: list(map(array_to_json, outputs)))
+    results = await group.tensor_threads.run(lambda: list(map(array_to_json, outputs)))
     return json_response(
         {"result": results[0]} if body.collective in ONE_RESULT else {"results": results} if results else {}
     )

@@ -1,19 +1,23 @@
 """What the routes share: finding the cluster and the group, and reading and writing bodies."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Path, Query, Request, Response
 from fastapi.requests import HTTPConnection
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from gpumuster_core import codec, limits
-from gpumuster_core.errors import InvalidError
+from gpumuster_core import codec, limits, text
+from gpumuster_core.errors import InvalidError, LimitError
 from gpumuster_core.wire.frames import MEDIA_TYPE, Frame
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
 
 M = TypeVar("M", bound=BaseModel)
+
+_CHUNK_BYTES = 1 << 20
 
 
 async def _cluster(connection: HTTPConnection) -> Cluster:
@@ -46,8 +50,19 @@ def parse(model: type[M], body: bytes) -> M:
 
 
 async def read_frame(request: Request) -> Frame | None:
-    """The SDK's form of a request, in which tensors and pickles lie beside the JSON."""
-    return Frame.from_bytes(await request.body()) if request.headers["Content-Type"] == MEDIA_TYPE else None
+    """The SDK's form of a request, in which tensors and pickles lie beside the JSON. It is in memory only once."""
+    if request.headers["Content-Type"] != MEDIA_TYPE:
+        return None
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limits.FRAME_BYTES:
+            raise too_large(limits.FRAME_BYTES)
+    return Frame.view(body)
+
+
+def too_large(most: int) -> LimitError:
+    return LimitError(f"The request is over the limit of {text.size(most)}. Send less at once, or a binary format.")
 
 
 def wants_frame(request: Request) -> bool:
@@ -55,7 +70,18 @@ def wants_frame(request: Request) -> bool:
 
 
 def frame_response(frame: Frame, status: int = 200) -> Response:
-    return Response(frame.to_bytes(), status, media_type=MEDIA_TYPE)
+    """A large frame is sent in chunks, so that it is never copied whole."""
+    pieces = [memoryview(piece).cast("B") for piece in frame.pieces()]
+    size = sum(map(len, pieces))
+    if size <= _CHUNK_BYTES:
+        return Response(b"".join(pieces), status, media_type=MEDIA_TYPE)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        for piece in pieces:
+            for start in range(0, len(piece), _CHUNK_BYTES):
+                yield bytes(piece[start : start + _CHUNK_BYTES])
+
+    return StreamingResponse(chunks(), status, {"Content-Length": str(size)}, MEDIA_TYPE)
 
 
 def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -26,14 +26,14 @@ _QUEUE_PATIENCE_SECONDS = 5
 @router.get("/topology", response_model=Topology)
 async def topology(cluster: TheCluster) -> Response:
     """Every node and GPU, and who holds each."""
-    return json_response(await cluster.nodes.with_usage(cluster.ledger.topology()))
+    return json_response(cluster.topology())
 
 
-@router.post("/dry-run")
-async def dry_run(cluster: TheCluster, body: GroupRequest) -> Proposal:
+@router.post("/dry-run", response_model=Proposal)
+async def dry_run(cluster: TheCluster, body: GroupRequest) -> Response:
     """Where a group would go now, or why it would not fit. Nothing is taken."""
-    await cluster.tick()
-    return cluster.ledger.propose(_resources(cluster, body))
+    await cluster.survey_if_possible()
+    return json_response(cluster.ledger.propose(_resources(cluster, body)))
 
 
 @router.post("/groups", status_code=201, response_model=GroupInfo, responses={202: {"model": GroupInfo}})
@@ -44,33 +44,34 @@ async def create_group(
     idempotency_key: Annotated[str | None, Header(description="Requests with one key make one group.")] = None,
 ) -> Response:
     """Take GPUs. The answer is 201 once the group is ready, or 202 if it is still in the queue after 5 seconds."""
-    group = next((group for group in cluster.groups.values() if idempotency_key and group.key == idempotency_key), None)
-    if group is None:
-        ttl = None if body.detach else body.ttl
-        group = cluster.request(_resources(cluster, body), body.name, body.wait, ttl, idempotency_key)
-    with group.attended():
-        if preferred := re.search(r"\bwait=(\d{1,6})", prefer):
-            await group.changes.until(lambda: _settled(group), int(preferred[1]))
+    ttl = None if body.detach else body.ttl
+    group = cluster.keyed.get(idempotency_key or "") or cluster.request(
+        _resources(cluster, body), body.name, body.wait, ttl, idempotency_key
+    )
+    preferred = re.search(r"\bwait=(\d{1,6})", prefer)
+    with cluster.attending(group):
+        if preferred:
+            await group.changes.until(lambda: group.is_settled, int(preferred[1]))
         else:
-            await group.changes.until(lambda: _settled(group), _QUEUE_PATIENCE_SECONDS)
-            await group.changes.until(lambda: group.state == "waiting" or _settled(group))
+            await group.changes.until(lambda: group.is_settled, _QUEUE_PATIENCE_SECONDS)
+            await group.changes.until(lambda: group.life.state != "starting")
     info = await _current(cluster, group)
-    return json_response(info, 201 if _settled(group) else 202, {"Location": f"/v1/groups/{group.id}"})
+    status = 202 if info.state in ("waiting", "starting") else 201
+    return json_response(info, status, {"Location": f"/v1/groups/{group.id}"})
 
 
 @router.get("/groups", response_model=list[GroupInfo])
 async def list_groups(cluster: TheCluster) -> Response:
     """All groups, and the requests in the queue."""
-    return json_response([cluster.info(group) for group in cluster.groups.values() if group.state != "releasing"])
+    return json_response(cluster.infos())
 
 
 @router.get("/groups/{group}", response_model=GroupInfo)
 async def show_group(cluster: TheCluster, group: TheGroup, wait: Wait = 0) -> Response:
     """One group. A request that has been refused answers with the reason."""
-    if not _settled(group):
-        with group.attended():
-            cluster.renew(group)
-            await group.changes.until(lambda: _settled(group), wait)
+    if not group.is_settled:
+        with cluster.attending(group):
+            await group.changes.until(lambda: group.is_settled, wait)
     return json_response(await _current(cluster, group))
 
 
@@ -78,6 +79,9 @@ async def show_group(cluster: TheCluster, group: TheGroup, wait: Wait = 0) -> Re
 async def release_group(cluster: TheCluster, group: TheGroup) -> None:
     """End the ranks and free their GPUs, or take a request out of the queue."""
     await cluster.release(group)
+    await cluster.state_file.settle()
+    if group.leftover:
+        raise Error.from_problem(group.leftover.to_problem())
 
 
 @router.post("/groups/{group}/renew", status_code=204)
@@ -85,24 +89,24 @@ async def renew_lease(group: TheGroup) -> None:
     """Start the group's `ttl` afresh. So does any other request that uses the group."""
 
 
-@router.post("/groups/{group}/restart")
-async def restart_group(cluster: TheCluster, group: TheGroup, body: RestartRequest | None = None) -> GroupInfo:
+@router.post("/groups/{group}/restart", response_model=GroupInfo)
+async def restart_group(cluster: TheCluster, group: TheGroup, body: RestartRequest | None = None) -> Response:
     """Replace dead ranks on the same GPUs, and form the process group again. Tensors are kept."""
-    with group.attended():
-        await group.restart(body.ranks if body else [])
-    return await _current(cluster, group)
+    with cluster.attending(group):
+        await cluster.restart(group, body.ranks if body else [])
+    return json_response(await _current(cluster, group))
 
 
-@router.get("/groups/{group}/diagnosis")
-async def diagnose_group(group: TheGroup) -> Diagnosis:
+@router.get("/groups/{group}/diagnosis", response_model=Diagnosis)
+async def diagnose_group(group: TheGroup) -> Response:
     """Every rank's Python stack, and which ranks have not reached the collective that the others wait in."""
-    return await group.started().diagnose()
+    return json_response(await group.started().diagnose(group.life.health.dead))
 
 
 @router.get("/groups/{group}/access")
 async def group_access(group: TheGroup) -> Access:
     """The addresses and the secret with which the SDK reaches the group's nodes."""
-    return group.started().link.access
+    return group.link.access
 
 
 @router.get("/groups/{group}/logs", response_model=list[LogLine], responses={200: {"content": {"text/plain": {}}}})
@@ -115,15 +119,15 @@ async def group_logs(
     """What the ranks have printed."""
     if follow:
         return StreamingResponse(follow_logs(group, after), media_type="text/plain")
-    if group.ranks and group.state != "starting":
-        await group.ranks.collect_news()
+    if group.ranks and group.life.has_started and not wait:
+        await group.ranks.flush(unfinished_lines=False)
     await group.changes.until(lambda: group.logs.count > after or group.gone, wait)
     return json_response(group.logs.after(after))
 
 
 async def follow_logs(group: Group, after: int, run: str | None = None) -> AsyncIterator[str]:
     def is_over() -> bool:
-        return bool(group.gone or (run and (run not in group.runs or group.runs[run].done)))
+        return bool(group.gone or (run and run not in group.runs.unfinished))
 
     while True:
         await group.changes.until(lambda: group.logs.count > after or is_over(), limits.POLL_SECONDS)  # noqa: B023
@@ -137,12 +141,9 @@ def _resources(cluster: Cluster, body: Choice) -> ResourceRequest:
     return resource_request(cluster.nodes.all, **body.model_dump(include=set(Choice.model_fields)))
 
 
-def _settled(group: Group) -> bool:
-    return group.state not in ("waiting", "starting")
-
-
 async def _current(cluster: Cluster, group: Group) -> GroupInfo:
-    if group.state == "releasing":
+    await cluster.state_file.settle()
+    if group.life.state == "releasing":
         await group.changes.until(lambda: group.gone)
     if group.gone:
         raise Error.from_problem(group.gone.to_problem())

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import ipaddress
+import re
 import socket
 import time
 from collections.abc import Iterable
@@ -13,12 +14,16 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gpumuster_core import codec, limits, text
-from gpumuster_core.errors import AuthError, Error, ForbiddenError, LimitError
+from gpumuster_core import codec, limits
+from gpumuster_core.errors import AuthError, Error, ForbiddenError
 from gpumuster_core.wire.frames import MEDIA_TYPE
+from gpumuster_service.api.common import too_large
 from gpumuster_service.api.problems import problem_response
 from gpumuster_service.api.server import OPEN
 from gpumuster_service.telemetry import metrics
+
+_FRAME_ROUTES = re.compile(r"/v1/groups/[^/]+/(runs|collectives)")
+_QUICK_BYTES = 1 << 16  # More JSON than this is checked off the event loop.
 
 
 def bearer(headers: Headers) -> bytes:
@@ -46,8 +51,12 @@ class Guard:
             if scope["path"] not in OPEN:
                 self._check_token(headers)
                 await self._check_sites(headers)
-                if scope["method"] != "PUT":  # A tensor's file goes to disk as it arrives, under a limit of its own.
-                    body = await _read(receive, headers)
+                announced = int(headers.get("Content-Length", 0))
+                if _takes_a_frame(scope, headers):  # The route reads it, so that it is in memory only once.
+                    if announced > limits.FRAME_BYTES:
+                        raise too_large(limits.FRAME_BYTES)
+                elif scope["method"] != "PUT":  # A tensor's file goes to disk as it arrives, under a limit of its own.
+                    body = await _read_json(receive, announced)
         except Error as error:
             return await problem_response(error)(scope, receive, send)
 
@@ -56,7 +65,8 @@ class Guard:
 
         async def timed(message: Message) -> None:
             await send(message)
-            if message["type"] == "http.response.start" and (route := scope.get("route")):
+            route = scope.get("route")
+            if message["type"] == "http.response.start" and route:
                 known = scope["method"] if scope["method"] in route.methods else "other"
                 metrics.requests.labels(known, route.name, message["status"]).observe(time.monotonic() - began)
 
@@ -80,10 +90,6 @@ class Guard:
             )
 
 
-def too_large(most: int) -> LimitError:
-    return LimitError(f"The request is over the limit of {text.size(most)}. Send less at once, or a binary format.")
-
-
 def _name_in(url: str) -> str:
     with suppress(ValueError):
         return urlsplit(url).hostname or ""
@@ -101,17 +107,23 @@ def _full_name() -> str:
     return socket.getfqdn().lower()
 
 
-async def _read(receive: Receive, headers: Headers) -> list[Message]:
+def _takes_a_frame(scope: Scope, headers: Headers) -> bool:
+    is_frame = scope["method"] == "POST" and headers["Content-Type"] == MEDIA_TYPE
+    return is_frame and bool(_FRAME_ROUTES.fullmatch(scope["path"]))
+
+
+async def _read_json(receive: Receive, announced: int) -> list[Message]:
     """The messages of a body, last first."""
-    is_frame = headers["Content-Type"] == MEDIA_TYPE
-    most, announced = limits.FRAME_BYTES if is_frame else limits.JSON_BYTES, int(headers.get("Content-Length", 0))
     messages: list[Message] = []
     size = 0
-    while max(size, announced) <= most:
+    while max(size, announced) <= limits.JSON_BYTES:
         if messages and not messages[-1].get("more_body"):
-            if not is_frame:
-                codec.check_depth(b"".join(message.get("body", b"") for message in messages))
+            body = b"".join(message.get("body", b"") for message in messages)
+            if size > _QUICK_BYTES:
+                await asyncio.to_thread(codec.check_depth, body)
+            else:
+                codec.check_depth(body)
             return messages[::-1]
         messages.append(await receive())
         size += len(messages[-1].get("body", b""))
-    raise too_large(most)
+    raise too_large(limits.JSON_BYTES)

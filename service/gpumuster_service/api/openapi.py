@@ -41,6 +41,7 @@ EXAMPLES: dict[str, tuple[object, object]] = {
     "topology": (None, Topology((Node(0, "node-a", "10.0.0.1", 64, 256 << 30, _GPUS, True),))),
     "dry_run": ({"gpus": 2}, Proposal(True, _RANKS)),
     "create_group": ({"gpus": 2, "name": "g"}, _GROUP),
+    "follow_events": (None, 'event: activity\ndata: ["g-5d1c0a7e93b2"]\n\n'),
     "list_groups": (None, [_GROUP]),
     "show_group": (None, _GROUP),
     "renew_lease": (None, None),
@@ -51,7 +52,15 @@ EXAMPLES: dict[str, tuple[object, object]] = {
     ),
     "group_access": (
         None,
-        {"group": _GROUP.id, "name": "g", "secret": "…", "nodes": [], "rank_nodes": [0, 0], "relay": None},
+        {
+            "group": _GROUP.id,
+            "name": "g",
+            "secret": "…",
+            "nodes": [],
+            "rank_nodes": [0, 0],
+            "relay": None,
+            "silence_timeout": 30,
+        },
     ),
     "start_collective": (
         {"collective": "all_reduce", "op": "sum", "inputs": [[1], [2]]},
@@ -92,6 +101,7 @@ _ON_RANKS = [
 ]
 _ALSO: dict[str, list[errors.Error]] = {
     "create_group": [errors.CapacityError("Asked for 12 GPUs, but the cluster has 8."), _ON_A_GROUP[0], *_ON_RANKS],
+    "health": [errors.UnavailableError("Ray's head has not answered for 40 s.")],
     "dry_run": [errors.NotFoundError("The cluster has no GPU 9.")],
     **dict.fromkeys(("start_collective", "call_method", "start_run", "restart_group"), _ON_RANKS),
 }

@@ -31,7 +31,7 @@ async def relay(
             raise AuthError("The pass is wrong, or its group has been released.")
         if not 0 <= number < len(ranks.link.nodes if kind == "nodes" else ranks.places):
             raise UnavailableError(f"The group has no {kind}/{number}.")
-        endpoint = await asyncio.to_thread(ranks.link.endpoint, Peer(kind, number))
+        endpoint = await cluster.groups[group].tensor_threads.run(ranks.link.endpoint, Peer(kind, number))
         async with asyncio.timeout(limits.CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(endpoint.address, endpoint.port, limit=MESSAGE_BYTES)
     except (Error, OSError) as error:

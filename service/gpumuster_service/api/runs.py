@@ -8,51 +8,66 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from gpumuster_core import text
-from gpumuster_core.errors import CancelledError, InvalidError, StateError
+from gpumuster_core import limits, text
+from gpumuster_core.errors import CancelledError, InvalidError
 from gpumuster_core.models import LogLine, RunInfo
 from gpumuster_core.serialization.shipping import require_same_python
-from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.frames import Frame
 from gpumuster_service.api import common
-from gpumuster_service.api.common import TheGroup, Wait, json_response
+from gpumuster_service.api.common import TheCluster, TheGroup, Wait, json_response
 from gpumuster_service.api.groups import follow_logs
 from gpumuster_service.api.schemas import FramedRunRequest, RunRequest
 from gpumuster_service.groups import work
+from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
-from gpumuster_service.groups.run import Run
-from gpumuster_workers.jobs import Code, Outcome
+from gpumuster_service.groups.lifecycle.events import RunCancelled, RunSpec
+from gpumuster_service.groups.runs import Run, Work
+from gpumuster_workers.jobs import Attempt, Code
 
 router = APIRouter(prefix="/groups/{group}/runs", tags=["runs"])
 
 After = Annotated[int | None, Query(ge=0, description="Include the run's lines that have a higher number.")]
 
-_KEPT_RESULT_BYTES = 1 << 16  # Larger results are forgotten once the SDK has them.
+_DISK_SECONDS = 10  # A queued run is on the disk before its client is answered, unless that takes longer.
 
 
 @router.post("", status_code=202, response_model=RunInfo, openapi_extra=common.documented_body(RunRequest))
-async def start_run(request: Request, group: TheGroup, wait: Wait = 0, after: After = None) -> Response:
+async def start_run(
+    request: Request, cluster: TheCluster, group: TheGroup, wait: Wait = 0, after: After = None
+) -> Response:
     """Queue a command or a pickled function. The answer is 201 if it has ended within `wait`, and otherwise 202."""
-    frame = await common.read_frame(request)
-    body = FramedRunRequest.model_validate(frame.json()) if frame else common.parse(RunRequest, await request.body())
-    id = work.new_run_id() if body.id is None else text.check_name(body.id, "run")
-    name = body.name or (shlex.join(body.command)[:200] if body.command else "function")
-    run = group.runs.get(id) or work.submit_code(group, id, name, _code(body, frame), body.timeout, body.retries)
-    response = await _report(request, group, run, wait, after)
-    response.status_code = 201 if run.done else 202
-    response.headers["Location"] = f"/v1/groups/{group.id}/runs/{id}"
+    run = await _submit(request, cluster, group)
+    if run.info.state == "queued":
+        await group.runs.settle(run.info.id, _DISK_SECONDS)
+    await _await_news(cluster, group, run, wait, after)
+    status = 201 if run.info.done else 202
+    response = await _report(request, group, run, after)
+    response.status_code = status
+    response.headers["Location"] = f"/v1/groups/{group.id}/runs/{run.info.id}"
     return response
 
 
-@router.get("")
-async def list_runs(group: TheGroup) -> list[RunInfo]:
+@router.get("", response_model=list[RunInfo])
+async def list_runs(group: TheGroup) -> Response:
     """The group's latest runs, oldest first."""
-    return [run.info() for run in group.runs.values()]
+    await group.await_adoption()
+    return json_response([run.info for run in group.runs.listed.values()])
 
 
 @router.get("/{run}", response_model=RunInfo)
-async def show_run(request: Request, group: TheGroup, run: str, wait: Wait = 0, after: After = None) -> Response:
+async def show_run(
+    request: Request, cluster: TheCluster, group: TheGroup, run: str, wait: Wait = 0, after: After = None
+) -> Response:
     """A run's state, and once it has ended its exit codes, results or error."""
-    return await _report(request, group, group.find_run(run), wait, after)
+    found = await _find(group, run)
+    await _await_news(cluster, group, found, wait, after)
+    return await _report(request, group, found, after)
+
+
+@router.delete("/{run}/results", status_code=204, include_in_schema=False)
+async def discard_results(group: TheGroup, run: str) -> None:
+    """The SDK says that large results have arrived whole. Until then they are kept."""
+    group.runs.discard_values(await _find(group, run))
 
 
 @router.get("/{run}/logs", response_model=list[LogLine], responses={200: {"content": {"text/plain": {}}}})
@@ -63,29 +78,61 @@ async def run_logs(
     follow: Annotated[bool, Query(description="Stream plain text until the run ends.")] = False,
 ) -> Response:
     """What the ranks printed during a run."""
-    group.find_run(run)
+    await _find(group, run)
     if follow:
         return StreamingResponse(follow_logs(group, after or 0, run), media_type="text/plain")
     return json_response(group.logs.after(after or 0, run))
 
 
-@router.post("/{run}/cancel")
-async def cancel_run(group: TheGroup, run: str) -> RunInfo:
+@router.post("/{run}/cancel", response_model=RunInfo)
+async def cancel_run(cluster: TheCluster, group: TheGroup, run: str) -> Response:
     """Stop a run, or take it out of the queue. The group stays usable."""
-    found = group.find_run(run)
-    group.cancel(found, CancelledError(f"{found.name} was cancelled."))
-    await group.changes.until(lambda: found.done)
-    return found.info()
+    found = await _find(group, run)
+    cluster.controller.dispatch(RunCancelled(group.id, run, CancelledError(f"{found.info.name} was cancelled.")))
+    await group.changes.until(lambda: found.info.done)
+    await group.runs.settle(run, _DISK_SECONDS)
+    return json_response(found.info)
 
 
-def _code(body: RunRequest, frame: Frame | None) -> Code:
-    payload = bytes(frame.buffers[0]) if frame and frame.buffers else None
+async def _find(group: Group, id: str) -> Run:
+    await group.await_adoption()
+    return await group.runs.find(id)
+
+
+async def _submit(request: Request, cluster: Cluster, group: Group) -> Run:
+    """The request's body is let go of when this returns."""
+    await group.await_adoption()
+    announced = int(request.headers.get("Content-Length", 0))
+    if (
+        announced > limits.INLINE_PAYLOAD_BYTES and not group.life.is_free
+    ):  # It would be refused only after it had been read.
+        cluster.spool.require_room(announced)
+    frame = await common.read_frame(request)
+    body = FramedRunRequest.model_validate(frame.json()) if frame else common.parse(RunRequest, await request.body())
+    id = work.new_run_id() if body.id is None else text.check_name(body.id, "run")
+    if id in group.runs:
+        return await group.runs.find(id)
+    name = body.name or (shlex.join(body.command)[:200] if body.command else "function")
+    attempt = Attempt(
+        id,
+        name.encode(errors="backslashreplace").decode(),  # A file's name need not be UTF-8, and Ray's titles must be.
+        cluster.controller.now(),
+        body.timeout,
+        listed=True,
+        is_command=bool(body.command),
+        as_json=frame is None,
+    )
+    return cluster.submit(group, RunSpec(attempt, body.retries), _work(body, frame))
+
+
+def _work(body: RunRequest, frame: Frame | None) -> Work:
+    payload = frame.buffers[0] if frame and frame.buffers else None
     if body.function is not None:
         try:
             payload = work.function_payload(base64.b64decode(body.function), body.args, body.kwargs)
         except (ValueError, RecursionError) as error:
             raise InvalidError(f"The function must be in base64, and its arguments plain JSON: {error}.") from None
-    if (body.command and body.function is not None) or not (body.command or payload):
+    if (body.command and body.function is not None) or not (body.command or payload is not None):
         raise InvalidError('Give either "command", such as ["python", "train.py"], or "function".')
     if body.command and (body.args or body.kwargs):
         raise InvalidError('"args" and "kwargs" are for a function. Put the arguments of a command in its list.')
@@ -93,22 +140,29 @@ def _code(body: RunRequest, frame: Frame | None) -> Code:
         require_same_python(body.python)
     folder = body.working_dir or getattr(body, "client_dir", None)
     command = tuple(body.command) if body.command else None
-    return Code(payload, command, body.env, folder, bool(body.working_dir), json_result=frame is None)
+    return Work(Code(command, body.env, folder, bool(body.working_dir)), [payload])
 
 
-async def _report(request: Request, group: Group, run: Run, wait: float, after: int | None) -> Response:
-    def lines() -> tuple[LogLine, ...]:
-        return () if after is None else group.logs.after(max(after, run.lines_before), run.id)
+def _lines(group: Group, run: Run, after: int | None) -> tuple[LogLine, ...]:
+    return () if after is None else group.logs.after(max(after, run.lines_before), run.info.id)
 
-    with group.attended():
-        await group.changes.until(lambda: run.done or lines(), wait)
-    info = run.info(lines())
-    values = run.values if run.state == "succeeded" and not run.is_command else []
-    if not common.wants_frame(request):
-        frames = [Frame.from_bytes(value) for value in values if value and value[0] == Kind.JSON]
-        return json_response(replace(info, results=[frame.json() for frame in frames] or None))
-    if None in values:
-        raise StateError(f"The results of {run.name} have been fetched already.")
-    if sum(map(len, values)) > _KEPT_RESULT_BYTES:
-        run.outcomes = dict.fromkeys(run.outcomes, Outcome())
-    return common.frame_response(Frame.of_json(info, values))
+
+async def _await_news(cluster: Cluster, group: Group, run: Run, wait: float, after: int | None) -> None:
+    run.watchers += 1
+    try:
+        with cluster.attending(group):
+            await group.changes.until(lambda: run.info.done or _lines(group, run, after), wait)
+    finally:
+        run.watchers -= 1
+
+
+async def _report(request: Request, group: Group, run: Run, after: int | None) -> Response:
+    """Pickled values are only for the SDK. Any other look at such a run leaves it unfetched."""
+    info, wants_frame = replace(run.info, lines=_lines(group, run, after)), common.wants_frame(request)
+    if not info.done or not (wants_frame or run.attempt.as_json):
+        return common.frame_response(Frame.of_json(info)) if wants_frame else json_response(info)
+    values = await group.runs.values_of(run)
+    group.runs.note_sent(run)
+    if wants_frame:
+        return common.frame_response(Frame.of_json(info, values))
+    return json_response(replace(info, results=[Frame.view(value).json() for value in values] or None))

@@ -1,14 +1,14 @@
 """Routes about the server itself: its health, its metrics and its page."""
 
 import asyncio
-import time
+import threading
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, PlainTextResponse, RedirectResponse
 
 from gpumuster_core.diagnostics.checkup import Checkup
-from gpumuster_core.errors import NotFoundError
+from gpumuster_core.errors import NotFoundError, UnavailableError
 from gpumuster_core.models import ClusterInfo
 from gpumuster_service.api.common import TheCluster
 from gpumuster_service.telemetry.metrics import Snapshot
@@ -27,8 +27,13 @@ OPEN = {"/healthz", "/", "/docs", *(f"/static/{name}" for name in _FILES)}
 
 
 @router.get("/healthz", openapi_extra={"security": []})
-async def health() -> dict[str, str]:
-    """Answers while the service is up. It needs no token."""
+async def health(cluster: TheCluster) -> dict[str, str]:
+    """Answers 503 if the service cannot serve, because Ray does not answer or no thread starts. It needs no token."""
+    cluster.require_healthy()
+    try:
+        threading.Thread(name="gpumuster-health").start()
+    except RuntimeError:
+        raise UnavailableError("The service cannot start a thread. Raise its limit on processes.") from None
     return {"status": "ok"}
 
 
@@ -48,13 +53,13 @@ async def check_nodes(cluster: TheCluster) -> Checkup:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(cluster: TheCluster) -> Response:
     """Metrics for Prometheus."""
-    running = {g.name: g.ranks for g in cluster.groups.values() if g.ranks and g.state in ("ready", "failed")}
+    running = {g.name: g.ranks for g in cluster.groups.values() if g.ranks and g.life.state in ("ready", "failed")}
     answers = await asyncio.gather(*(ranks.served() for ranks in running.values()))
     served = {
         (name, peer): sent for name, by_peer in zip(running, answers, strict=True) for peer, sent in by_peer.items()
     }
-    waits = [time.monotonic() - booking.asked for booking in cluster.ledger.bookings.values() if booking.ranks is None]
-    states: list[str] = [group.state for group in cluster.groups.values()]
+    waits = [cluster.controller.now() - booking.asked for booking in cluster.ledger.queue.values()]
+    states: list[str] = [group.life.state for group in cluster.groups.values()]
     return Response(
         Snapshot(cluster.ledger.topology(), states, waits, served).text(), media_type="text/plain; version=0.0.4"
     )

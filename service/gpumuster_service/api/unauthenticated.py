@@ -25,11 +25,18 @@ def limiting_protocol(has_token: Callable[[Headers], bool]) -> type[asyncio.Prot
             unauthenticated[self] = self.loop.call_later(limits.HANDSHAKE_SECONDS, self.hang_up)
 
         def data_received(self, data: bytes) -> None:
-            if self._head_bytes is not None:
-                self._head_bytes += len(data)
-            super().data_received(data)
-            if (self._head_bytes or 0) > limits.HEADER_BYTES:
-                self.send_400_response("The request's headers are too long.")
+            """The parser never gets more of a request's head than the limit, however much has arrived at once."""
+            while data and not self.transport.is_closing():
+                if self._head_bytes is None:
+                    super().data_received(data)
+                    return
+                room = limits.HEADER_BYTES - self._head_bytes
+                if room <= 0:
+                    self.send_400_response("The request's headers are too long.")
+                    return
+                part, data = data[:room], data[room:]
+                self._head_bytes += len(part)
+                super().data_received(part)
 
         def on_headers_complete(self) -> None:
             self._head_bytes = None
@@ -50,7 +57,7 @@ def limiting_protocol(has_token: Callable[[Headers], bool]) -> type[asyncio.Prot
             self.transport.abort()
 
         def _forget(self) -> None:
-            if timer := unauthenticated.pop(self, None):
-                timer.cancel()
+            if self in unauthenticated:
+                unauthenticated.pop(self).cancel()
 
     return Protocol

@@ -1,97 +1,68 @@
-"""Carries out what the ledger decides: it starts and releases groups, and keeps the state file."""
+"""The cluster as the routes see it. It joins the nodes, the slots, the controller and the state folder."""
 
 import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from gpumuster_core import text
 from gpumuster_core.config.settings import Settings
 from gpumuster_core.config.state_dir import StateDir
-from gpumuster_core.errors import (
-    CancelledError,
-    CapacityError,
-    DeadlineError,
-    Error,
-    NameTakenError,
-    NotFoundError,
-    UnavailableError,
-)
+from gpumuster_core.errors import CapacityError, Error, NotFoundError, UnavailableError
 from gpumuster_core.link.membership import Access
-from gpumuster_core.models import GroupInfo, Rank
+from gpumuster_core.models import GroupInfo, Rank, Topology
 from gpumuster_service.groups import state
+from gpumuster_service.groups.controller import Controller
 from gpumuster_service.groups.group import Group
+from gpumuster_service.groups.lifecycle import events
 from gpumuster_service.groups.ranks import Ranks, new_access
-from gpumuster_service.ray_side.driver import Actor, Driver
+from gpumuster_service.groups.runs import Run, Work
+from gpumuster_service.groups.spool import Spool
+from gpumuster_service.groups.state_file import StateFile
+from gpumuster_service.ray_side.driver import Driver
 from gpumuster_service.resources.allocation import Allocation
-from gpumuster_service.resources.nodes import Nodes
+from gpumuster_service.resources.nodes import Machine, Nodes
 from gpumuster_service.resources.slots import Slots
-from gpumuster_service.scheduler.ledger import Booking, Expire, Ledger, Refuse, Start
 from gpumuster_service.scheduler.request import ResourceRequest
-from gpumuster_service.tasks import in_background
-from gpumuster_service.telemetry import journal, metrics
+from gpumuster_service.tasks import Changes
+from gpumuster_service.telemetry import metrics
+from gpumuster_workers.node import events as node_events
 
 log = logging.getLogger("gpumuster")
 
-_TICK_SECONDS = 0.25
-_SETTLE_SECONDS = 10  # After a crash, Ray takes a moment to free what a half-started group held.
+_SURVEY_SECONDS = 0.25
+_SURVEY_SHARE = 0.05  # Of the time. In a large cluster, surveys come less often.
 _REMEMBERED = 1000  # Groups that are gone, so that a client that asks for one hears why.
-_ATTEMPTS = 8  # At taking GPUs that other Ray jobs turn out to hold, for a request that may not wait any longer.
 
 
 class Cluster:
+    """`changes` is announced whenever `revision` has grown, or a group has been added to `active`."""
+
     def __init__(self, driver: Driver, settings: Settings, home: StateDir, saved: state.State) -> None:
         self.settings = settings
-        self.ledger = Ledger()
-        self.nodes = Nodes(driver, saved.nodes)
+        self.driver = driver
         self.groups: dict[str, Group] = {}
-        self._driver = driver
-        self._home = home
-        self._saved = saved
-        self._slots = Slots(driver, self.nodes, settings.keep_warm_seconds)
-        self._gone: dict[str, Error] = {}
-        self._starts = saved.starts + 1
+        self.gone: dict[str, Error] = {}
+        self.controller = Controller(self, driver, settings)
+        self.ledger = self.controller.lifecycle.ledger
+        self.nodes = Nodes(driver, saved.nodes, self, settings.start_timeout, settings.silence_timeout)
+        self.slots = Slots(driver, self.nodes, settings.keep_warm_seconds)
+        self.spool = Spool(home.path, settings.spool_limit)
+        self.state_file = StateFile(home, replace(saved, ray_session=driver.session, starts=saved.starts + 1))
+        self.first_line = saved.starts * 10**9  # Clients ask for the lines after the last that they have seen.
+        self.changes = Changes()
+        self.revision = 0  # Grows when the topology or the list of groups may have changed.
+        self.active: set[str] = set()  # Groups with new runs, output or names, until somebody clears this.
+        self.surveyed = time.monotonic()
+        self.unheard: list[node_events.GroupEvent] | None = []  # Until the last service's groups have been adopted.
+        self.keyed: dict[str, Group] = {}  # By the idempotency keys of their requests.
+        self._shown: dict[str, object] = {}
+        self._resources: events.ClusterChanged | None = None
 
-    async def open(self) -> None:
-        """Find the nodes, and take over the groups of an earlier service."""
-        await self.nodes.refresh(self.settings.start_timeout)
-        if not self.nodes.living:
-            raise UnavailableError(next(iter(self.nodes.trouble.values()), "No Ray node has answered."))
-        requests = self._saved.requests
-        for saved in self._saved.groups:
-            await self._adopt(saved)
-        self._clear_ray(keep_node_actors=True)
-        sweeps = (machine.actor.call("close_groups_but", list(self.groups)) for machine in self.nodes.living.values())
-        await asyncio.gather(*sweeps, return_exceptions=True)  # A node that has just died is noticed later.
-        await self.tick()
-        for asked in requests:
-            try:
-                self.request(asked.demand, asked.name, max(asked.wait, _SETTLE_SECONDS), asked.ttl, asked.key, asked.id)
-            except Error as refusal:
-                self._gone[asked.id] = refusal
-        self._save()
-
-    async def keep_up(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            try:
-                await self.tick()
-            except Exception:
-                log.exception("Could not look at the Ray cluster.")
-
-    async def close(self, *, keep_groups: bool) -> None:
-        self._slots.keep_warm = 0
-        ending = [group for group in self.groups.values() if not keep_groups or group.state not in ("ready", "failed")]
-        await asyncio.gather(*(self.release(group, NotFoundError("The server has been stopped.")) for group in ending))
-        self._clear_ray(keep_node_actors=bool(self.groups))
-
-    async def tick(self) -> None:
-        await self.nodes.refresh()
-        await self._slots.survey()
-        self._advance()
-        if self.nodes.all != self._saved.nodes:
-            self._save()
+    # For the routes
 
     def request(
         self,
@@ -103,191 +74,197 @@ class Cluster:
         id: str = "",
     ) -> Group:
         id = id or f"g-{secrets.token_hex(6)}"
-        name = id if name is None else text.check_name(name, "group")
-        if any(name in (other.name, other.id) for other in self.groups.values()):
-            raise NameTakenError(f"There is already a group named {name!r}. Choose another name, or release that one.")
+        event = events.GroupRequested(id, id if name is None else text.check_name(name, "group"), resources, wait, ttl)
+        made: list[Group] = []
         with metrics.failures.labels("no_capacity").count_exceptions(CapacityError):
-            self.ledger.request(id, name, resources, wait, ttl, time.monotonic())
-        group = self.groups[id] = Group(id, name, key, resources, ttl, self.settings, self._save)
-        self._advance()
-        self._save()
-        return group
+            self.controller.dispatch(event, lambda: made.append(self.add_group(id, key)))
+        return made[0]
 
     def find(self, name_or_id: str) -> Group:
-        named = (group for group in self.groups.values() if group.name == name_or_id)
-        if group := self.groups.get(name_or_id) or next(named, None):
+        named = self.controller.lifecycle.named.get(name_or_id)
+        group = self.groups.get(name_or_id) or (self.groups[named.id] if named else None)
+        if group:
             return group
-        if gone := self._gone.get(name_or_id):
-            raise Error.from_problem(gone.to_problem())
+        if name_or_id in self.gone:
+            raise Error.from_problem(self.gone[name_or_id].to_problem())
         others = text.some(repr(group.name) for group in self.groups.values())
         raise NotFoundError(f"There is no group {name_or_id!r:.200}. The groups are: {others}.")
 
-    def info(self, group: Group) -> GroupInfo:
-        return group.info(*self.ledger.standing(group.id))
+    def topology(self) -> Topology:
+        return self.nodes.with_readings(self.ledger.topology())
 
-    def renew(self, group: Group) -> None:
-        self.ledger.renew(group.id, time.monotonic())
+    def info(self, group: Group) -> GroupInfo:
+        return group.info(self.ledger.standing(group.id) if group.life.state == "waiting" else None)
+
+    def infos(self) -> list[GroupInfo]:
+        queued = self.ledger.standings()
+        shown = (group for group in self.groups.values() if group.life.state != "releasing")
+        return [group.info(queued[group.id]) if group.id in queued else self.info(group) for group in shown]
+
+    def renew(self, group: Group, waiting: int = 0) -> None:
+        if group.life.ttl is not None:
+            self.controller.dispatch(events.LeaseRenewed(group.id, waiting))
+
+    @contextmanager
+    def attending(self, group: Group) -> Iterator[None]:
+        """The lease does not run out while a client is being kept waiting."""
+        self.renew(group, 1)
+        try:
+            yield
+        finally:
+            self.renew(group, -1)
+
+    def submit(self, group: Group, spec: events.RunSpec, work: Work) -> Run:
+        group.life.require_working()
+        queued, lines, made = not group.life.is_free, group.logs.count, []
+        if spec.attempt.listed:
+            size = sum(len(payload) for payload in work.payloads if payload is not None)
+            self.spool.require_room(size if queued or spec.retries else 0)
+        event = events.RunSubmitted(group.id, spec)
+        self.controller.dispatch(event, lambda: made.append(group.runs.add(spec, work, lines, queued=queued)))
+        self.note_change(group, of_runs=True)
+        return made[0]
+
+    async def restart(self, group: Group, ranks: Sequence[int]) -> None:
+        answer: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
+        group.life.require_started()
+        event = events.RestartRequested(group.id, frozenset(ranks))
+        self.controller.dispatch(event, lambda: group.restarts.append(answer))
+        error = await asyncio.shield(answer)
+        if error:
+            raise Error.from_problem(error.to_problem())
 
     async def release(self, group: Group, why: Error | None = None) -> None:
-        """Returns when the GPUs are free. `why` is what those who ask for the group afterwards are told."""
-        self._begin_release(group, why)
+        """Returns when the GPUs are free."""
+        self.controller.dispatch(events.ReleaseRequested(group.id, why))
         await group.changes.until(lambda: group.gone)
 
-    def _begin_release(self, group: Group, why: Error | None) -> None:
-        if group.state != "releasing":
-            cancelled = CancelledError(f"The request for group {group.name!r} was cancelled.")
-            released = NotFoundError(f"Group {group.name!r} has been released.")
-            why = why or (cancelled if group.state in ("waiting", "starting") else released)
-            if group.state == "waiting":
-                self.ledger.release(group.id)  # At once, so that it is not started meanwhile.
-            group.become("releasing")
-            self._save()
-            in_background(self._release(group, why))
+    async def survey(self) -> None:
+        """Ask Ray for its nodes, and what other jobs hold. It has no way to announce either."""
+        await self.nodes.refresh()
+        await self.slots.survey()
+        self.surveyed = time.monotonic()
+        self.note_resources()
 
-    async def _release(self, group: Group, why: Error) -> None:
-        try:
-            await group.stop()
-            await self._dismiss(group)
-        finally:
-            self.ledger.release(group.id)
-            del self.groups[group.id]
-            group.gone = self._gone[group.id] = why
-            if len(self._gone) > _REMEMBERED:
-                del self._gone[next(iter(self._gone))]
-            journal.note(group.name, str(why))
-            group.changes.announce()
-            self._save()
-            self._advance()
-
-    async def _dismiss(self, group: Group) -> None:
-        if ranks := group.ranks:
+    async def keep_surveying(self) -> None:
+        while True:
+            began = time.process_time()
             try:
-                await ranks.close()
-            finally:
-                ranks.allocation.give_back()
-                group.ranks = None
+                await self.survey()
+            except Exception:
+                log.exception("Could not look at the Ray cluster.")
+            await asyncio.sleep(min(max(_SURVEY_SECONDS, (time.process_time() - began) / _SURVEY_SHARE), 2))
 
-    def _advance(self) -> None:
-        ledger, now = self.ledger, time.monotonic()
-        ledger.nodes, ledger.foreign, ledger.slots = self.nodes.all, self._slots.foreign, self._slots.gpus
-        for group in self.groups.values():
-            if group.attendants or group.state == "starting":
-                ledger.renew(group.id, now)
-        for instruction in ledger.advance(now):
-            group = self.groups[instruction.group]
-            match instruction:
-                case Start(ranks=places):
-                    group.become("starting")
-                    group.task = in_background(self._start(group, places))
-                case Refuse(reason=reason):
-                    metrics.failures.labels("no_capacity").inc()
-                    self._begin_release(group, CapacityError(reason))
-                case Expire():
-                    metrics.failures.labels("lease_expired").inc()
-                    lapse = f"Group {group.name!r} was released because its lease of {group.ttl:g} s ran out."
-                    self._begin_release(group, NotFoundError(f"{lapse} Renew it in time, or use detach."))
-        booked = {gpu for booking in ledger.bookings.values() for rank in booking.ranks or () for gpu in rank.gpus}
-        self._slots.sweep(booked)
-        ledger.slots = self._slots.gpus
+    async def survey_if_possible(self) -> None:
+        """For an answer that is better fresh, and better old than never."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.survey(), 2)
 
-    async def _start(self, group: Group, places: Sequence[Rank]) -> None:
-        limit, began = self.settings.start_timeout, time.monotonic()
-        try:
-            ranks = self._assemble(group, places)
-            async with asyncio.timeout(limit + 5):  # The steps' own deadlines say more, so they come first.
-                if not await ranks.allocation.take(group.resources.cpus_per_rank):
-                    self._requeue(group, ranks)
-                    return
-                await ranks.start(limit)
-        except Exception as caught:
-            journal.note_failure(
-                group.name, "start_failed", error := _as_error(caught, f"Group {group.name!r} did not start", limit)
-            )
-            self._begin_release(group, error)
-            return
-        group.become("ready")
-        metrics.queue_wait.observe(began - self.ledger.bookings[group.id].asked)
-        metrics.group_start.observe(time.monotonic() - began)
-        journal.note(group.name, f"Ready with {group.resources}.")
-        self._save()
-        await group.watch()
+    def require_healthy(self) -> None:
+        silence = time.monotonic() - self.surveyed
+        if silence > self.settings.silence_timeout + 2:
+            raise UnavailableError(f"Ray's head has not answered for {silence:.0f} s, so no group can start or end.")
 
-    def _assemble(self, group: Group, places: Sequence[Rank], access: Access | None = None) -> Ranks:
+    # For the controller
+
+    def add_group(self, id: str, key: str | None) -> Group:
+        group = self.groups[id] = Group(self.controller.lifecycle.touched[id], key, self.spool, self.first_line)
+        if key:
+            self.keyed[key] = group
+        return group
+
+    def new_ranks(self, group: Group, places: Sequence[Rank], access: Access | None = None) -> Ranks:
+        return self.assemble(group.id, group.name, group.life.resources, places, access)
+
+    def assemble(
+        self, id: str, name: str, resources: ResourceRequest, places: Sequence[Rank], access: Access | None
+    ) -> Ranks:
         machines = {place.node: self.nodes[place.node] for place in places}
-        access = access or new_access(group.id, group.name, places, machines)
-        allocation = Allocation(self._slots, group.id, places, machines)
-        group.ranks = Ranks(allocation, access, group.resources, self.nodes, group.hear)
-        return group.ranks
+        silence = self.settings.silence_timeout
+        access = replace(access, silence_timeout=silence) if access else new_access(id, name, places, machines, silence)
+        gpus = {gpu.id: gpu for node in machines for gpu in self.nodes.all[node].gpus}
+        return Ranks(Allocation(self.slots, id, places, machines), access, resources, gpus, self.controller.dispatch)
 
-    def _requeue(self, group: Group, ranks: Ranks) -> None:
-        booking = self.ledger.bookings[group.id]
-        group.attempts += 1
-        if group.attempts >= _ATTEMPTS and time.monotonic() > booking.asked + booking.wait:
-            raise CapacityError(
-                f"Asked for {group.resources}, but other Ray jobs hold them. Pass wait=SECONDS to queue."
-            )
-        ranks.allocation.give_back()
-        group.ranks = None
-        group.become("waiting")
-        self.ledger.requeue(group.id)
-        self._advance()
+    def note_resources(self) -> None:
+        """Tell the lifecycle what has changed in Ray, and give back the slots that are due."""
+        held = (rank for booking in self.ledger.served.values() for rank in booking.ranks or ())
+        self.slots.sweep({gpu for rank in held for gpu in rank.gpus})
+        now = events.ClusterChanged(self.nodes.all, self.slots.foreign, self.slots.gpus, self.nodes.silent)
+        if now != self._resources:
+            self._resources = now
+            self.state_file.save_nodes(self.nodes.all)
+            self.controller.dispatch(now)
+            self._note_revision()
 
-    async def _adopt(self, saved: state.SavedGroup) -> None:
-        line = self._starts * 10**9  # Clients ask for the lines after the last that they have seen.
-        group = Group(saved.id, saved.name, saved.key, saved.demand, saved.ttl, self.settings, self._save, line)
-        try:
-            ranks = self._assemble(group, saved.ranks.places, saved.ranks.access)
-            ranks.allocation.adopt(saved.ranks.slots, saved.ranks.cpus, self._driver)
-            for node in saved.ranks.access.nodes:
-                if self.nodes[node.id].report.endpoint != node.endpoint:
-                    raise UnavailableError(f"Node {node.id} ({node.host}) has been lost.")
-        except Error as error:
-            self._gone[group.id] = NotFoundError(f"Group {group.name!r} was lost while the service was down. {error}")
-            if group.ranks:
-                group.ranks.allocation.give_back()
+    def note_change(self, group: Group, *, of_runs: bool) -> None:
+        group.changes.announce()
+        if of_runs and not group.gone:
+            self.active.add(group.id)
+            self.changes.announce()
+        shown = None if group.gone else (group.life.state, str(group.life.error), group.ranks is None)
+        if self._shown.pop(group.id, None) != shown:
+            self._note_revision()
+        if shown:
+            self._shown[group.id] = shown
+
+    def save(self, group: Group) -> None:
+        life, booking = group.life, self.ledger.bookings.get(group.id)
+        saved = state.SavedGroup(group.id, group.name, group.key, life.resources, life.ttl)
+        if life.state == "releasing" or booking is None:
+            self.state_file.remove_group(group.id)
+        elif life.has_started and group.ranks:
+            self.state_file.save_group(replace(saved, ranks=group.ranks.saved()))
+        else:
+            self.state_file.save_group(replace(saved, wait_until=booking.asked + booking.wait))
+        self._note_revision()
+
+    def forget(self, group: Group) -> None:
+        assert group.gone
+        del self.groups[group.id]
+        self.keyed.pop(group.key or "", None)
+        self.active.discard(group.id)
+        group.runs.close()
+        self.remember_gone(group.id, group.gone)
+        self._note_revision()
+
+    def remember_gone(self, id: str, why: Error) -> None:
+        self.gone[id] = why
+        if len(self.gone) > _REMEMBERED:
+            del self.gone[next(iter(self.gone))]
+
+    # For the nodes
+
+    def hear(self, event: node_events.GroupEvent) -> None:
+        group = self.groups.get(event.group)
+        if self.unheard is not None:
+            self.unheard.append(event)
+        elif group is None or group.ranks is None:
             return
-        ranks.actors = {rank: Actor.find(name) for rank, name in enumerate(saved.ranks.actors)}
-        now = time.monotonic()
-        self.ledger.bookings[group.id] = Booking(
-            group.name, group.resources, 0, group.ttl, now, now, saved.ranks.places
-        )
-        self.groups[group.id] = group
-        group.become("ready")
-        group.task = in_background(group.watch())
-        await group.resume()
+        elif isinstance(event, node_events.RankEvent):
+            actor = group.ranks.actors.get(event.rank)
+            if actor is None or actor.name != event.actor:  # It is about a process that has been replaced.
+                return
+            if isinstance(event, node_events.RankExited):
+                self.controller.dispatch(events.RankDied(group.id, event.rank, event.describe(), event.exit_code))
+            elif isinstance(event, node_events.RankSignalled):
+                self.controller.dispatch(events.RankStopped(group.id, event.rank, event.stopped))
+        else:
+            if isinstance(event, node_events.Output):
+                group.logs.add(event.lines)
+            self.note_change(group, of_runs=True)
 
-    def _clear_ray(self, *, keep_node_actors: bool) -> None:
-        """Remove all of ours that no group holds."""
-        kept = {machine.actor.name for machine in self.nodes.living.values() if keep_node_actors}
-        for ranks in (group.ranks.saved() for group in self.groups.values() if group.ranks):
-            kept.update(ranks.actors, ranks.cpus, *ranks.slots)
-        self._driver.remove_all_but(kept)
+    def note_arrival(self, machine: Machine) -> None:
+        if self.unheard is None:  # No living group is on a node that has only just come.
+            machine.actor.send("close_groups_but", [])
 
-    def _save(self) -> None:
-        groups = tuple(
-            state.SavedGroup(group.id, group.name, group.key, group.resources, group.ttl, group.ranks.saved())
-            for group in self.groups.values()
-            if group.ranks and group.state in ("ready", "failed")
-        )
-        requests = tuple(
-            state.SavedRequest(g.id, g.name, g.key, g.resources, g.ttl, self.ledger.bookings[g.id].wait)
-            for g in self.groups.values()
-            if g.state in ("waiting", "starting") and g.id in self.ledger.bookings
-        )
-        namespace, session = self._saved.namespace, self._driver.session
-        self._saved = state.State(state.VERSION, namespace, session, self.nodes.all, groups, requests, self._starts)
-        try:
-            state.save(self._home, self._saved)
-        except OSError as error:
-            log.warning("Could not save the state in %s: %s", self._home.path, error)
+    def note_loss(self, machine: Machine) -> None:
+        if self.unheard is None:
+            self.controller.dispatch(events.NodeLost(machine.id))
+            self.note_resources()
 
+    def note_silence(self) -> None:
+        self.note_resources()
 
-def _as_error(caught: BaseException, what: str, limit: float) -> Error:
-    while isinstance(caught, BaseExceptionGroup):
-        caught = caught.exceptions[0]
-    if isinstance(caught, Error):
-        return caught
-    if isinstance(caught, TimeoutError):
-        return DeadlineError(f"{what} within {limit:g} s. GPUMUSTER_START_TIMEOUT sets that time.")
-    log.error("%s.", what, exc_info=caught)
-    return Error(f"{what}: {type(caught).__name__}: {caught}")
+    def _note_revision(self) -> None:
+        self.revision += 1
+        self.changes.announce()

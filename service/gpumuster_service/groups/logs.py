@@ -12,12 +12,13 @@ from gpumuster_workers.node.output import Line
 class Logs:
     def __init__(self, count: int = 0) -> None:
         self.count = count
+        self.current_run: str | None = None
         self._lines: deque[LogLine] = deque(maxlen=limits.LOG_LINES)
 
-    def add(self, lines: Iterable[Line], run: str | None) -> None:
+    def add(self, lines: Iterable[Line]) -> None:
         for line in lines:
             self.count += 1
-            self._lines.append(LogLine(self.count, line.rank, line.stream, line.text, run))
+            self._lines.append(LogLine(self.count, line.rank, line.stream, line.text, self.current_run))
 
     def after(self, number: int, run: str | None = None) -> tuple[LogLine, ...]:
         """The lines with a higher number, of one run if it is given."""

@@ -1,24 +1,39 @@
-"""The service's connection to Ray: detached actors and placement groups, behind an interface without Ray's types."""
+"""The service's connection to Ray: detached actors and placement groups, behind an async interface.
+
+Most of Ray's calls wait for its head. They are made in one thread, in the order in which they were asked for, so that
+the event loop never waits, and a survey never meets a reservation that is half made.
+"""
 
 import asyncio
 import logging
 import socket
-from collections.abc import Mapping, Set
+import time
+from collections.abc import Callable, Mapping, Set
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from gpumuster_core.errors import Error, UnavailableError
 from gpumuster_core.models import SIMULATED_LABEL
+from gpumuster_core.wire.frames import Buffer
 from gpumuster_service.launch import NUMBER_LABEL
+from gpumuster_service.ray_side.foreign import OwnReservations
+from gpumuster_service.tasks import Threads
+
+T = TypeVar("T")
 
 _SLIVER = 0.01  # Of a slot's GPU. An actor that asked for all of it would leave no room for others.
+
+_ray_thread = ThreadPoolExecutor(1, "gpumuster-ray")
+_waiting_threads = Threads(64)
 
 
 class ActorLostError(UnavailableError):
@@ -38,53 +53,39 @@ class RayNode:
 
 
 class Actor:
-    def __init__(self, name: str, handle: Any) -> None:
+    """It can be used at once, while Ray's thread is still making or finding it."""
+
+    def __init__(self, name: str, make: Callable[[], Any]) -> None:
         self.name = name
-        self._handle = handle
+        self._handle = _ray_thread.submit(make)
 
-    @property
-    def id(self) -> str:
-        return str(self._handle._actor_id.hex())
-
-    @classmethod
-    def on_node(cls, kind: type, name: str, node: RayNode, *args: object) -> "Actor":
-        return cls._start(kind, name, args, scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False))
-
-    @classmethod
-    def in_reservation(cls, kind: type, name: str, reservation: "Reservation") -> "Actor":
-        strategy = PlacementGroupSchedulingStrategy(reservation.placement_group, 0)
-        return cls._start(kind, name, (), num_gpus=_SLIVER if reservation.gpus else 0, scheduling_strategy=strategy)
-
-    @classmethod
-    def _start(cls, kind: type, name: str, args: tuple[object, ...], **options: Any) -> "Actor":
-        return cls(name, _remote(kind).options(name=name, lifetime="detached", num_cpus=0, **options).remote(*args))
-
-    @classmethod
-    def find(cls, name: str) -> "Actor":
-        """An actor from before the service was started again. Calls fail if there is none."""
-        with suppress(ValueError):
-            return cls(name, ray.get_actor(name))
-        return cls(name, None)
-
-    def send(self, method: str, *args: object, title: str | None = None) -> Any:
-        """Start a call without waiting for it. `title` names it in Ray's dashboard."""
-        if self._handle is None:
-            raise ActorLostError(f"The actor {self.name!r} has ended.")
-        remote = getattr(self._handle, method)
-        return (remote.options(name=title) if title else remote).remote(*args)
+    async def id(self) -> str:
+        """Raises `ActorLostError` if Ray knows no such actor."""
+        return str((await self._found())._actor_id.hex())
 
     async def call(self, method: str, *args: object, title: str | None = None) -> Any:
+        """`title` names the call in Ray's dashboard."""
+        remote = getattr(await self._found(), method)
         try:
-            return await self.send(method, *args, title=title)
+            return await (remote.options(name=title) if title else remote).remote(*args)
         except ray.exceptions.RayTaskError as error:
             cause = error.cause
             raise cause if isinstance(cause, Error) else Error(f"{type(cause).__name__}: {cause}") from None
         except ray.exceptions.RayError as error:
             raise ActorLostError(str(error).strip()) from None
 
+    def send(self, method: str, *args: object) -> None:
+        """A call whose end nobody waits for."""
+        _ray_thread.submit(lambda: getattr(self._handle.result(), method).remote(*args))
+
     def kill(self) -> None:
-        if self._handle is not None:
-            ray.kill(self._handle)
+        _ray_thread.submit(lambda: ray.kill(self._handle.result()))
+
+    async def _found(self) -> Any:
+        try:
+            return await _result_of(self._handle)
+        except ValueError as error:  # There is none of this name, or Ray has not yet freed the name for a new one.
+            raise ActorLostError(f"Ray has no actor {self.name!r}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -92,17 +93,24 @@ class Reservation:
     """A placement group of one bundle, on a chosen node."""
 
     name: str
-    placement_group: PlacementGroup
+    placement_group: Future[PlacementGroup]
     gpus: float = 0
-    cpus: float = 0
 
     async def granted(self, seconds: int) -> bool:
+        placement_group = await _result_of(self.placement_group)
         with suppress(ray.exceptions.RayError):
-            return bool(await asyncio.to_thread(self.placement_group.wait, seconds))
+            return bool(await _waiting_threads.run(placement_group.wait, seconds))
         return False
 
     def remove(self) -> None:
-        ray.util.remove_placement_group(self.placement_group)
+        _ray_thread.submit(lambda: ray.util.remove_placement_group(self.placement_group.result()))
+
+    def start_actor(self, kind: type, name: str) -> Actor:
+        def make() -> Any:
+            strategy = PlacementGroupSchedulingStrategy(self.placement_group.result(), 0)
+            return _start(kind, name, (), num_gpus=_SLIVER if self.gpus else 0, scheduling_strategy=strategy)
+
+        return Actor(name, make)
 
 
 class Driver:
@@ -127,78 +135,109 @@ class Driver:
         self.session: str = context.address_info["session_dir"].rpartition("/")[2]
         self.dashboard: str | None = context.dashboard_url or None
         self._prefix = f"{namespace} "
-        self._reservations: dict[str, Reservation] = {}
-        self._seen: set[str] = set()
+        self._own = OwnReservations()
 
-    def nodes(self) -> list[RayNode]:
+    async def nodes(self) -> list[RayNode]:
         """The living ones, head first."""
-        found = (
-            RayNode(
-                id=node["NodeID"],
-                host=node["NodeManagerHostname"],
-                address=node["NodeManagerAddress"],
-                is_head="node:__internal_head__" in node["Resources"],
-                cpus=node["Resources"].get("CPU", 0),
-                gpus=int(node["Resources"].get("GPU", 0)),
-                simulated=SIMULATED_LABEL in node["Labels"],
-                simulated_number=int(node["Labels"][NUMBER_LABEL]) if NUMBER_LABEL in node["Labels"] else None,
-            )
-            for node in ray.nodes()
-            if node["Alive"]
-        )
-        return sorted(found, key=lambda node: (not node.is_head, node.host, node.simulated_number or 0, node.address))
+        return await _in_ray_thread(_living_nodes)
+
+    async def foreign_use(self, nodes: list[RayNode]) -> dict[str, tuple[float, float]]:
+        """The GPUs and CPUs that other jobs hold, by Ray's id of the node."""
+
+        def survey() -> dict[str, tuple[float, float]]:
+            views: Mapping[str, Mapping[str, float]] = ray._private.state.available_resources_per_node()
+            return self._own.foreign_use({node.id: (node.gpus, node.cpus) for node in nodes}, views, time.monotonic())
+
+        return await _in_ray_thread(survey)
+
+    def start_on_node(self, kind: type, name: str, node: RayNode, *args: object) -> Actor:
+        strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        return Actor(name, partial(_start, kind, name, args, scheduling_strategy=strategy))
+
+    def find_actor(self, name: str) -> Actor:
+        """An actor from before the service was started again. Calls fail if there is none."""
+        return Actor(name, partial(ray.get_actor, name))
+
+    async def actor_names(self) -> list[str]:
+        return list(await _in_ray_thread(ray.util.list_named_actors))
 
     def reserve(self, name: str, node: RayNode, gpus: int = 0, cpus: float = 0) -> Reservation:
         bundle = {kind: float(amount) for kind, amount in (("GPU", gpus), ("CPU", cpus)) if amount}
-        placement_group = ray.util.placement_group(
-            [bundle or {"memory": 1 << 20}],  # A bundle must hold something.
-            name=self._prefix + name,
-            lifetime="detached",
-            bundle_label_selector=[{"ray.io/node-id": node.id}],
-        )
-        return self._note(Reservation(name, placement_group, gpus, cpus))
 
-    def find(self, name: str) -> Reservation | None:
-        with suppress(ValueError):
-            placement_group = ray.util.get_placement_group(self._prefix + name)
-            bundle = placement_group.bundle_specs[0]
-            return self._note(Reservation(name, placement_group, bundle.get("GPU", 0), bundle.get("CPU", 0)))
-        return None
+        def make() -> PlacementGroup:
+            placement_group: PlacementGroup = ray.util.placement_group(
+                [bundle or {"memory": 1 << 20}],  # A bundle must hold something.
+                name=self._prefix + name,
+                lifetime="detached",
+                bundle_label_selector=[{"ray.io/node-id": node.id}],
+            )
+            self._own.add(placement_group.id.hex(), gpus, cpus, time.monotonic())
+            return placement_group
 
-    def remove_all_but(self, kept: Set[str]) -> None:
+        return Reservation(name, _ray_thread.submit(make), gpus)
+
+    async def find_reservation(self, name: str) -> Reservation | None:
+        found = _ray_thread.submit(self._find, name)
+        try:
+            return Reservation(name, found, (await _result_of(found)).bundle_specs[0].get("GPU", 0))
+        except ValueError:
+            return None
+
+    async def remove_all_but(self, kept: Set[str]) -> None:
         """Remove our actors and reservations, apart from those with these names."""
-        for name in ray.util.list_named_actors():
-            if name not in kept:
-                Actor.find(name).kill()
-        for about in ray.util.placement_group_table().values():
-            name = about["name"].removeprefix(self._prefix)
-            ours = name != about["name"] and about["state"] != "REMOVED"
-            if ours and name not in kept and (reservation := self.find(name)):
-                reservation.remove()
 
-    def foreign_use(self, nodes: list[RayNode]) -> dict[str, tuple[float, float]]:
-        """The GPUs and CPUs that other jobs hold, by node.
+        def remove() -> None:
+            for name in set(ray.util.list_named_actors()) - kept:
+                with suppress(ValueError):
+                    ray.kill(ray.get_actor(name))
+            for about in ray.util.placement_group_table().values():
+                name = about["name"].removeprefix(self._prefix)
+                if name != about["name"] and about["state"] != "REMOVED" and name not in kept:
+                    with suppress(ValueError):
+                        ray.util.remove_placement_group(self._find(name))
 
-        Ray's view lags, so our own share is worked out from the reservations that show in that same view.
-        """
-        views: Mapping[str, Mapping[str, float]] = ray._private.state.available_resources_per_node()
-        use, seen = {}, set()
-        for node in nodes:
-            if (view := views.get(node.id)) is not None:
-                shown = {key.removeprefix("bundle_group_") for key in view} & self._reservations.keys()
-                ours = [self._reservations[key] for key in shown]
-                seen |= shown
-                gpus = node.gpus - view.get("GPU", 0) - sum(reservation.gpus for reservation in ours)
-                cpus = node.cpus - view.get("CPU", 0) - sum(reservation.cpus for reservation in ours)
-                use[node.id] = max(0, round(gpus, 3)), max(0, round(cpus, 3))
-        for key in self._seen - seen:
-            self._reservations.pop(key, None)
-        self._seen = seen
-        return use
+        await _in_ray_thread(remove)
 
-    def _note(self, reservation: Reservation) -> Reservation:
-        self._reservations[reservation.placement_group.id.hex()] = reservation
-        return reservation
+    async def store(self, data: Buffer) -> object:
+        """An argument that actors get as an array of these bytes. It is stored once, however many actors get it."""
+        return await _waiting_threads.run(ray.put, np.frombuffer(data, np.uint8))
+
+    def _find(self, name: str) -> PlacementGroup:
+        placement_group: PlacementGroup = ray.util.get_placement_group(self._prefix + name)
+        bundle = placement_group.bundle_specs[0]
+        self._own.add(placement_group.id.hex(), bundle.get("GPU", 0), bundle.get("CPU", 0), time.monotonic())
+        return placement_group
+
+
+async def _in_ray_thread(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_ray_thread.submit(work))
+
+
+async def _result_of(future: Future[T]) -> T:
+    """Others need the future too, so a waiter that gives up does not cancel it."""
+    return future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
+
+
+def _living_nodes() -> list[RayNode]:
+    found = (
+        RayNode(
+            id=node["NodeID"],
+            host=node["NodeManagerHostname"],
+            address=node["NodeManagerAddress"],
+            is_head="node:__internal_head__" in node["Resources"],
+            cpus=node["Resources"].get("CPU", 0),
+            gpus=int(node["Resources"].get("GPU", 0)),
+            simulated=SIMULATED_LABEL in node["Labels"],
+            simulated_number=int(node["Labels"][NUMBER_LABEL]) if NUMBER_LABEL in node["Labels"] else None,
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+    return sorted(found, key=lambda node: (not node.is_head, node.host, node.simulated_number or 0, node.address))
+
+
+def _start(kind: type, name: str, args: tuple[object, ...], **options: Any) -> Any:
+    return _remote(kind).options(name=name, lifetime="detached", num_cpus=0, **options).remote(*args)
 
 
 @cache

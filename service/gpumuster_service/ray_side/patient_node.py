@@ -11,7 +11,7 @@ from ray._private.parameter import RayParams
 from ray.exceptions import GetTimeoutError, RpcError
 
 from gpumuster_core.errors import UnavailableError
-from gpumuster_workers.rank.command import describe_exit
+from gpumuster_core.system.processes import describe_exit
 
 AGENT_PORTS = ("runtime_env_agent_port", "dashboard_agent_listen_port", "metrics_agent_port", "metrics_export_port")
 

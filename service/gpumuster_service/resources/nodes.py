@@ -1,4 +1,4 @@
-"""Follows Ray's nodes as they come and go, and keeps a node actor on each."""
+"""Follows Ray's nodes as they come and go. It keeps a node actor on each, and listens to its stream of events."""
 
 import asyncio
 import logging
@@ -6,26 +6,30 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from gpumuster_core import text
-from gpumuster_core.diagnostics.checkup import Checkup
+from gpumuster_core.diagnostics.checkup import Checkup, NodeFacts
 from gpumuster_core.errors import Error, UnavailableError
 from gpumuster_core.models import Gpu, Node, Topology, describe_faults
 from gpumuster_service import launch
-from gpumuster_service.ray_side.driver import Actor, Driver, RayNode
+from gpumuster_service.ray_side.driver import Actor, ActorLostError, Driver, RayNode
+from gpumuster_service.resources import releases
+from gpumuster_service.resources.stream import NodeStream
 from gpumuster_service.scheduler import numbering
 from gpumuster_service.tasks import in_background
 from gpumuster_service.telemetry import journal
+from gpumuster_workers.node import events
 from gpumuster_workers.node.actor import NodeActor, NodeReport
 
 log = logging.getLogger("gpumuster")
 
 _RETRY_SECONDS = 10
-_USAGE_SECONDS = 1
-_EXAMINE_SECONDS = 60
+_RECONNECT_SECONDS = 0.2
+_TICK_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Machine:
     """A living node. `gpu_ids` gives the cluster's id of each GPU by the id that Ray has for it."""
 
@@ -34,102 +38,152 @@ class Machine:
     actor: Actor
     report: NodeReport
     gpu_ids: Mapping[str, int]
+    stream: NodeStream
+
+
+class Listener(Protocol):
+    def hear(self, event: events.GroupEvent) -> None: ...
+    def note_arrival(self, machine: Machine) -> None: ...
+    def note_loss(self, machine: Machine) -> None: ...
+    def note_silence(self) -> None: ...
 
 
 class Nodes:
-    def __init__(self, driver: Driver, known: Sequence[Node]) -> None:
-        self.all: tuple[Node, ...] = tuple(known)
-        for node in known:
-            self.all = numbering.lose(self.all, node.id)
+    """`readings` has each GPU's utilization and used memory, by its UUID. `trouble` goes by Ray's id of a node."""
+
+    def __init__(
+        self, driver: Driver, known: Sequence[Node], listener: Listener, start_timeout: float, silence_timeout: float
+    ) -> None:
+        self.all: tuple[Node, ...] = tuple(replace(node, alive=False, fault=None) for node in known)
         self.living: dict[int, Machine] = {}
+        self.silent: frozenset[int] = frozenset()
         self.trouble: dict[str, str] = {}
+        self.readings: dict[str, events.GpuReading] = {}
         self._driver = driver
-        self._usage: dict[str, tuple[float | None, int | None]] = {}
-        self._usage_due = 0.0
-        self._probes: dict[RayNode, asyncio.Task[tuple[Actor, NodeReport]]] = {}
+        self._listener = listener
+        self._start_timeout = start_timeout
+        self._silence_timeout = silence_timeout
+        self._probes: dict[RayNode, asyncio.Task[tuple[Actor, NodeReport] | str]] = {}
+        self._actor_names: dict[str, str] = {}
+        self._followers: dict[int, asyncio.Task[None]] = {}
         self._shunned_until: dict[str, float] = {}
 
     def __getitem__(self, node: int) -> Machine:
-        if machine := self.living.get(node):
-            return machine
-        raise UnavailableError(f"Node {node} ({self.all[node].host}) has been lost.")
+        if node not in self.living:
+            raise UnavailableError(f"Node {node} ({self.all[node].host}) has been lost.")
+        return self.living[node]
 
-    async def refresh(self, patience: float = 0) -> None:
-        """Take in what has changed. New nodes are waited for up to `patience` seconds, and otherwise taken in later."""
-        found = await asyncio.to_thread(self._driver.nodes)
-        alive = {node.id for node in found}
+    async def open(self) -> None:
+        """Wait for the nodes that are there now, and for the first reading of each."""
+        await self.refresh()
+        if self._probes:
+            await asyncio.wait(self._probes.values())
+        self._admit_probed()
+        if not self.living:
+            raise UnavailableError(next(iter(self.trouble.values()), "No Ray node has answered."))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._silence_timeout):
+                for machine in list(self.living.values()):
+                    await machine.stream.has_spoken.wait()
+
+    async def refresh(self) -> None:
+        """Take in what has changed. New nodes are probed in the background, and taken in by a later call."""
+        found = await self._driver.nodes()
+        alive, now = {node.id for node in found}, time.monotonic()
         for machine in [machine for machine in self.living.values() if machine.ray.id not in alive]:
             self.lose(machine)
         self.trouble = {node: detail for node, detail in self.trouble.items() if node in alive}
-        settled = {machine.ray.id for machine in self.living.values()}
+        self._actor_names = {node: name for node, name in self._actor_names.items() if node in alive}
+        self._shunned_until = {node: until for node, until in self._shunned_until.items() if until > now}
+        settled = {machine.ray.id for machine in self.living.values()} | self._shunned_until.keys()
         for node in found:
-            shunned = time.monotonic() < self._shunned_until.get(node.id, 0)
-            if node.id not in settled and node not in self._probes and not shunned:
+            if node.id not in settled and node not in self._probes:
                 self._probes[node] = asyncio.create_task(self._probe(node))
-        if patience and self._probes:
-            await asyncio.wait(self._probes.values(), timeout=patience)
-        for node, probe in list(self._probes.items()):
-            if probe.done():
-                del self._probes[node]
-                try:
-                    self._admit(node, *probe.result())
-                except Error as error:
-                    self.trouble[node.id] = f"Cannot use the Ray node on {node.host}. Is gpumuster installed? {error}"
-                    self._shunned_until[node.id] = time.monotonic() + _RETRY_SECONDS
-                    log.warning("%s", self.trouble[node.id])
+        self._admit_probed()
 
-    async def with_usage(self, topology: Topology) -> Topology:
-        """Real GPUs are asked only while somebody is looking, and a slow node keeps its last answer."""
+    async def watch_for_silence(self) -> None:
+        """Time is counted in ticks, so that a pause of the service itself makes no node look silent."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for machine in self.living.values():
+                machine.stream.unheard += _TICK_SECONDS
+            silent = frozenset(id for id, m in self.living.items() if m.stream.unheard > self._silence_timeout)
+            if silent != self.silent:
+                for node in silent - self.silent:
+                    detail = f"Node {node} ({self.all[node].host}) has said nothing for {self._silence_timeout:g} s."
+                    journal.note_failure(None, "node_silent", detail)
+                self.silent = silent
+                self._listener.note_silence()
 
-        async def ask(machine: Machine) -> None:
-            with suppress(Error):
-                self._usage.update(await machine.actor.call("usage"))
+    def actor_names(self) -> set[str]:
+        """Also of the node servers that have not answered, which may only be stopped."""
+        return set(self._actor_names.values())
 
-        real = [machine for machine in self.living.values() if not all(gpu.simulated for gpu in machine.report.gpus)]
-        if not real:
-            return topology
-        if time.monotonic() > self._usage_due:
-            self._usage_due = time.monotonic() + _USAGE_SECONDS
-            await asyncio.wait([in_background(ask(machine)) for machine in real], timeout=_USAGE_SECONDS / 4)
-
-        def used(gpu: Gpu) -> Gpu:
-            utilization, memory_used = self._usage.get(gpu.uuid, (None, None))
+    def with_readings(self, topology: Topology) -> Topology:
+        def read(gpu: Gpu) -> Gpu:
+            utilization, memory_used = self.readings.get(gpu.uuid, (None, None))
             return replace(gpu, utilization=utilization, memory_used=memory_used)
 
-        return Topology(tuple(replace(n, gpus=tuple(map(used, n.gpus))) if n.alive else n for n in topology.nodes))
+        if not self.readings:
+            return topology
+        return Topology(tuple(replace(n, gpus=tuple(map(read, n.gpus))) if n.alive else n for n in topology.nodes))
 
     async def examine(self) -> Checkup:
         machines = list(self.living.values())
-        peers = [machine.report.endpoint for machine in machines]
-        calls = (asyncio.wait_for(machine.actor.call("examine", peers), _EXAMINE_SECONDS) for machine in machines)
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        trouble = list(self.trouble.values())
+        peers, trouble = [machine.report.endpoint for machine in machines], list(self.trouble.values())
+
+        async def facts_of(machine: Machine) -> NodeFacts | None:
+            try:
+                async with asyncio.timeout(self._silence_timeout + len(peers) / 10):  # It dials each of them.
+                    facts: NodeFacts = await machine.actor.call("examine", peers)
+                    return facts
+            except (Error, TimeoutError) as error:
+                trouble.append(f"{machine.report.host} did not answer: {error!r}")
+                return None
+
+        found = await asyncio.gather(*map(facts_of, machines))
         lost = tuple(node.host for node in self.all if not node.alive)
-        pairs = zip(machines, answers, strict=True)
-        trouble += [f"{m.report.host} did not answer: {got!r}" for m, got in pairs if isinstance(got, BaseException)]
-        return Checkup(tuple(got for got in answers if not isinstance(got, BaseException)), tuple(trouble), lost)
+        return Checkup(tuple(filter(None, found)), tuple(trouble), lost)
 
     def lose(self, machine: Machine) -> None:
         """If only its node actor has died, the node comes back with a new one."""
         if self.living.get(machine.id) is machine:
             journal.note_failure(None, "node_lost", f"Node {machine.id} ({machine.report.host}) has been lost.")
             del self.living[machine.id]
-            self.all = numbering.lose(self.all, machine.id)
+            self._followers.pop(machine.id).cancel()
+            self.all, self.silent = numbering.lose(self.all, machine.id), self.silent - {machine.id}
             machine.actor.kill()
+            self._listener.note_loss(machine)
 
-    async def _probe(self, node: RayNode) -> tuple[Actor, NodeReport]:
+    async def _probe(self, node: RayNode) -> tuple[Actor, NodeReport] | str:
+        """The node's actor, which may be that of an earlier service, or else what is wrong."""
         host = None if node.simulated_number is None else launch.simulated_host(node.host, node.simulated_number)
-        name = f"node {host or node.host} {node.id[:8]}"
-        actor = Actor.find(name)
+        name = self._actor_names[node.id] = releases.node_actor_name(host or node.host, node.id)
         try:
-            return actor, await actor.call("report")
-        except UnavailableError:
+            actor = self._driver.find_actor(name)
+            with suppress(ActorLostError):
+                return actor, await asyncio.wait_for(actor.call("report"), max(self._silence_timeout, _RETRY_SECONDS))
             actor.kill()
-        try:
-            actor = Actor.on_node(NodeActor, name, node, node.address, node.gpus, node.simulated, host)
-        except ValueError as error:  # Ray has not yet freed the name.
-            raise UnavailableError(str(error)) from None
-        return actor, await actor.call("report")
+            actor = self._driver.start_on_node(NodeActor, name, node, node.address, node.gpus, node.simulated, host)
+            report: NodeReport = await asyncio.wait_for(actor.call("report"), self._start_timeout)
+        except TimeoutError:
+            return f"The node server on {node.host} does not answer. It may be stopped."
+        except Error as error:
+            return f"Cannot use the Ray node on {node.host}. {releases.HOW_TO_INSTALL} {error}"
+        if report.release != releases.OURS:
+            actor.kill()
+            return f"The Ray node on {node.host} has gpumuster {report.release}. {releases.HOW_TO_INSTALL}"
+        return actor, report
+
+    def _admit_probed(self) -> None:
+        for node in [node for node, probe in self._probes.items() if probe.done()]:
+            found = self._probes.pop(node).result()
+            if isinstance(found, str):
+                self.trouble[node.id] = found
+                self._shunned_until[node.id] = time.monotonic() + _RETRY_SECONDS
+                log.warning("%s", found)
+            else:
+                self._admit(node, *found)
 
     def _admit(self, node: RayNode, actor: Actor, report: NodeReport) -> None:
         found = Node(
@@ -138,9 +192,30 @@ class Nodes:
         self.all, number = numbering.admit(self.all, found, report.gpus)
         ids = {gpu.uuid: gpu.id for gpu in self.all[number].gpus}
         gpu_ids = {gpu.ray_id: ids[gpu.uuid] for gpu in report.gpus if gpu.uuid in ids}
-        self.living[number] = Machine(number, node, actor, report, gpu_ids)
+        stream = NodeStream(report.endpoint, report.secret, self._hear)
+        machine = self.living[number] = Machine(number, node, actor, report, gpu_ids, stream)
+        self._followers[number] = in_background(self._follow(machine))
         self.trouble.pop(node.id, None)
         gpus = text.count(len(ids), "simulated GPU" if node.simulated else "GPU")
         log.info("Node %d (%s) is here with %s.", number, report.host, gpus)
         if report.fault:
             log.warning("%s", " ".join(describe_faults([self.all[number]])))
+        self._listener.note_arrival(machine)
+
+    async def _follow(self, machine: Machine) -> None:
+        """A broken stream is not yet a lost node, which would cost its tensors. Ray knows whether the process lives."""
+        while True:
+            with suppress(OSError, EOFError, Error):
+                await machine.stream.follow()
+            try:
+                await machine.actor.call("report")
+            except ActorLostError:
+                self.lose(machine)
+                return
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    def _hear(self, event: events.NodeEvent) -> None:
+        if isinstance(event, events.Reading):
+            self.readings.update(event.gpus)
+        elif isinstance(event, events.GroupEvent):
+            self._listener.hear(event)

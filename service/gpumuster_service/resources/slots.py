@@ -34,7 +34,7 @@ class Slot:
         return actor
 
     def new_actor(self) -> Actor:
-        return Actor.in_reservation(GpuActor, f"{self.reservation.name} actor {secrets.token_hex(3)}", self.reservation)
+        return self.reservation.start_actor(GpuActor, f"{self.reservation.name} actor {secrets.token_hex(3)}")
 
 
 class Slots:
@@ -42,23 +42,23 @@ class Slots:
         self.keep_warm = keep_warm
         self._driver = driver
         self._nodes = nodes
-        self._slots: list[Slot] = []
+        self._slots: defaultdict[Machine, list[Slot]] = defaultdict(list)
         self._foreign: dict[int, Foreign] = {}
         self._known_until: dict[int, float] = {}
         self._locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
     def gpus(self) -> set[int]:
-        return {slot.gpu for slot in self._slots if slot.gpu is not None}
+        return {slot.gpu for slots in self._slots.values() for slot in slots if slot.gpu is not None}
 
     @property
     def foreign(self) -> dict[int, Foreign]:
-        return {node: foreign for node, foreign in self._foreign.items() if foreign != Foreign()}
+        return {node: use for node, use in self._foreign.items() if use.gpus or use.cpus or use.known}
 
     async def survey(self) -> None:
         """Find out how much other Ray jobs hold."""
         machines = list(self._nodes.living.values())
-        use = await asyncio.to_thread(self._driver.foreign_use, [machine.ray for machine in machines])
+        use = await self._driver.foreign_use([machine.ray for machine in machines])
         surveyed = {}
         for machine in machines:
             gpus, cpus = use.get(machine.ray.id, (0, 0))
@@ -73,11 +73,13 @@ class Slots:
             # Ray hands out the lowest free GPU and lets nobody choose. So take as many as should reach the wanted
             # ones, and if that was too few, all the rest.
             for modest in (True, False):
-                if missing := gpus - self._on(machine).keys():
+                missing = gpus - self._on(machine).keys()
+                if missing:
                     await self.survey()
                     await self._reserve_gpus(machine, max(missing) if modest else None, len(missing))
             held = self._on(machine)
-            if missing := gpus - held.keys():
+            missing = gpus - held.keys()
+            if missing:
                 before = self._foreign.get(machine.id, Foreign())
                 self._foreign[machine.id] = Foreign(before.gpus, before.cpus, before.known | missing)
                 self._known_until[machine.id] = time.monotonic() + _KNOWN_SECONDS
@@ -88,9 +90,7 @@ class Slots:
 
     def take_plain(self, machine: Machine, count: int, user: str) -> list[Slot]:
         """Slots without a GPU."""
-        idle = [
-            slot for slot in self._slots if slot.machine is machine and not slot.reservation.gpus and not slot.users
-        ]
+        idle = [slot for slot in self._slots[machine] if not slot.reservation.gpus and not slot.users]
         taken = idle[:count] + [self._add(machine, gpus=0) for _ in range(count - len(idle))]
         for slot in taken:
             slot.users.add(user)
@@ -109,18 +109,21 @@ class Slots:
                 reservation.remove()
         return reservation if granted else None
 
-    def adopt(self, machine: Machine, name: str, gpu: int | None, user: str) -> Slot | None:
+    async def adopt(self, machine: Machine, name: str, gpu: int | None, user: str) -> Slot | None:
         """Take over a slot that a group had before the service was started again."""
-        slot = next((slot for slot in self._slots if slot.reservation.name == name), None)
-        if slot is None and (reservation := self._driver.find(name)):
-            self._slots.append(slot := Slot(machine, reservation, gpu))
-        if slot:
-            slot.users.add(user)
+        slot = next((slot for slot in self._slots[machine] if slot.reservation.name == name), None)
+        if slot is None:
+            reservation = await self._driver.find_reservation(name)
+            if reservation is None:
+                return None
+            slot = Slot(machine, reservation, gpu)
+            self._slots[machine].append(slot)
+        slot.users.add(user)
         return slot
 
-    def give_back(self, user: str) -> None:
+    def give_back(self, machine: Machine, user: str) -> None:
         """The group's actors have ended. Fresh ones take their places."""
-        for slot in self._slots:
+        for slot in self._slots.get(machine, ()):
             if user in slot.users:
                 slot.users.remove(user)
                 slot.expires = time.monotonic() + self.keep_warm
@@ -130,21 +133,20 @@ class Slots:
 
     def sweep(self, booked: Set[int]) -> None:
         """Return the slots that have been idle for long enough, apart from GPUs that a starting group will take."""
-
-        def is_due(slot: Slot) -> bool:
-            if self._nodes.living.get(slot.machine.id) is not slot.machine:
-                return True
-            wanted = slot.users or slot.gpu in booked or self._locks[slot.machine.id].locked()
-            return not wanted and time.monotonic() >= slot.expires
-
-        self._remove(filter(is_due, self._slots))
+        now = time.monotonic()
+        for machine, slots in list(self._slots.items()):
+            if self._nodes.living.get(machine.id) is not machine:
+                self._remove(slots)
+                del self._slots[machine]
+            elif not self._locks[machine.id].locked():
+                self._remove(slot for slot in slots if not (slot.users or slot.gpu in booked or now < slot.expires))
 
     def _on(self, machine: Machine) -> dict[int, Slot]:
-        return {slot.gpu: slot for slot in self._slots if slot.machine is machine and slot.gpu is not None}
+        return {slot.gpu: slot for slot in self._slots[machine] if slot.gpu is not None}
 
     async def _reserve_gpus(self, machine: Machine, highest: int | None, least: int) -> None:
         foreign = self._foreign.get(machine.id, Foreign())
-        ours = sum(slot.machine is machine and slot.reservation.gpus for slot in self._slots)
+        ours = sum(slot.reservation.gpus for slot in self._slots[machine])
         count = int(machine.ray.gpus - ours - foreign.gpus)
         if highest is not None:
             lower = {gpu for gpu in machine.gpu_ids.values() if gpu <= highest} - self._on(machine).keys()
@@ -168,11 +170,12 @@ class Slots:
 
     def _add(self, machine: Machine, gpus: int) -> Slot:
         name = f"{'GPU' if gpus else 'CPU'} slot on {machine.report.host} {secrets.token_hex(4)}"
-        self._slots.append(slot := Slot(machine, self._driver.reserve(name, machine.ray, gpus)))
+        slot = Slot(machine, self._driver.reserve(name, machine.ray, gpus))
+        self._slots[machine].append(slot)
         return slot
 
     def _remove(self, slots: Iterable[Slot]) -> None:
         for slot in list(slots):
-            if slot in self._slots:
-                self._slots.remove(slot)
+            if slot in self._slots[slot.machine]:
+                self._slots[slot.machine].remove(slot)
                 slot.reservation.remove()  # Its actors end with it.

@@ -44,7 +44,8 @@ def _join_within(here: Children, given: str, seconds: float) -> tuple[subprocess
         except UnavailableError as error:
             if time.monotonic() >= deadline:
                 raise
-            if told != (told := str(error)):
+            if str(error) != told:
+                told = str(error)
                 log.info("Waiting for the cluster. %s", error)
         time.sleep(1)
 

@@ -5,12 +5,15 @@ import os
 import secrets
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NoReturn
 from urllib.parse import urlsplit
+
+import psutil
 
 from gpumuster_core import codec
 from gpumuster_core.config import credentials, tls
@@ -26,6 +29,7 @@ from gpumuster_service.supervisor.children import Children, first_to_end
 from gpumuster_service.telemetry.journal import log
 
 _RESTARTS = 5
+_WATCH_SECONDS = 0.5
 
 
 class _Service:
@@ -36,6 +40,7 @@ class _Service:
         here.parent.tell(progress="Finding the GPUs")
         self.process, told = self._start()
         self.found = codec.decode(tuple[Topology, ClusterInfo], told)
+        threading.Thread(target=self._watch, args=(here.settings.silence_timeout,), daemon=True).start()
 
     def start_again(self) -> None:
         """Giving up may end every group, so it gets several tries."""
@@ -54,6 +59,18 @@ class _Service:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(self._grace)
 
+    def _watch(self, silence_timeout: float) -> None:
+        """A service that is stopped holds up all of its clients, whereas one that is killed is started again."""
+        stopped_for = 0.0
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            with suppress(psutil.Error):
+                process = psutil.Process(self.process.pid)
+                stopped_for = stopped_for + _WATCH_SECONDS if process.status() == psutil.STATUS_STOPPED else 0
+                if stopped_for >= silence_timeout:
+                    log.warning("The service has been stopped by a signal for %g s, and is ended.", silence_timeout)
+                    process.kill()
+
 
 def serve(here: Children) -> NoReturn:
     settings = here.settings
@@ -67,6 +84,9 @@ def serve(here: Children) -> NoReturn:
     home = StateDir(here.folder if here.spec.private else settings.state_dir or StateDir.for_port(port).path)
     here.stack.enter_context(_locked(home))
     token = here.given_token() or home.read("token") or secrets.token_urlsafe(32)
+    _, damage = state.load(home)  # A newer format is refused before anything is started.
+    if damage:
+        log.warning("%s", damage)
     home.write("token", token)
 
     ray, ray_address, env = _find_ray(here, home, address, token)
@@ -102,7 +122,6 @@ def _find_ray(
             raise AuthError("Give the token that the head has, in GPUMUSTER_TOKEN or with --token-file.")
         found = _await_head(here, here.settings.head)
         return None, found, launch.ray_variables(os.environ, urlsplit(f"//{found}").hostname or "", token)
-    (home.path / state.FILE).unlink(missing_ok=True)
     return *here.start_ray(address, token), launch.ray_variables(os.environ, address, token)
 
 

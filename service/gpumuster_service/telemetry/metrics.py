@@ -48,7 +48,8 @@ class Snapshot:
             yield served
 
     def text(self) -> bytes:
-        (registry := CollectorRegistry()).register(self)
+        registry = CollectorRegistry()
+        registry.register(self)
         return generate_latest(registry) + generate_latest(_events)
 
 

@@ -1,29 +1,38 @@
 """The Ray actor on each node. It probes the GPUs, and its process is the node server."""
 
 import os
+import secrets
 import socket
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
+from importlib.metadata import version
 
 import ray
 
 from gpumuster_core.diagnostics.checkup import NodeFacts
 from gpumuster_core.link.membership import Access
+from gpumuster_core.system import threads
 from gpumuster_core.system.memory import memory
 from gpumuster_core.wire.server import Endpoint
 from gpumuster_workers.node import examination, probe
-from gpumuster_workers.node.roster import News
+from gpumuster_workers.node.events import READING_SECONDS, Publisher
 from gpumuster_workers.node.server import NodeServer
 
 
 @dataclass(frozen=True)
 class NodeReport:
-    """`cores` are those that this process may really use, which on a simulated node is not what Ray was told."""
+    """`cores` are those that this process may really use, which on a simulated node is not what Ray was told.
+
+    `secret` opens the node's stream of events.
+    """
 
     host: str
     cores: int
     memory: int
     gpus: tuple[probe.FoundGpu, ...]
     endpoint: Endpoint
+    secret: str = field(repr=False)
+    release: str
     fault: str | None = None
     driver: str | None = None
 
@@ -46,13 +55,17 @@ class NodeActor:
             found = probe.uncounted_gpus(visible)
         driver = probe.driver()[0] if found.gpus and not simulated else None
         cores = len(os.sched_getaffinity(0))
-        self._report = NodeReport(host, cores, memory()[0], found.gpus, self._server.endpoint, found.fault, driver)
+        secret, release, endpoint = secrets.token_hex(32), version("gpumuster"), self._server.endpoint
+        self._report = NodeReport(host, cores, memory()[0], found.gpus, endpoint, secret, release, found.fault, driver)
+        publisher = self._server.publish_events(secret)
+        real = [gpu.uuid for gpu in found.gpus if not gpu.simulated]
+        if real:
+            probe.keep_nvml_open()
+            publisher.readings = probe.usage(real)
+            threads.start("readings", _keep_reading, publisher, real)
 
     def report(self) -> NodeReport:
         return self._report
-
-    def usage(self) -> dict[str, tuple[float | None, int | None]]:
-        return probe.usage([gpu.uuid for gpu in self._report.gpus if not gpu.simulated])
 
     def examine(self, peers: list[Endpoint]) -> NodeFacts:
         report = self._report
@@ -61,12 +74,9 @@ class NodeActor:
     def open_group(self, access: Access, node: int) -> None:
         self._server.open(access.group, access.secret, node, access.rank_nodes)
 
-    def news(self, group: str, flush: bool) -> News:
-        tenant = self._server.tenants.get(group)
-        return tenant.roster.news(flush=flush) if tenant else News()
-
     def end_ranks(self, group: str, ranks: list[int] | None) -> None:
-        if tenant := self._server.tenants.get(group):
+        tenant = self._server.tenants.get(group)
+        if tenant:
             tenant.roster.end(ranks)
             tenant.store.directory.forget_objects(ranks or [])
 
@@ -80,3 +90,10 @@ class NodeActor:
 
     def __repr__(self) -> str:
         return f"node server on {self._report.host}"
+
+
+def _keep_reading(publisher: Publisher, uuids: list[str]) -> None:
+    """In a thread of its own, because NVML can hang, and the node would then look silent."""
+    while True:
+        time.sleep(READING_SECONDS)
+        publisher.readings = probe.usage(uuids)

@@ -117,6 +117,11 @@ def usage(uuids: Sequence[str]) -> dict[str, tuple[float | None, int | None]]:
         pynvml.nvmlShutdown()
 
 
+def keep_nvml_open() -> None:
+    """NVML counts its starts, and only the first is slow. Until the process ends, its GPUs cannot be reset."""
+    _start_nvml()
+
+
 def driver() -> tuple[str | None, int | None]:
     """The driver's version, and the newest major version of CUDA that it runs."""
     if not _start_nvml():

@@ -2,11 +2,14 @@
 
 import fcntl
 import os
+import select
 import socket
 import struct
+import threading
+import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,10 +19,11 @@ from gpumuster_core import limits
 from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import UnavailableError
 from gpumuster_core.link.membership import FindRank, ListStoppedRanks
-from gpumuster_core.system import processes
+from gpumuster_core.system import processes, threads
 from gpumuster_core.wire.messages import Descriptors, Request, answers
 from gpumuster_core.wire.server import Endpoint, Session
 from gpumuster_workers.node import stacks
+from gpumuster_workers.node.events import NodeEvent, Output, RankExited, RankSignalled
 from gpumuster_workers.node.output import Line, Pipe
 
 RANK_VARIABLE = "GPUMUSTER_RANK_SOCKET"
@@ -33,18 +37,6 @@ _PIDFD_INFO = struct.Struct("Q52xi")  # mask, ids, exit status
 
 
 @dataclass(frozen=True)
-class News:
-    """Lines since the last time, and the ranks that are dead, with their exit codes where the kernel tells them.
-
-    `starved` ones were killed at a time when the kernel killed something for lack of memory.
-    """
-
-    lines: list[Line] = field(default_factory=list)
-    dead: dict[int, int | None] = field(default_factory=dict)
-    starved: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
 class RegisterRank(Request[None]):
     """The process that sends this, on the node's own socket, is that rank from now on."""
 
@@ -54,17 +46,14 @@ class RegisterRank(Request[None]):
 
 @dataclass(frozen=True)
 class OpenOutput(Request[Descriptors]):
-    """Asks for the pipes for a rank's standard output and error."""
+    """Asks for the pipes for a rank's standard output and error, and for the signal of its `OutputGauge`.
+
+    From then on, the service is told what becomes of the process, which it knows as `actor`.
+    """
 
     rank: int
     label: str
-
-
-@dataclass(frozen=True)
-class MeasureOutput(Request[int]):
-    """How many bytes a rank has printed so far."""
-
-    rank: int
+    actor: str
 
 
 @dataclass(frozen=True)
@@ -81,7 +70,12 @@ class _Member:
         self.pipes: list[Pipe] = []
         self.ray_log: TextIO | None = None
         self._label, self._copied = "", 0
-        self.oom_kills = deque([_oom_kills()], maxlen=25)  # As of the last few seconds, since dying takes a while.
+        self.actor = ""
+        self.last_told: NodeEvent | None = None
+        self._exit: tuple[int | None, bool] | None = None
+        self._oom_kills = deque(
+            [(time.monotonic(), _oom_kills())], maxlen=5
+        )  # One a second, since dying takes a while.
         self.pidfd: int | None = None
         with suppress(OSError, AttributeError):
             self.pidfd = os.pidfd_open(pid)
@@ -100,7 +94,25 @@ class _Member:
                 self.ray_log.flush()
         return lines
 
-    def exit_code(self) -> int | None:
+    def await_exit(self, wake: threading.Event) -> None:
+        with suppress(OSError, AttributeError), os.fdopen(os.pidfd_open(self.process.pid), "rb", 0) as pidfd:
+            poll = select.poll()
+            poll.register(pidfd, select.POLLIN)
+            poll.poll()
+        while not self.exit():  # Kernels before Linux 5.3 have no pidfd.
+            time.sleep(0.05)
+        wake.set()
+
+    def exit(self) -> tuple[int | None, bool] | None:
+        """Once it is dead: its exit code, and whether the kernel has killed anything for lack of memory meanwhile."""
+        if self._exit is None and not processes.is_living(self.process):
+            code = self._exit_code()
+            self._exit = self._exit or (code, code == -9 and self._oom_kills[0][1] < _oom_kills())
+        elif self._exit is None and time.monotonic() > self._oom_kills[-1][0] + 0.9:
+            self._oom_kills.append((time.monotonic(), _oom_kills()))
+        return self._exit
+
+    def _exit_code(self) -> int | None:
         """Ray is the parent and does not pass this on. A zombie shows it, and from Linux 6.15 a pidfd keeps it."""
         with suppress(OSError, IndexError):
             status = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
@@ -132,7 +144,12 @@ class _Member:
 
 
 class Roster:
-    def __init__(self) -> None:
+    """`wake` is set when there are new events."""
+
+    def __init__(self, group: str, wake: threading.Event) -> None:
+        self._group = group
+        self._wake = wake
+        self._lock = threading.Lock()  # Of output, so that no lines overtake others.
         self._members: dict[int, _Member] = {}
         self._last_words: list[Line] = []
 
@@ -145,12 +162,11 @@ class Roster:
     def open_output(self, session: Session, request: OpenOutput) -> Descriptors:
         member = self._member(request.rank)
         member.copy_output(request.label)
-        member.pipes = [Pipe(request.rank, "stdout"), Pipe(request.rank, "stderr")]
-        return Descriptors([pipe.writer for pipe in member.pipes])
-
-    @answers
-    def measure_output(self, session: Session, request: MeasureOutput) -> int:
-        return sum(pipe.size() for pipe in self._member(request.rank).pipes)
+        read_signal = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        member.pipes = [Pipe(request.rank, stream, self._wake, read_signal) for stream in ("stdout", "stderr")]
+        member.actor = request.actor
+        threads.start("exit", member.await_exit, self._wake)
+        return Descriptors([*(pipe.writer for pipe in member.pipes), read_signal])
 
     @answers
     def find_rank(self, session: Session, request: FindRank) -> Endpoint:
@@ -170,17 +186,20 @@ class Roster:
         except KeyError:
             raise UnavailableError(f"Rank {rank} is not running.") from None
 
-    def news(self, *, flush: bool) -> News:
-        members, oom_kills = dict(self._members), _oom_kills()
-        dead = {rank: member.exit_code() for rank, member in members.items() if not processes.is_living(member.process)}
-        starved = frozenset(
-            rank for rank, code in dead.items() if code == -9 and members[rank].oom_kills[0] < oom_kills
-        )
-        for rank in members.keys() - dead.keys():
-            members[rank].oom_kills.append(oom_kills)
-        lines, self._last_words = self._last_words, []
-        lines += [line for member in members.values() for line in member.take_output(flush=flush)]
-        return News(lines, dead, starved)
+    def events(self, *, flush: bool, afresh: bool) -> list[NodeEvent]:
+        """The output and then the changes of ranks since the last call. `afresh`, the last changes come again."""
+        members = {rank: member for rank, member in list(self._members.items()) if member.actor}
+        changes: list[NodeEvent] = []
+        for rank, member in members.items():
+            ended, about = member.exit(), (self._group, rank, member.actor)
+            state = RankExited(*about, *ended) if ended else RankSignalled(*about, member.is_stopped())
+            if afresh or state != member.last_told:
+                member.last_told = state
+                changes.append(state)
+        with self._lock:
+            lines, self._last_words = self._last_words, []
+            lines += [line for member in members.values() for line in member.take_output(flush=flush)]
+        return [Output(self._group, lines), *changes] if lines else changes
 
     def end(self, ranks: list[int] | None = None) -> None:
         """End ranks, by default all, and everything that they started. Returns when those are gone."""
@@ -199,12 +218,15 @@ class Roster:
             found.update(processes.descendants(member.process))
         processes.end_all(find)
         for member in members:
-            self._last_words += member.take_output(flush=True)
+            with self._lock:
+                self._last_words += member.take_output(flush=True)
             if member.ray_log:
                 with suppress(OSError):
                     member.ray_log.close()
             if member.pidfd is not None:
+                member.exit()  # Nothing looks at the descriptor after this.
                 os.close(member.pidfd)
+        self._wake.set()
 
 
 def peer_pid(unix_socket: Any) -> int:

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from gpumuster_core.system.memory import Budget, tensor_memory
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.messages import Request, answers, dispatcher
 from gpumuster_core.wire.server import Handler, Server, Session
+from gpumuster_workers.node.events import SERVICE, Flush, NamesChanged, NodeEvent, Publisher
 from gpumuster_workers.node.roster import Roster
 
 SCRATCH_VARIABLE = "GPUMUSTER_SCRATCH_FOLDER"
@@ -34,8 +36,13 @@ def serving(store: Store, *others: object) -> dict[int, Handler]:
 class Tenant:
     """What a node holds for one group."""
 
-    def __init__(self, node: int, rank_nodes: tuple[int, ...], budget: Budget) -> None:
-        self.roster = Roster()
+    def __init__(
+        self, group: str, node: int, rank_nodes: tuple[int, ...], budget: Budget, wake: threading.Event
+    ) -> None:
+        self.roster = Roster(group, wake)
+        self._group = group
+        self._is_first_node = node == 0
+        self._generations: list[int] = []
         self.rendezvous = Rendezvous(len(rank_nodes))
         self.store = NodeStore(node, rank_nodes, budget)
         self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-", dir=os.environ.get(SCRATCH_VARIABLE)))
@@ -46,6 +53,14 @@ class Tenant:
     @answers
     def scratch_folder(self, session: Session, request: FindScratchFolder) -> str:
         return str(self._scratch)
+
+    def events(self, *, flush: bool, afresh: bool) -> list[NodeEvent]:
+        found = self.roster.events(flush=flush, afresh=afresh)
+        generations = self.store.directory.generations() if self._is_first_node else []
+        if generations != self._generations:
+            self._generations = generations
+            found.append(NamesChanged(self._group))
+        return found
 
     def close(self) -> None:
         self.store.close()
@@ -58,14 +73,26 @@ class NodeServer:
         self._budget = Budget(host or socket.gethostname(), tensor_memory())
         self.endpoint = self._server.endpoint
         self.tenants: dict[str, Tenant] = {}
+        self._wake = threading.Event()
+
+    def publish_events(self, secret: str) -> Publisher:
+        """To a service that knows this secret."""
+        publisher = Publisher(self._events, self._wake)
+        self._server.admit(SERVICE, secret, {Kind.JSON: publisher.serve})
+        return publisher
 
     def open(self, group: str, secret: str, node: int, rank_nodes: tuple[int, ...]) -> Tenant:
         """Start serving a group, as the node at position `node` among its nodes."""
-        tenant = self.tenants[group] = Tenant(node, rank_nodes, self._budget)
+        tenant = self.tenants[group] = Tenant(group, node, rank_nodes, self._budget, self._wake)
         self._server.admit(group, secret, tenant.handlers())
         return tenant
 
     def close(self, group: str) -> None:
         self._server.expel(group)
-        if tenant := self.tenants.pop(group, None):
-            tenant.close()
+        if group in self.tenants:
+            self.tenants.pop(group).close()
+
+    def _events(self, flush: Flush | None, afresh: bool) -> list[NodeEvent]:
+        tenants = [tenant for group, tenant in list(self.tenants.items()) if flush is None or group == flush.group]
+        unfinished_lines = bool(flush and flush.unfinished_lines)
+        return [event for tenant in tenants for event in tenant.events(flush=unfinished_lines, afresh=afresh)]

@@ -3,12 +3,12 @@
 import gc
 import importlib
 import os
-import pickle
 from typing import TYPE_CHECKING
 
 import ray
 
-from gpumuster_workers.jobs import Assignment, Outcome, StoreAddress
+from gpumuster_core.wire.frames import Buffer
+from gpumuster_workers.jobs import Assignment, StoreAddress, unpack_order
 
 if TYPE_CHECKING:
     from gpumuster_workers.rank.process import RankProcess
@@ -34,6 +34,7 @@ class GpuActor:
             gc.enable()
 
     def join(self, assignment: Assignment) -> int:
+        self.warm()
         from gpumuster_workers.rank.process import RankProcess
 
         self._rank = RankProcess(assignment)
@@ -45,9 +46,9 @@ class GpuActor:
     def form(self, store_address: StoreAddress, timeout: float) -> None:
         self._rank.form(store_address, timeout)
 
-    def execute(self, attempt_and_job: bytes) -> bytes:
-        """Ray passes bytes on as they are, and takes several times as long over anything else."""
-        return pickle.dumps(self._rank.execute(*pickle.loads(attempt_and_job)), 5)
+    def execute(self, order: bytes, large_payload: Buffer | None = None) -> bytes:
+        attempt, job, payload = unpack_order(order)
+        return self._rank.execute(attempt, job, payload if large_payload is None else large_payload)
 
-    def outcome_of(self, attempt: str) -> Outcome:
+    def outcome_of(self, attempt: str) -> bytes:
         return self._rank.outcome_of(attempt)

@@ -45,12 +45,3 @@ class Command:
                     with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                         os.killpg(child.pid, how)
                         self.exit_code = child.wait(_SECONDS_TO_CLEAN_UP)
-
-
-def describe_exit(code: int) -> str:
-    """`exited with code 3`, `was killed by SIGKILL`."""
-    if code >= 0:
-        return f"exited with code {code}"
-    with suppress(ValueError):
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"was killed by signal {-code}"

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -15,18 +16,18 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import NotFoundError, StateError
 from gpumuster_core.link.pool import NODE_VARIABLE, Exchange, Link
-from gpumuster_core.rows.collectives import ONE_RESULT
+from gpumuster_core.rows.collectives import FROM_ROOT, ONE_RESULT
 from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.serialization import pickling
+from gpumuster_core.serialization.arrays import raw
 from gpumuster_core.serialization.json_values import to_json
 from gpumuster_core.serialization.tensors import to_array, to_tensor
 from gpumuster_core.system import network, processes, streams
-from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.frames import Buffer, Frame, Kind
 from gpumuster_core.wire.messages import answers
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers import environment
@@ -44,12 +45,15 @@ from gpumuster_workers.jobs import (
     Job,
     Outcome,
     StoreAddress,
+    forming_id,
+    pack_outcome,
 )
 from gpumuster_workers.node import stacks
-from gpumuster_workers.node.roster import RANK_VARIABLE, MeasureOutput, OpenOutput, peer_pid
+from gpumuster_workers.node.output import OutputGauge
+from gpumuster_workers.node.roster import RANK_VARIABLE, OpenOutput, peer_pid
 from gpumuster_workers.node.server import serving
 from gpumuster_workers.rank import collectives, here
-from gpumuster_workers.rank.command import Command, describe_exit
+from gpumuster_workers.rank.command import Command
 from gpumuster_workers.rank.interruption import Interruption
 from gpumuster_workers.rank.spawns import Spawns
 from gpumuster_workers.torch_compat import stores
@@ -67,10 +71,10 @@ class RankProcess:
         self._stores: dict[bool, dist.TCPStore] = {}
         self._world = World.of_process()
         self._last_attempt = Attempt("")
-        self._last_outcome = Outcome()
+        self._last_outcome = pack_outcome(Outcome())
         self._inherited = dict(os.environ)
         self._command = Command(self._inherited)
-        self._printed = self._begun = self._begun_by_nccl = 0
+        self._begun = self._begun_by_nccl = 0
 
         server = Server(node.address)
         os.environ.update(environment.rank_variables(assignment, network.interface_of(node.address), os.environ))
@@ -82,7 +86,7 @@ class RankProcess:
         devices = _claim_devices(assignment)
         self._gpus = [device for device in devices if device.type == "cuda"]
         self._me, host, store = here.settle(self._link, place, devices, server.endpoint, self._gpus)
-        self._send_output_to_node(place.rank)
+        self._output = self._send_output_to_node(place.rank, assignment.actor)
         self._unpacker = host.unpacker
         spawns = self._spawns = Spawns(host, assignment.backend, self._me.device)
         handlers: dict[int, Handler] = {
@@ -98,7 +102,8 @@ class RankProcess:
         return store_address
 
     def form(self, store_address: StoreAddress, timeout: float) -> None:
-        self._last_attempt, self._last_outcome = Attempt(f"form-{store_address.port}"), Outcome(intact=False)
+        self._last_attempt = Attempt(forming_id(store_address), submitted=self._last_attempt.submitted)
+        self._last_outcome = pack_outcome(Outcome(intact=False))
         self._end_world(timeout)
         world = self._world = World.of_process()
         self._begun = self._begun_by_nccl = 0
@@ -111,38 +116,37 @@ class RankProcess:
             ),
             world.abort,
         )
-        self._last_outcome = Outcome()
+        self._last_outcome = pack_outcome(Outcome())
 
-    def execute(self, attempt: Attempt, job: Job) -> Outcome:
+    def execute(self, attempt: Attempt, job: Job, payload: Buffer | None) -> bytes:
         """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
-        self._last_attempt, world = attempt, self._world
+        self._last_attempt, self._last_outcome, world = attempt, b"", self._world
         self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
         here.begin_series(self._me, attempt.id)
         command = self._command = Command(self._inherited)
-        value = failure = None
+        if isinstance(job, Code):
+            work = partial(self._run, job, payload, command, as_json=attempt.as_json)
+        else:
+            work = partial(self._collect, job, payload)
+        value, failure = [], None
         try:
-            value = self._interruption.guard(
-                attempt.id,
-                lambda: self._run(job, command) if isinstance(job, Code) else self._collect(job),
-                world.abort,
-            )
+            value = self._interruption.guard(attempt.id, work, world.abort)
         except BaseException as error:
             failure = _failure(error)
         if command.exit_code:
-            failure = Failure(f"ran a command that {describe_exit(command.exit_code)}")
+            failure = Failure(f"ran a command that {processes.describe_exit(command.exit_code)}")
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        assert self._link.home
-        before, self._printed = self._printed, self._link.ask(self._link.home, MeasureOutput(self._me.rank))
-        self._last_outcome = Outcome(value, failure, command.exit_code, world.is_intact, silent=before == self._printed)
+        outcome = Outcome(failure, command.exit_code, world.is_intact, silent=not self._output.has_grown())
+        self._last_outcome = pack_outcome(outcome, value)
         return self._last_outcome
 
-    def outcome_of(self, attempt: str) -> Outcome:
+    def outcome_of(self, attempt: str) -> bytes:
         """For a service that was started again while this rank was at work."""
-        return (
-            self._last_outcome if attempt == self._last_attempt.id else Outcome(failure=Failure("never got the run."))
-        )
+        if attempt == self._last_attempt.id:
+            return self._last_outcome
+        return pack_outcome(Outcome(failure=Failure("never got the run, because the service crashed.")))
 
     @answers
     def last_attempt(self, session: Session, request: GetLastAttempt) -> Attempt:
@@ -154,13 +158,15 @@ class RankProcess:
 
     @answers
     def lasting_fault(self, session: Session, request: FindLastingFault) -> str | None:
-        if error := streams.sticky_error(self._gpus):
+        error = streams.sticky_error(self._gpus)
+        if error:
             return f"can no longer use its GPU ({error})"
         return "is stuck in aborting NCCL" if self._world.is_stuck else None
 
     @answers
     def dump_stack(self, session: Session, request: DumpStack) -> StackDump:
-        if child := self._command.child:
+        child = self._command.child
+        if child:
             return stacks.from_outside(self._me.rank, psutil.Process(child.pid), is_command=True)
         queued = []
         with suppress(RuntimeError):  # The GPU has failed.
@@ -179,27 +185,28 @@ class RankProcess:
         if self._world.is_stuck:
             raise StateError(f"NCCL did not finish aborting the last process group within {ABORT_SECONDS} s.")
 
-    def _run(self, job: Code, command: Command) -> bytes | None:
-        call = None if job.payload is None else self._unpacker.unpack(Frame.from_bytes(job.payload))
+    def _run(self, job: Code, payload: Buffer | None, command: Command, *, as_json: bool) -> list[Buffer]:
+        call = None if payload is None else self._unpacker.unpack(Frame.from_bytes(payload))
         with self._working_in(job):
             if job.command:
                 assert job.store_address
                 streams.release_cached_memory(self._gpus)
                 command.run(job.command, environment.store_variables(job.store_address) | job.env)
-                return None
+                return []
             assert call
             function, args, kwargs = call
             with _variables(job.env):
                 result = function(*args, **kwargs)
             self._await_gpus()
-        frame = Frame.of_json(to_json(result)) if job.json_result else pickling.dump(result, "The function's result")
-        return frame.to_bytes()
+        frame = Frame.of_json(to_json(result)) if as_json else pickling.dump(result, "The function's result")
+        return frame.pieces()
 
     def _await_gpus(self) -> None:
         """A job is over only when its kernels are. Those that NCCL has aborted just end, so it has to be asked."""
         # Waiting for side streams means waiting for all, and a spawn's collective may be waiting for this job to end.
         streams.await_run(self._gpus, side_streams=not self._spawns.waiting_on_gpu())
-        if error := self._world.nccl_error():
+        error = self._world.nccl_error()
+        if error:
             raise dist.DistBackendError(f"NCCL failed, so the result cannot be trusted: {error}.")
 
     def _working_in(self, job: Code) -> chdir[Path]:
@@ -210,36 +217,36 @@ class RankProcess:
             folder = Path()
         return chdir(folder)
 
-    def _collect(self, job: CollectiveJob) -> np.ndarray | None:
-        plan, rank = job.plan, self._me.rank
-        if isinstance(job.input, TensorEntry):
-            tensor: torch.Tensor | None = ShardedTensor(Table(self._link, job.input)).local
-        else:
-            tensor = None if job.input is None else to_tensor(np.require(job.input, requirements="W"))
+    def _collect(self, job: CollectiveJob, payload: Buffer | None) -> list[Buffer]:
+        plan, rank, tensor = job.plan, self._me.rank, None
+        if payload is not None:
+            tensor = to_tensor(np.require(plan.inputs[rank].view(payload), requirements=["W", "A"]))
+        elif job.source and plan.inputs and (rank == plan.root or plan.collective not in FROM_ROOT):
+            tensor = ShardedTensor(Table(self._link, job.source)).local
         device = self._me.device if self._backend == NCCL else torch.device("cpu")
         output = collectives.perform(plan, rank, tensor, device)
         self._await_gpus()
         if output is not None and job.into:
             to_tensor(Table(self._link, job.into).shard(rank)).copy_(output)
         elif output is not None and (rank == plan.root or plan.collective not in ONE_RESULT):
-            return to_array(output)
-        return None
+            return [raw(to_array(output))]
+        return []
 
-    def _send_output_to_node(self, rank: int) -> None:
+    def _send_output_to_node(self, rank: int, actor: str) -> OutputGauge:
         assert self._link.home
         with Exchange(self._link) as exchange:
             connection = exchange.take(self._link.home)
-            connection.send(OpenOutput(rank, f"{self._link.access.name} rank {rank}").to_frame())
-            pipes = connection.receive_descriptors(2)
+            connection.send(OpenOutput(rank, f"{self._link.access.name} rank {rank}", actor).to_frame())
+            *pipes, read_signal = connection.receive_descriptors(3)
             processes.tracing_by(peer_pid(connection.stream))()
         for target, pipe in enumerate(pipes, 1):
             os.dup2(pipe, target)
-            os.close(pipe)
         sys.stdout, sys.stderr = (
             open(target, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
             for target in (1, 2)
         )
         faulthandler.enable(2, all_threads=False)
+        return OutputGauge(pipes, read_signal)
 
 
 def _claim_devices(assignment: Assignment) -> list[torch.device]:
@@ -276,7 +283,8 @@ def _users_frames(frames: list[tuple[FrameType, int]]) -> list[tuple[FrameType, 
 
 def _failure(error: BaseException) -> Failure:
     entry = error.__traceback__
-    for _ in range(len(frames := list(traceback.walk_tb(entry))) - len(_users_frames(frames))):
+    frames = list(traceback.walk_tb(entry))
+    for _ in range(len(frames) - len(_users_frames(frames))):
         entry = entry and entry.tb_next
     summary = traceback.format_exception_only(error)
     headline = next((line for line in summary if not line.startswith(" ")), summary[0]).strip()

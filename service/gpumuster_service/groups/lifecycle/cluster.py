@@ -1,0 +1,95 @@
+"""The lifecycle of all groups together. It passes each event to its groups, and then lets the scheduler decide."""
+
+from dataclasses import replace
+
+from gpumuster_core.errors import CapacityError, NameTakenError, NotFoundError
+from gpumuster_service.groups.lifecycle import events
+from gpumuster_service.groups.lifecycle.context import Context, Timeouts
+from gpumuster_service.groups.lifecycle.group import Group, Phase
+from gpumuster_service.groups.lifecycle.instructions import Instruction, Note, Save
+from gpumuster_service.scheduler.ledger import Expire, Refuse, Start
+
+
+class Lifecycle:
+    """Send `TimePassed` at `ledger.deadline`, and at the `deadline` of each group. `touched` tells whose has moved."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._context = Context(timeouts)
+        self.ledger = self._context.ledger
+        self.groups: dict[str, Group] = {}
+        self.named: dict[str, Group] = {}
+        self.touched: dict[str, Group] = {}
+
+    def handle(self, event: events.Event, now: float) -> list[Instruction]:
+        context = self._context
+        context.now, context.instructions, self.touched = now, [], {}
+        match event:
+            case events.GroupRequested():
+                self._require_free(event.name)
+                self.ledger.request(event.group, event.name, event.resources, event.wait, event.ttl, now)
+                self._add(event)
+                context.emit(Save(event.group))
+            case events.GroupAdopted():
+                self.ledger.adopt(event.group, event.name, event.resources, event.ttl, event.places, now)
+                self._add(event).adopt(event.places, event.runs)
+            case events.LeaseRenewed():
+                self.ledger.renew(event.group, now, event.waiting)
+            case events.GroupEvent(group=id) if id in self.groups:
+                self._touch(id).handle(event)
+            case events.TimePassed(group=id) if id in self.groups:
+                self._touch(id).note_time()
+            case events.NodeLost(node=node):
+                for id in self.ledger.served:
+                    self._touch(id).lose_node(node)
+            case events.ClusterChanged():
+                self._take_in(event)
+        self._settle()
+        while self._schedule():
+            self._settle()
+        return context.instructions
+
+    def _require_free(self, name: str) -> None:
+        if name in self.named or name in self.groups:
+            raise NameTakenError(f"There is already a group named {name!r}. Choose another name, or release that one.")
+
+    def _add(self, event: events.GroupRequested | events.GroupAdopted) -> Group:
+        group = Group(self._context, event.group, event.name, event.resources, event.ttl)
+        self.groups[group.id] = self.named[group.name] = group
+        return self._touch(group.id)
+
+    def _touch(self, id: str) -> Group:
+        return self.touched.setdefault(id, self.groups[id])
+
+    def _take_in(self, event: events.ClusterChanged) -> None:
+        """Nothing new is placed on a silent node, and the topology shows it as lost."""
+        nodes = event.nodes
+        if event.silent:
+            nodes = tuple(replace(node, alive=False) if node.id in event.silent else node for node in nodes)
+        self.ledger.nodes, self.ledger.foreign, self.ledger.slots = nodes, event.foreign, event.slots
+        if event.silent != self._context.silent_nodes:
+            self._context.silent_nodes = event.silent
+            for id in self.ledger.served:
+                self._touch(id)
+
+    def _settle(self) -> None:
+        for group in self.touched.values():
+            group.settle()
+            if group.phase is Phase.GONE and group.id in self.groups:
+                del self.groups[group.id], self.named[group.name]
+
+    def _schedule(self) -> bool:
+        """Whether the scheduler had anything to say."""
+        decisions = self.ledger.advance(self._context.now)
+        for decision in decisions:
+            group = self._touch(decision.group)
+            match decision:
+                case Start(ranks=places):
+                    group.start(places)
+                case Refuse(reason=reason):
+                    self._context.emit(Note(group.id, reason, "no_capacity"))
+                    group.release(CapacityError(reason))
+                case Expire() if group.state != "releasing":
+                    lapse = f"Group {group.name!r} was released because its lease of {group.ttl:g} s ran out."
+                    self._context.emit(Note(group.id, lapse, "lease_expired"))
+                    group.release(NotFoundError(f"{lapse} Renew it in time, or use detach."))
+        return bool(decisions)

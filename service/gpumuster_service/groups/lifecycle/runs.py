@@ -1,0 +1,74 @@
+"""A group's runs that have not ended: their order, their time-outs and their retries."""
+
+import math
+from dataclasses import replace
+
+from gpumuster_core import limits
+from gpumuster_core.errors import DeadlineError, Error, LimitError
+from gpumuster_service.groups.lifecycle.context import Context
+from gpumuster_service.groups.lifecycle.events import RunSpec
+from gpumuster_service.groups.lifecycle.instructions import EndRun
+
+_RESUME_SECONDS = 1
+
+
+class RunQueue:
+    """Every rank sees the runs in this one order. The first stays here while it runs."""
+
+    def __init__(self, context: Context, group: str) -> None:
+        self.runs: dict[str, RunSpec] = {}
+        self._context = context
+        self._group = group
+        self._expiries: dict[str, float] = {}
+
+    @property
+    def first(self) -> RunSpec | None:
+        return next(iter(self.runs.values()), None)
+
+    @property
+    def deadline(self) -> float:
+        return min(self._expiries.values(), default=math.inf)
+
+    def require_room(self, group_name: str) -> None:
+        if len(self.runs) >= limits.QUEUE_LENGTH:
+            raise LimitError(f"Group {group_name!r} has {limits.QUEUE_LENGTH:,} runs waiting. Let some finish first.")
+
+    def add(self, run: RunSpec) -> None:
+        self.runs[run.id] = run
+        if run.attempt.timeout is not None:
+            self._expiries[run.id] = run.attempt.submitted + run.attempt.timeout
+
+    def put_first(self, run: RunSpec) -> None:
+        """A run that an earlier service began. It may have ended in time, so its ranks get a moment to say so."""
+        others, self.runs = self.runs, {}
+        self.add(run)
+        if run.id in self._expiries:
+            self._expiries[run.id] = max(self._expiries[run.id], self._context.now + _RESUME_SECONDS)
+        self.runs |= {id: other for id, other in others.items() if id != run.id}
+
+    def prepare_retry(self, id: str) -> None:
+        """Ranks remember the attempts that were interrupted, so each has an id of its own."""
+        run = self.runs[id]
+        self.runs[id] = RunSpec(replace(run.attempt, id=f"{id}/{run.retries - 1}"), run.retries - 1)
+
+    def forbid_retries(self, id: str) -> None:
+        self.runs[id] = replace(self.runs[id], retries=0)
+
+    def take_overdue(self, running: str | None) -> dict[str, DeadlineError]:
+        """The runs whose time is up, each with its error. None is returned twice."""
+        overdue = {}
+        for id in [id for id, expiry in self._expiries.items() if expiry <= self._context.now]:
+            del self._expiries[id]
+            attempt = self.runs[id].attempt
+            what = "had not finished" if id == running or attempt.id != id else "was still waiting for earlier runs"
+            overdue[id] = DeadlineError(f"{attempt.name} {what} after {attempt.timeout:g} s, which is its timeout.")
+        return overdue
+
+    def end(self, id: str, error: Error | None, exit_codes: tuple[int | None, ...] = ()) -> None:
+        del self.runs[id]
+        self._expiries.pop(id, None)
+        self._context.emit(EndRun(self._group, id, error, exit_codes))
+
+    def end_all(self, error: Error) -> None:
+        for id in list(self.runs):
+            self.end(id, error)
