@@ -78,6 +78,7 @@ def test_sign_in_pick_gpus_reduce_gather_and_release(empty_cluster, page):
 
 
 def test_the_link_signs_in_and_the_page_says_when_it_is_refused_or_disconnected(cluster, page):
+    page.clock.install()
     page.goto(f"{cluster.url}/#token=wrong")
     expect(page.get_by_text("That token is wrong.")).to_be_visible()
     page.goto(cluster.page_url)
@@ -85,7 +86,8 @@ def test_the_link_signs_in_and_the_page_says_when_it_is_refused_or_disconnected(
     assert cluster.token not in page.url
     press(page, "Create group")
     expect(page.get_by_text("Asked for 12 GPUs, but the cluster has 8")).to_be_visible()
-    page.context.set_offline(True)
+    page.context.set_offline(True)  # This refuses new requests, but leaves the open stream alone.
+    page.clock.fast_forward(15_000)  # To the page, that stream has now been silent for too long.
     expect(page.get_by_text("Disconnected.")).to_be_visible()
     page.context.set_offline(False)
     expect(page.get_by_text("Disconnected.")).to_be_hidden()
@@ -105,13 +107,53 @@ def test_every_view_fits_a_phone_and_the_theme_switches(cluster, group, page):
     assert page.errors == []
 
 
+def test_an_idle_page_asks_for_nothing_and_still_shows_changes(cluster, group, page):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url.removeprefix(cluster.url)))
+    page.clock.install()
+    page.goto(cluster.page_url)
+    page.get_by_role("link", name=group.name).click()
+    expect(page.get_by_role("region", name="Tensors")).to_contain_text("None yet.")
+    page.clock.run_for(1000)  # Whatever the start has left to do.
+    page.wait_for_timeout(300)
+    asked.clear()
+    page.clock.run_for(5000)
+    page.wait_for_timeout(300)  # Requests that those seconds had caused would be reported by now.
+    assert asked == []
+
+    group.zeros("pushed", 8)
+    expect(page.get_by_label("Shards of pushed")).to_be_visible()
+    page.get_by_role("link", name="Cluster").click()
+    cluster.request(gpus="all", name="patient", wait=600)
+    expect(page.get_by_role("region", name="Queue")).to_contain_text("patient")
+    assert [path for path in asked if not path.startswith((f"/v1/groups/{group.id}/", "/static/"))] == []
+    assert page.errors == []
+
+
+def test_a_hidden_page_closes_its_stream_and_catches_up_when_it_is_shown(cluster, group, page):
+    def set_hidden(hidden):
+        page.evaluate(f"Object.defineProperty(document, 'hidden', {{value: {hidden}, configurable: true}}) && 0")
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+    page.goto(cluster.page_url)
+    expect(page.get_by_text("Nobody is waiting.")).to_be_visible()
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/v1/events")):
+        set_hidden("true")
+    cluster.request(gpus="all", name="patient", wait=600)
+    set_hidden("false")
+    expect(page.get_by_role("region", name="Queue")).to_contain_text("patient")
+
+
 def test_128_nodes_can_be_filtered_and_picked_from(cluster, http, page):
     node = http.get("/v1/topology").json()["nodes"][0]
     gpus = [{**node["gpus"][0], "id": id} for id in range(1024)]
     nodes = [{**node, "id": n, "host": f"rack-{n:03}", "gpus": gpus[8 * n : 8 * n + 8]} for n in range(128)]
-    page.route("**/v1/topology", lambda route: route.fulfill(json={"nodes": nodes}))
+    events = f"event: nodes\ndata: {json.dumps(nodes)}\n\nevent: groups\ndata: []\n\n"
+    events += ": ping\n\nevent: readings\ndata: [[1022, 0.37, 1024]]\n\n"
+    page.route("**/v1/events", lambda route: route.fulfill(body=events, content_type="text/event-stream"))
     page.goto(cluster.page_url)
     expect(page.locator(".tile")).to_have_count(1024)
+    expect(page.get_by_role("button", name="GPU 1022,")).to_contain_text("37% busy")
     page.get_by_label("Filter").fill("rack-127")
     expect(page.locator(".tile")).to_have_count(8)
     page.get_by_role("button", name="GPU 1023,").click()

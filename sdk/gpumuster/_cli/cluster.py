@@ -1,14 +1,18 @@
 """The commands that look at a whole cluster: topology, doctor and bench."""
 
 import sys
-import time
-from typing import Annotated
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Annotated, Any
 
 import typer
 
 import gpumuster as gm
 from gpumuster._cli.terminal import Json, Url, show
 from gpumuster_core import text
+from gpumuster_core.models import Node, Topology
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def topology(
@@ -18,15 +22,34 @@ def topology(
 ) -> None:
     """Show every node and GPU, and who holds each."""
     with gm.connect(url) as cluster:
-        shown = None
-        while True:
-            if shown != (shown := cluster.topology()):
-                if watch and sys.stdout.isatty() and not as_json:
-                    print("\x1b[H\x1b[2J", end="")
-                show(shown, as_json, shown._rows(), *shown._notes())
-            if not watch:
-                return
-            time.sleep(1)
+        for current in topologies(cluster._client.events()) if watch else [cluster.topology()]:
+            if watch and sys.stdout.isatty() and not as_json:
+                print(_CLEAR_SCREEN, end="")
+            show(current, as_json, current._rows(), *current._notes())
+
+
+def topologies(events: Iterable[tuple[str, Any]]) -> Iterator[Topology]:
+    """Apply the service's events, and yield the topology each time that one has changed it."""
+    from gpumuster_core import codec
+
+    nodes: dict[int, Node] = {}
+    previous = None
+    for name, data in events:
+        if name == "nodes":
+            nodes |= {node.id: node for node in codec.decode(list[Node], data)}
+        elif name == "readings":
+            readings = {gpu: {"utilization": busy, "memory_used": used} for gpu, busy, used in data}
+            nodes = {number: _with_readings(node, readings) for number, node in nodes.items()}
+        else:
+            continue
+        current = Topology(tuple(nodes[number] for number in sorted(nodes)))
+        if current != previous:
+            yield current
+        previous = current
+
+
+def _with_readings(node: Node, readings: dict[int, dict[str, Any]]) -> Node:
+    return replace(node, gpus=tuple(replace(gpu, **readings.get(gpu.id, {})) for gpu in node.gpus))
 
 
 def doctor(

@@ -125,6 +125,7 @@ function newGroup(most) {
       done(group) {
         state.selected.clear();
         delete state.fields.name;
+        if (!state.groups.some(({ id }) => id === group.id)) state.groups.push(group); // The reply may precede its event.
         if (group.state !== "waiting") location.hash = `#/groups/${group.id}`;
       },
     }),

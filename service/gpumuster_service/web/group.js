@@ -8,20 +8,23 @@ const COLLECTIVES = "all_reduce all_gather broadcast reduce gather scatter reduc
 const LINES_SHOWN = 500;
 const RUNS_SHOWN = 20;
 
-export async function loadGroup(id) {
-  const group = state.groups.find((group) => group.id === id || group.name === id);
-  if (!["ready", "failed"].includes(group?.state) || state.outcomes[`release ${group.id}`]?.busy) return;
-  const known = state.detail?.id === group.id ? state.detail.lines : [];
+export const findGroup = (id) => state.groups.find((group) => group.id === id || group.name === id);
+
+/** Fetches the details of a group, if there is one that has any. Returns false if a part of them could not be had. */
+export async function loadGroup(group) {
+  if (!["ready", "failed"].includes(group?.state) || state.outcomes[`release ${group.id}`]?.busy) return true;
+  const known = state.detail?.id === group.id && !state.detail.outdated ? state.detail.lines : [];
   const parts = ["tensors", "objects", "runs", `logs?after=${known.at(-1)?.number ?? 0}`];
   // What cannot be had, as when a node is lost, must not hide the rest.
   const answers = await Promise.allSettled(parts.map((part) => request("GET", `/v1/groups/${group.id}/${part}`)));
   const [tensors, objects, runs, lines] = answers.map((answer) => answer.value ?? []);
   const trouble = answers.find((answer) => answer.reason)?.reason.message;
   state.detail = { id: group.id, trouble, tensors, objects, runs, lines: [...known, ...lines].slice(-LINES_SHOWN) };
+  return !trouble;
 }
 
 export function groupView(id) {
-  const group = state.groups.find((group) => group.id === id || group.name === id);
+  const group = findGroup(id);
   if (!group) return [h("h1", "No such group"), empty("It may have been released. ", h("a", { href: "#/" }, "See the cluster."))];
   const at = { group, path: `/v1/groups/${group.id}`, python: `group = gm.connect().find(${quoted(group.name)})\n` };
   const detail = state.detail?.id === group.id ? state.detail : null;

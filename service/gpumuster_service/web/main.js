@@ -2,12 +2,15 @@
 
 import { clusterView } from "./cluster.js";
 import { h, render } from "./dom.js";
-import { groupView, loadGroup } from "./group.js";
+import { follow } from "./events.js";
+import { findGroup, groupView, loadGroup } from "./group.js";
 import { empty, field } from "./parts.js";
 import { referenceView } from "./reference.js";
 import { request, signIn, state } from "./state.js";
 
-const REFRESH_MILLISECONDS = 1000;
+const RECONNECT_MILLISECONDS = 1000;
+const RELOAD_MILLISECONDS = 2000; // After a load that has failed.
+const ACTIVITY_MILLISECONDS = 300; // A group that prints all the time is fetched no more often than this.
 const root = document.documentElement;
 
 const route = () => location.hash.split("/").slice(1);
@@ -23,9 +26,8 @@ function signInView() {
   const token = field("token", "Token", { type: "password", required: true, autofocus: true, pattern: "\\s*[!-~]+\\s*" });
   const onsubmit = (event) => {
     event.preventDefault();
-    signIn(token.value);
     delete state.fields.token;
-    refresh();
+    signIn(token.value);
   };
   return h(
     "form.card.narrow",
@@ -52,7 +54,7 @@ function draw() {
       state.token && [h("a", { href: "#/" }, "Cluster"), h("a", { href: "#/api" }, "API")],
       dashboard && h("a", { href: dashboard, target: "_blank" }, "Ray dashboard"),
       h("button", { onclick: switchTheme }, "Theme"),
-      state.token && h("button", { onclick: () => (signIn(null), draw()) }, "Sign out"),
+      state.token && h("button", { onclick: () => signIn(null) }, "Sign out"),
     ),
   );
   const notice = state.offline && h("p.banner", "Disconnected. What you see may be out of date. Trying again…");
@@ -60,45 +62,109 @@ function draw() {
   render(document.getElementById("page"), [header, h("div", { role: "alert" }, notice), main]);
 }
 
-async function load() {
-  const [kind, id] = route();
-  state.about ??= await request("GET", "/v1/cluster");
-  const [topology, groups] = await Promise.all([request("GET", "/v1/topology"), request("GET", "/v1/groups")]);
-  Object.assign(state, { topology, groups });
-  if (kind === "groups") await loadGroup(id);
-  if (kind === "api") state.document ??= await request("GET", "/openapi.json");
-}
+let drawing = false;
 
-let timer;
-let loading = Promise.resolve();
-
-/** One load at a time, so that an old answer never follows a new one. */
-function refresh() {
-  loading = loading.then(async () => {
-    clearTimeout(timer);
-    try {
-      if (state.token && !document.hidden) await load();
-      state.offline = false;
-    } catch (error) {
-      error.status === 403 ? signIn(null, error.message) : (state.offline = error.status !== 401);
-    }
-    timer = setTimeout(refresh, REFRESH_MILLISECONDS);
+/** Draws once for a burst of events. */
+function drawSoon() {
+  if (drawing) return;
+  drawing = true;
+  requestAnimationFrame(() => {
+    drawing = false;
     draw();
   });
 }
 
+const openGroup = () => (route()[0] === "groups" ? findGroup(route()[1]) : undefined);
+
+let loading = Promise.resolve();
+let loadQueued = false;
+let loadTimer = null;
+
+/** Fetches what the view needs beyond the events. One load at a time, so that an old answer never follows a new one. */
+function load() {
+  if (loadQueued) return;
+  loadQueued = true;
+  loading = loading.then(async () => {
+    loadQueued = false;
+    clearTimeout(loadTimer);
+    loadTimer = null;
+    if (!state.topology || state.offline || document.hidden) return; // It is called again once the page has connected.
+    try {
+      if (route()[0] === "api") state.document ??= await request("GET", "/openapi.json");
+      const complete = await loadGroup(openGroup());
+      if (!complete) loadAfter(RELOAD_MILLISECONDS);
+    } catch {
+      loadAfter(RELOAD_MILLISECONDS);
+    }
+    drawSoon();
+  });
+}
+
+function loadAfter(milliseconds) {
+  loadTimer ??= setTimeout(load, milliseconds);
+}
+
+let openBefore;
+
+function onEvent(name, data) {
+  const group = openGroup();
+  const openNow = JSON.stringify(group);
+  if (name === "connected") {
+    state.offline = false;
+    if (state.detail) state.detail.outdated = true;
+    load();
+  } else if (name === "groups" && openNow !== openBefore) {
+    load();
+  } else if (name === "activity" && data.includes(group?.id)) {
+    loadAfter(ACTIVITY_MILLISECONDS);
+  }
+  openBefore = openNow;
+  drawSoon();
+}
+
+let connection;
+
+/** Closes the event stream, and opens a new one unless the tab is hidden: browsers allow six connections to a host. */
+async function connect() {
+  connection?.abort();
+  connection = new AbortController();
+  const { signal } = connection;
+  if (!state.token) state.offline = false;
+  draw();
+  while (state.token && !document.hidden && !signal.aborted) {
+    let answered = false;
+    try {
+      state.about ??= await request("GET", "/v1/cluster");
+      await follow(signal, (name, data) => {
+        answered = true;
+        onEvent(name, data);
+      });
+    } catch (error) {
+      answered = false;
+      if (error.status === 403 && !signal.aborted) signIn(null, error.message);
+    }
+    if (signal.aborted) return;
+    state.offline = !answered; // A stream that ends in good order earns the banner only if the next one fails.
+    draw();
+    await new Promise((resolve) => setTimeout(resolve, RECONNECT_MILLISECONDS));
+  }
+}
+
 function arrive() {
   if (location.hash.startsWith("#token=")) {
-    signIn(new URLSearchParams(location.hash.slice(1)).get("token"));
+    const token = new URLSearchParams(location.hash.slice(1)).get("token");
     history.replaceState(null, "", "#/");
+    signIn(token);
   }
-  if (!state.topology || route()[0] !== "groups") draw(); // A new group would flash up as unknown.
-  refresh();
+  draw();
+  load();
 }
 
 if (localStorage.getItem("theme")) root.dataset.theme = localStorage.getItem("theme");
-addEventListener("hashchange", arrive);
-addEventListener("changed", () => route()[0] === "groups" && !state.detail ? refresh() : draw());
-addEventListener("stale", refresh);
-document.addEventListener("visibilitychange", refresh);
 arrive();
+connect();
+addEventListener("hashchange", arrive);
+addEventListener("changed", draw);
+addEventListener("stale", load);
+addEventListener("token", connect);
+document.addEventListener("visibilitychange", connect);

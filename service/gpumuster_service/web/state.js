@@ -20,6 +20,7 @@ export const stale = () => dispatchEvent(new Event("stale"));
 export function signIn(token, refusal = null) {
   Object.assign(state, { token, refusal, topology: null, about: null, detail: null });
   token ? sessionStorage.setItem("token", token) : sessionStorage.removeItem("token");
+  dispatchEvent(new Event("token"));
 }
 
 /** Keeps every digit of integers that JavaScript's numbers would round. */
@@ -28,17 +29,25 @@ export const parse = (text) =>
     typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && source ? JSON.rawJSON(source) : value,
   );
 
-/** An error from the service has its `status`. One without means that the service did not answer. */
-export async function request(method, path, body) {
+/** Returns a successful response. An error from the service has its `status`, and one without means no answer. */
+export async function send(method, path, body, signal) {
+  const { token } = state;
   const response = await fetch(path.slice(1), {
     method,
-    headers: { Authorization: `Bearer ${state.token}`, "Content-Type": "application/json" },
+    headers: { Authorization: `Bearer ${token}`, "Content-Type": "application/json" },
     body: body && JSON.stringify(body),
-    signal: method === "GET" ? AbortSignal.timeout(15000) : null,
+    cache: "no-store", // The browser's cache would make a second tab's event stream wait for the first one's.
+    signal,
   });
-  const text = await response.text();
-  if (response.ok) return text && parse(text);
-  const problem = response.headers.get("Content-Type") === "application/problem+json" ? JSON.parse(text) : {};
-  if (problem.status === 401) signIn(null, "That token is wrong.");
+  if (response.ok) return response;
+  const problem = response.headers.get("Content-Type") === "application/problem+json" ? await response.json() : {};
+  if (problem.status === 401 && token === state.token) signIn(null, "That token is wrong.");
   throw Object.assign(new Error(problem.detail ?? `The server answered ${response.status}.`), { status: problem.status });
+}
+
+/** Sends a request, and returns its JSON reply. */
+export async function request(method, path, body) {
+  const response = await send(method, path, body, method === "GET" ? AbortSignal.timeout(15000) : null);
+  const text = await response.text();
+  return text && parse(text);
 }
