@@ -169,8 +169,9 @@ class Group(Collectives, Tensors, Objects):
             The function's results, by rank. Tensors arrive on the CPU.
 
         Raises:
-            RankError: The function raised, or a rank died. It describes the earliest failure.
-            InvalidError: `function` is not callable, or it, an argument or a result cannot be transferred by pickle.
+            RankError: The function raised, its result cannot be pickled, or a rank died. The earliest failure is named.
+            InvalidError: `function` is not callable, it or an argument cannot be pickled, or a result cannot be
+                unpickled here.
             VersionError: The cluster runs another minor version of Python.
             DeadlineError: The `timeout` from `options` has passed.
             CancelledError: The run was cancelled, or the group was restarted or released meanwhile.
