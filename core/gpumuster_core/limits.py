@@ -15,6 +15,7 @@ DIMENSIONS = 32
 CODE_BYTES = 256 << 20
 UNAUTHENTICATED_CONNECTIONS = 256  # Connections to one socket that have not yet authenticated.
 IDLE_CONNECTIONS = 16  # That one process keeps open to one peer.
+MAPPED_TENSORS = 4096  # That one process keeps mapped for one group. Linux allows it 65,530 mappings in all.
 QUEUE_LENGTH = 1000
 RUNS_KEPT = 1000
 KEPT_RESULT_BYTES = 64 << 10  # A run's results up to this size stay in the service's memory after they are fetched.

@@ -38,6 +38,7 @@ Progress = Callable[[int], object]
 """Is told how many more bytes are done."""
 
 _links: weakref.WeakValueDictionary[tuple[str, str], "Link"] = weakref.WeakValueDictionary()
+_all_links: weakref.WeakSet["Link"] = weakref.WeakSet()
 
 
 class Link:
@@ -52,13 +53,13 @@ class Link:
         """The rank of the group that this process is, if it is one."""
         self.shipped: defaultdict[object, set[str]] = defaultdict(set)
         """The modules that each shared object's rank is known to have."""
-        self.mapped: dict = {}  # type: ignore[type-arg]
         self.relayed = self._relay_only = bool(access.relay) and os.environ.get("GPUMUSTER_RELAY") == "1"
         self._unreachable: Peer | None = None  # The peer whose failed dial has put this link on the relay.
         self._retry_at = math.inf
         self._reached_directly: set[Peer] = set()  # Nodes.
         self._idle: defaultdict[Peer, list[PeerConnection]] = defaultdict(list)
         weakref.finalize(self, _close_all, self._idle)
+        _all_links.add(self)
 
     @staticmethod
     def to(access: Access) -> "Link":
@@ -352,7 +353,7 @@ def _close_all(idle: dict[Peer, list[PeerConnection]]) -> None:
 
 def _forget_after_fork() -> None:
     """Parent and child must not read each other's replies. `forks` closes the child's copies of the sockets."""
-    for link in list(_links.values()):
+    for link in list(_all_links):
         link._idle.clear()
         link.own_rank = None
 

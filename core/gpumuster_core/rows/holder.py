@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from gpumuster_core.coordination.names import Directory, TensorEntry
-from gpumuster_core.errors import InvalidError, NotFoundError
+from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
 from gpumuster_core.rows import protocol
 from gpumuster_core.rows.layout import Layout, Span
 from gpumuster_core.rows.protocol import CHUNK_BYTES, Allocate, ConfirmHeld, CountServed, Served, ShareMemory
@@ -150,7 +150,13 @@ class NodeStore(Store):
 
     def _make(self, entry: TensorEntry, spec: Spec) -> Rows:
         with self._budget.spending(spec.nbytes, f"The tensor {entry.name!r}"):
-            return OwnedSegment(entry.generation, spec)
+            try:
+                return OwnedSegment(entry.generation, spec)
+            except OSError as error:
+                raise CapacityError(
+                    f"The node server on {socket.gethostname()} cannot make the tensor {entry.name!r}: {error.strerror}. "
+                    f"It holds {len(self.held):,} of this group's, with one open file each. Drop some."
+                ) from None
 
     def _free(self, generation: int) -> Held | None:
         held = super()._free(generation)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
@@ -28,6 +29,10 @@ _WRITE_BYTES = 512 << 10
 _REPEATS_FROM_BYTES, _REPEATS_FROM_ROW_BYTES = 1 << 20, 256
 _MIXER = np.int64(0x61C8864680B583EB)
 
+_mapped: weakref.WeakKeyDictionary[Link, dict[tuple[int, bool], Segment]] = weakref.WeakKeyDictionary()
+"""Segments by generation and by whether they are writable. Mapping takes long, so all handles share these, and a
+handle holds none itself, so that one to a dropped tensor keeps nothing mapped."""
+
 
 class Table:
     """Reads this node's rows from shared memory, and asks each other node once."""
@@ -38,6 +43,7 @@ class Table:
         self.on_gpus = entry.device == "cuda"
         self.holders = link.shards if self.on_gpus else link.nodes
         self.layout = Layout(entry.shard_rows, range(len(link.shards)) if self.on_gpus else link.access.rank_nodes)
+        self._mapped = _mapped.setdefault(link, {})
         self._dtype = DTYPES[entry.spec.dtype]
         self._row_shape = entry.spec.shape[1:]
         self._row_bytes = entry.spec.row_bytes
@@ -112,7 +118,7 @@ class Table:
                         if not start:
                             protocol.receive_rows_head(connection)
                         connection.fill(into.view(np.uint8), into.nbytes)
-                    elif not self._segment.try_take(wanted, into):
+                    elif not self._segment(writable=False).try_take(wanted, into):
                         places = np.arange(start, start + len(wanted))
                         spoiled.append(Share(node, places if positions is None else positions[places], wanted))
                     if positions is not None:
@@ -191,10 +197,11 @@ class Table:
         spec = self.entry.spec.with_rows(span.stop - span.start)
         if not spec.nbytes:
             return np.empty(spec.shape, self._dtype)
-        if self._writable_segment.dropped:
+        segment = self._segment(writable=True)
+        if segment.dropped:
             assert self.link.home
             self.link.ask(self.link.home, ConfirmHeld(self.entry.generation))  # It says why.
-        return spec.view(self._writable_segment.cells[span.offset : span.offset + spec.rows].view(np.uint8))
+        return spec.view(segment.cells[span.offset : span.offset + spec.rows].view(np.uint8))
 
     def require_listed(self) -> None:
         if self.entry not in listing(self.link, TensorEntry, self.entry.name):
@@ -211,31 +218,27 @@ class Table:
     def _home(self) -> int | None:
         return None if self.on_gpus or self.link.home is None else self.link.nodes.index(self.link.home)
 
-    @cached_property
-    def _segment(self) -> Segment:
-        return self._map(writable=False)
-
-    @cached_property
-    def _writable_segment(self) -> Segment:
-        return self._map(writable=True)
+    def _segment(self, *, writable: bool) -> Segment:
+        key = self.entry.generation, writable
+        segment = self._mapped.get(key)
+        if segment is None:
+            for age, (other, known) in enumerate(reversed(list(self._mapped.items())), 1):
+                if known.dropped or age >= limits.MAPPED_TENSORS:
+                    self._mapped.pop(other, None)
+            segment = self._mapped[key] = self._map(writable=writable)
+        return segment
 
     def _map(self, *, writable: bool) -> Segment:
-        """Mapping takes long, so later handles to the same tensor find the mapping on the link."""
         assert self.link.home
-        known, key = self.link.mapped, (self.entry.generation, writable)
-        for other, segment in list(known.items()):
-            if segment.dropped:
-                known.pop(other, None)
-        if found := known.get(key):
-            return found  # type: ignore[no-any-return]
         self.link.prune(self.link.home)
         with Exchange(self.link) as exchange:
             connection = exchange.take(self.link.home)
             connection.send(ShareMemory(self.entry.generation).to_frame())
             descriptors = connection.receive_descriptors(1)
         try:
-            known[key] = made = Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
-            return made
+            return Segment(descriptors[0], self.entry.generation, self._row_bytes, writable=writable)
+        except OSError as error:
+            raise LimitError(f"This process cannot map the tensor {self.entry.name!r}: {error.strerror}.") from None
         finally:
             os.close(descriptors[0])
 

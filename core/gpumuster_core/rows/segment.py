@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
+from gpumuster_core.system import mappings
 
 _HEADER_BYTES = mmap.PAGESIZE
 _GENERATION, _WRITES = 0, 1  # The header's two uint64. A dropped segment has generation 0. Odd: a write is under way.
@@ -27,12 +28,11 @@ class Segment:
 
     def __init__(self, descriptor: int, generation: int, row_bytes: int, *, writable: bool) -> None:
         size = os.fstat(descriptor).st_size
-        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if size <= _POPULATE_UP_TO else 0)
-        self._memory = mmap.mmap(descriptor, size, flags, mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0))
-        self._header = memoryview(self._memory)[:16].cast("Q")
+        memory = mappings.map_file(descriptor, size, writable=writable, populate=size <= _POPULATE_UP_TO)
+        self._header = memory[:16].data.cast("Q")
         self._generation = generation
-        self.cells = np.frombuffer(self._memory, cell_dtype(row_bytes), offset=_HEADER_BYTES)
-        self._bytes = self.cells.view(np.uint8)
+        self._bytes = memory[_HEADER_BYTES:]
+        self.cells = self._bytes.view(cell_dtype(row_bytes))
 
     @property
     def dropped(self) -> bool:
@@ -98,7 +98,7 @@ class OwnedSegment(Segment):
         with self.lock:
             self._header[_WRITES] += 1  # It stays odd, so that readers need only look at this one number.
             self._header[_GENERATION] = 0
-            self._memory.madvise(mmap.MADV_REMOVE, _HEADER_BYTES)
+            mappings.punch_hole(self._bytes)
             os.close(self.descriptor)
 
 

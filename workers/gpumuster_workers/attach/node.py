@@ -1,5 +1,6 @@
 """The node server of a job that somebody else launched. It ends with the last of its node's ranks."""
 
+import resource
 import signal
 import sys
 import time
@@ -27,6 +28,8 @@ def main() -> None:
     parent = Parent()
     spec = codec.decode(NodeLaunchSpec, parent.spec)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each tensor takes one.
     ranks = []
     for pid in spec.pids:
         with suppress(psutil.NoSuchProcess):
