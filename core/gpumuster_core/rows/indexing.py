@@ -7,7 +7,7 @@ import numpy as np
 
 from gpumuster_core import limits
 from gpumuster_core.errors import BadIndexError
-from gpumuster_core.rows.reader import Table
+from gpumuster_core.rows.reader import Table, check_row_count
 from gpumuster_core.serialization.arrays import Array
 
 _INT64 = np.dtype(np.int64)
@@ -22,8 +22,7 @@ def row_numbers(index: Any, table: Table) -> Array:
         for end in (index[0], index[-1]) if index else ():
             if not -rows <= end < rows:
                 raise table.layout.out_of_range(end)
-        if len(index) > limits.ROWS_PER_REQUEST:
-            table.check_count(len(index))
+        check_row_count(len(index))
         return np.arange(index.start, index.stop, index.step, dtype=np.int64)
     try:
         numbers = np.asarray(index)
@@ -36,9 +35,12 @@ def row_numbers(index: Any, table: Table) -> Array:
     if numbers.dtype.kind == "b":
         if numbers.shape != (rows,):
             raise BadIndexError(f"A mask needs one value for each of the {rows} rows, but has shape {numbers.shape}.")
+        check_row_count(int(np.count_nonzero(numbers)))
         return np.flatnonzero(numbers)
     if numbers.dtype.kind in "iu" or (not numbers.size and isinstance(index, list | tuple)):
-        if numbers.size and (largest := int(numbers.max())) >= rows:
+        check_row_count(numbers.size)
+        largest = int(numbers.max()) if numbers.size else -1
+        if largest >= rows:
             raise table.layout.out_of_range(largest)  # Before the conversion wraps it round.
         return numbers.astype(_INT64)
     for item in np.asarray(index, object).flat:

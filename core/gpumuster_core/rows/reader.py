@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -134,6 +134,8 @@ class Table:
         """
         if add and self.entry.spec.dtype.startswith("float8"):
             raise InvalidError(f"{self.entry.spec.dtype} is for storage and cannot be added to. Use bfloat16.")
+        if columns is None:
+            check_row_count(rows.size)
         rows = rows.ravel()
         shares = list(self.layout.partition(rows, self._home))
         if not (shares and self._row_bytes):
@@ -208,10 +210,7 @@ class Table:
             raise NotFoundError(f"The tensor {self.entry.name!r} has been dropped.")
 
     def check_count(self, rows: int) -> None:
-        if rows > limits.ROWS_PER_REQUEST:
-            raise LimitError(
-                f"{rows:,} rows are over the limit of {limits.ROWS_PER_REQUEST:,} at once. Work in batches."
-            )
+        check_row_count(rows)
         check_size(rows * self._row_bytes, f"A batch of {rows:,} rows of {self.entry.name!r}")
 
     @cached_property
@@ -243,13 +242,19 @@ class Table:
             os.close(descriptors[0])
 
 
+def check_row_count(rows: int) -> None:
+    """The limit of gathers and writes alike. Row numbers take room even when their rows or values take none."""
+    if rows > limits.ROWS_PER_REQUEST:
+        raise LimitError(f"{rows:,} rows are over the limit of {limits.ROWS_PER_REQUEST:,} at once. Work in batches.")
+
+
 def check_size(nbytes: int, what: str) -> None:
     if nbytes > limits.RESULT_BYTES:
         limit = text.size(limits.RESULT_BYTES)
         raise LimitError(f"{what} is {text.size(nbytes)}, and a result is limited to {limit}. Work in batches.")
 
 
-def steps(start: int, stop: int, row_bytes: int) -> list[tuple[int, int]]:
+def steps(start: int, stop: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     """A range of rows in pieces of a few MiB."""
     step = _FILL_BYTES // max(row_bytes, 8) or 1
-    return [(first, min(first + step, stop)) for first in range(start, stop, step)]
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))

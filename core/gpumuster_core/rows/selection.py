@@ -11,7 +11,7 @@ import torch
 
 from gpumuster_core.errors import BadIndexError
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.reader import Table, check_size, steps
+from gpumuster_core.rows.reader import Table, check_row_count, check_size, steps
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec, broadcast
 from gpumuster_core.serialization.tensors import as_tensor, to_array, to_tensor
 
@@ -131,6 +131,8 @@ def _plain(item: Any) -> Any:
     array = to_array(item) if isinstance(item, torch.Tensor) else np.asarray(item)
     if array.dtype.kind not in "biu" and (array.size or hasattr(item, "dtype")):
         raise BadIndexError(f"An index must be integers or a mask, but got {item!r:.80}.")
+    if array.dtype != bool:
+        check_row_count(array.size)
     if array.dtype == np.uint64:
         array = array.clip(None, np.uint64(2**63 - 1))  # So that it stays out of range, and does not wrap round.
     array = array.astype(bool if array.dtype == bool else np.int64, order="C")

@@ -19,7 +19,7 @@ from gpumuster_core.objects.futures import in_background
 from gpumuster_core.rows.device import DeviceStore, own_stores
 from gpumuster_core.rows.exchange import Select, exchange
 from gpumuster_core.rows.io import saving
-from gpumuster_core.rows.reader import Table, steps
+from gpumuster_core.rows.reader import Table, check_row_count, steps
 from gpumuster_core.rows.selection import Selection, numbers_in
 from gpumuster_core.serialization.arrays import Array, Spec, broadcast, raw
 from gpumuster_core.serialization.tensors import TORCH_DTYPES, as_tensor, to_array, to_tensor
@@ -145,11 +145,14 @@ class ShardedTensor:
         if numbers is None:
             Selection.of(index, self._table).write(to_array(self._converted(values)))
         else:
+            check_row_count(numbers.size)
             self._table.write(numbers, self._values(values, (*numbers.shape, *self.shape[1:])))
 
     def index_add_(self, rows: Any, values: Any, *, alpha: float = 1) -> Self:
         """Add `alpha * values` to the given rows. Every addition counts, from repeated rows and from other writers."""
-        numbers, given = self._numbers(rows), as_tensor(values)
+        numbers = self._numbers(rows)
+        check_row_count(numbers.size)
+        given = as_tensor(values)
         if not all(torch.can_cast(term.dtype, self.dtype) for term in [given, *[as_tensor(alpha)] * (alpha != 1)]):
             raise MismatchError(f"{alpha} times {given.dtype} cannot be added to {self.dtype}. Convert the values.")
         wide = torch.complex128 if given.is_complex() else torch.float64 if "float" in str(given.dtype) else torch.int64

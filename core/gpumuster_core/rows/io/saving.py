@@ -132,7 +132,7 @@ def _write_part(
 ) -> None:
     with (folder / part.file).open("r+b") as file:  # If the save has been given up, its file is not made again.
         file.write(formats.safetensors_header(manifest.KEY, manifest.stored_as(spec.with_rows(part.stop - part.start))))
-        for start, stop in steps(part.start, part.stop, spec.row_bytes):
+        for start, stop in steps(part.start, part.stop, spec.row_bytes) if spec.row_bytes else ():
             progress(file.write(raw(take(start, stop)).data))
         file.flush()
         os.fsync(file.fileno())
