@@ -19,9 +19,8 @@ def row_numbers(index: Any, table: Table) -> Array:
     if isinstance(index, slice):
         index = _slice_as_range(index, rows)
     if isinstance(index, range):
-        for end in (index[0], index[-1]) if index else ():
-            if not -rows <= end < rows:
-                raise table.layout.out_of_range(end)
+        if index:
+            table.layout.check_range(index[0], index[-1])
         check_row_count(len(index))
         return np.arange(index.start, index.stop, index.step, dtype=np.int64)
     try:
@@ -46,8 +45,7 @@ def row_numbers(index: Any, table: Table) -> Array:
     for item in np.asarray(index, object).flat:
         if not isinstance(item, int):
             raise BadIndexError(f"Rows must be integers, but got {item!r:.80}. Convert them first.")
-        if not -rows <= item < rows:
-            raise table.layout.out_of_range(item)
+        table.layout.check_range(item)
     raise BadIndexError(f"Rows must be integers, but got {numbers.dtype}. Convert them first.")
 
 

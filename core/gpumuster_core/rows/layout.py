@@ -100,6 +100,11 @@ class Layout:
             raise self.out_of_range(int(bad[0]))
         return np.where(rows < 0, rows + self.rows, rows)
 
+    def check_range(self, *rows: int) -> None:
+        for row in rows:
+            if not -self.rows <= row < self.rows:
+                raise self.out_of_range(row)
+
     def out_of_range(self, row: int) -> BadIndexError:
         remedy = f" Use {-self.rows} to {self.rows - 1}." if self.rows else ""
         return BadIndexError(f"Index {row} is out of range for a tensor with {self.rows} rows.{remedy}")

@@ -52,26 +52,30 @@ class Selection:
         shape = table.entry.spec.shape
         with _as_index_errors():
             items = [_plain(item) for item in (index if isinstance(index, tuple) else (index,))]
-        if (taken := sum(map(_dimensions, items))) > len(shape):
+        taken = sum(map(_dimensions, items))
+        if taken > len(shape):
             raise BadIndexError(f"The tensor has {len(shape)} dimensions, and the index is for {taken}.")
         spare = taken < len(shape)
         at = next((at for at, item in enumerate(items) if _dimensions(item) or (item is ... and spare)), len(items))
         if at == len(items) or items[at] is ...:
             items.insert(at, slice(None))
-        if (width := _dimensions(first := items[at])) > 1:
-            if first.shape != shape[:width]:
-                raise BadIndexError(f"A mask of shape {tuple(first.shape)} does not fit a tensor of shape {shape}.")
-            items[at : at + 1] = first.nonzero(as_tuple=True)
-        first = items[at]
-        rows = row_numbers(first.numpy() if isinstance(first, torch.Tensor) else first, table)
+        width = _dimensions(items[at])
+        if width > 1:
+            mask = items[at]
+            if mask.shape != shape[:width]:
+                raise BadIndexError(f"A mask of shape {mask.shape} does not fit a tensor of shape {shape}.")
+            items[at : at + 1] = map(np.ascontiguousarray, mask.nonzero())
+        rows = row_numbers(items[at], table)
         # Two arrays in an index act together, and may move their dimension to the front.
-        arrays = sum(isinstance(item, torch.Tensor | bool) for item in items)
-        if separable := arrays <= 1 and at == 0 and rows.ndim == 1:
+        arrays = sum(isinstance(item, np.ndarray | bool) for item in items)
+        separable = arrays <= 1 and at == 0 and rows.ndim == 1
+        if separable or isinstance(items[at], slice):
             items[at] = slice(None)
         else:
-            items[at] = slice(None) if isinstance(first, slice) else _counting(rows.size).view(rows.shape)
-        table.layout.split(rows.ravel())
-        return cls(table, rows.ravel(), tuple(items), separable)
+            items[at] = np.arange(rows.size).reshape(rows.shape)
+        table.layout.split(rows.ravel())  # This checks their range.
+        picks = tuple(torch.from_numpy(item) if isinstance(item, np.ndarray) else item for item in items)
+        return cls(table, rows.ravel(), picks, separable)
 
     def read(self) -> torch.Tensor:
         """One column of a huge tensor needs room for that column only."""
@@ -90,7 +94,7 @@ class Selection:
         if not (self.separable and len(self.rows)):
             self.table.check_count(len(self.rows))
             columns = self._columns(len(self.rows))
-            rows = self._pick(self._spread(torch.from_numpy(self.rows.copy()))).numpy()
+            rows = np.asarray(self.rows[self._places()])
             return self.table.write(rows, broadcast(values, columns.shape), columns=columns)
         columns = self._columns(1)
         values = broadcast(values, (len(self.rows), *columns.shape[1:]))
@@ -104,9 +108,10 @@ class Selection:
         row_shape = self.table.entry.spec.shape[1:]
         return self._pick(_counting(math.prod(row_shape)).view(row_shape).expand(rows, *row_shape)).numpy()
 
-    def _spread(self, rows: torch.Tensor) -> torch.Tensor:
-        row_shape = self.table.entry.spec.shape[1:]
-        return rows.view(len(rows), *[1] * len(row_shape)).expand(len(rows), *row_shape)
+    def _places(self) -> Array:
+        """For each value that is picked, the place of its row in `rows`."""
+        count, row_shape = len(self.rows), self.table.entry.spec.shape[1:]
+        return self._pick(_counting(count).view(count, *[1] * len(row_shape)).expand(count, *row_shape)).numpy()
 
     def _pick(self, rows: torch.Tensor) -> torch.Tensor:
         with _as_index_errors():
@@ -125,7 +130,7 @@ def _is_wide_mask(index: list[Any]) -> bool:
 
 
 def _plain(item: Any) -> Any:
-    """Every kind of list and array as a tensor of bool or int64."""
+    """Every kind of list and array as an array of bool or int64."""
     if item is None or item is ... or isinstance(item, slice | int):
         return item
     array = to_array(item) if isinstance(item, torch.Tensor) else np.asarray(item)
@@ -136,14 +141,14 @@ def _plain(item: Any) -> Any:
     if array.dtype == np.uint64:
         array = array.clip(None, np.uint64(2**63 - 1))  # So that it stays out of range, and does not wrap round.
     array = array.astype(bool if array.dtype == bool else np.int64, order="C")
-    return torch.from_numpy(array) if array.ndim else array.item()
+    return array if array.ndim else array.item()
 
 
 def _dimensions(item: Any) -> int:
     """How many of the tensor's dimensions an item of an index is for."""
     if item is None or item is ... or isinstance(item, bool):
         return 0
-    return item.ndim if isinstance(item, torch.Tensor) and item.dtype == torch.bool else 1
+    return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
 
 
 @contextmanager

@@ -84,9 +84,10 @@ class ShardedTensor:
     def gather(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> torch.Tensor:
         """The given rows, in memory of the caller's own: in `out` if that is given, else on `device`."""
         target = _device(device, out)
-        if out is None and (own := self._from_own_gpu(rows, target)) is not None:
-            return own
-        numbers = self._numbers(rows)
+        own = self._from_own_gpu(rows, target) if out is None else None
+        return self._gather(self._numbers(rows), out, target) if own is None else own
+
+    def _gather(self, numbers: Array, out: torch.Tensor | None, target: torch.device) -> torch.Tensor:
         self._check_out(numbers, out)
         if target.type == "cuda":
             return _to_gpu(self._pinned(numbers), out, target)
@@ -104,7 +105,7 @@ class ShardedTensor:
         numbers, target = self._numbers(rows).copy(), _device(device, out)
 
         if target.type != "cuda":
-            return in_background(lambda: self.gather(numbers, out, target), None)
+            return in_background(lambda: self._gather(numbers, out, target), None)
         callers_stream = torch.cuda.current_stream(target)
         out_is_free = None if out is None else callers_stream.record_event()
 
@@ -189,11 +190,12 @@ class ShardedTensor:
         return staged
 
     def _checked(self, rows: Any) -> torch.Tensor:
-        """Row numbers from 0 on. Those on a GPU stay there."""
+        """Row numbers from 0 on, as the tensor that a collective sends. Those on a GPU stay there."""
         if isinstance(rows, torch.Tensor) and rows.dtype is torch.int64 and rows.numel():
             self._table.check_count(rows.numel())
-            self._table.layout.wrap(np.array(ends := torch.stack(rows.aminmax()).tolist()))
-            return rows % len(self) if ends[0] < 0 else rows
+            least, most = torch.stack(rows.aminmax()).tolist()
+            self._table.layout.check_range(least, most)
+            return rows % len(self) if least < 0 else rows
         return torch.from_numpy(self._table.layout.wrap(self._numbers(rows)))
 
     def _from_own_gpu(self, rows: Any, target: torch.device) -> torch.Tensor | None:
