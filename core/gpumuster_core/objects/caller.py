@@ -30,10 +30,14 @@ _INTERRUPT_SECONDS = 2
 
 
 class Pickled(NamedTuple):
-    """A call's pickled `Message`, and the flags that say how to read it."""
+    """A call's pickled `Message`, the flags that say how to read it, and the user's modules that come with it."""
 
     flags: int
     frame: Frame
+    modules: frozenset[str] = frozenset()
+
+    def with_own_buffers(self) -> "Pickled":
+        return self._replace(frame=self.frame._replace(buffers=list(map(bytearray, self.frame.buffers))))
 
 
 @dataclass(frozen=True)
@@ -108,9 +112,7 @@ class Target:
     def future(self, method: str, arguments: Sequence[Arguments]) -> Future[Any]:
         requests = [self._request(context.call.chain, method, *given) for given in arguments]
         # The caller may change its tensors as soon as this returns.
-        copies = [
-            Pickled(flags, frame._replace(buffers=list(map(bytearray, frame.buffers)))) for flags, frame in requests
-        ]
+        copies = [request.with_own_buffers() for request in requests]
         order = None if self.entry.concurrent else self._order
         return futures.in_background(lambda: self._exchange(method, copies), order)
 
@@ -125,12 +127,10 @@ class Target:
         what = f"An argument of {self}.{method.lstrip('.')}"
         code: set[Any] = set()
         frame = pickling.dump(message, what, code.add)
-        known = self.link.shipped[self._order]
         modules = shipping.modules_of(code)
-        if modules <= known:
+        if modules <= self.link.shipped[self._order]:
             return Pickled(self.flags, frame)
-        known |= modules
-        return Pickled(self.flags | PACKED, shipping.pack(message, what))
+        return Pickled(self.flags | PACKED, shipping.pack(message, what), frozenset(modules))
 
     def _frame(self, request: Pickled, header: CallHeader) -> Frame:
         return Frame(Kind.CALL, header.pack() + request.frame.body, request.frame.buffers, self.entry.generation)
@@ -146,6 +146,8 @@ class Target:
                 connection = exchange.take(self._ranks[0])
                 connection.send(self._frame(request, CallHeader(request.flags, call_id)))
                 reply = connection.receive()
+                if request.modules and reply.kind != Kind.ERROR:
+                    self.link.shipped[self._order] |= request.modules
                 if reply.kind == Kind.CURSOR:
                     exchange.connections.clear()
                     return Cursor(self, connection)
@@ -177,6 +179,8 @@ class Target:
             cause = min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))
             self._result(cause, replies[cause])
         lease.keep()
+        if requests[0].modules:
+            self.link.shipped[self._order] |= frozenset.intersection(*(request.modules for request in requests))
         return [self._result(rank, reply) for rank, reply in enumerate(replies)]
 
     def _connect_to_all(self, exchange: Exchange) -> None:

@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from gpumuster_core.objects.lock import context
+from gpumuster_core.system import threads
 
 
 class _Waiters(list[Any]):
@@ -53,48 +55,70 @@ class CallFuture(Future[Any]):
 
 
 class _SerialExecutor:
-    """Executors refuse work once a script has ended, but a rank goes on serving then. So this uses plain threads."""
+    """Executors refuse work once a script has ended, but a rank goes on serving then. So this uses plain threads.
+
+    Ctrl-C can strike between any two lines of `add`. So only a worker ever says that one is at work, and a worker
+    that finds another there just ends.
+    """
 
     def __init__(self) -> None:
-        self.last: CallFuture | None = None
-        self._queue: deque[tuple[CallFuture, Callable[[], Any]]] = deque()
+        self._queue: deque[Callable[[], object]] = deque()
+        self._has_worker = False
         self._lock = threading.Lock()
 
-    def add(self, work: Callable[[], Any]) -> CallFuture:
-        future = self.last = CallFuture()
+    @property
+    def is_idle(self) -> bool:
         with self._lock:
-            self._queue.append((future, work))
-            idle = len(self._queue) == 1
-        if idle:
-            threading.Thread(target=self._work, name="gpumuster-future", daemon=True).start()
-        return future
+            return not (self._queue or self._has_worker)
+
+    def add(self, task: Callable[[], object]) -> None:
+        with self._lock:
+            self._queue.append(task)
+            has_worker = self._has_worker
+        if not has_worker:
+            threads.start("future", self._work)
 
     def _work(self) -> None:
-        more = True
-        while more:
-            future, work = self._queue[0]
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except BaseException as error:
-                    future.set_exception(error)
+        with self._lock:
+            if self._has_worker:
+                return
+            self._has_worker = True
+        while True:
             with self._lock:
-                self._queue.popleft()
-                more = bool(self._queue)
-                if self.last is future:
-                    self.last = None
+                if not self._queue:
+                    self._has_worker = False
+                    return
+                task = self._queue.popleft()
+            task()
 
 
 def in_background(work: Callable[[], Any], order: Hashable | None) -> Future[Any]:
-    """Work with the same `order` from the same caller is done in turn."""
+    """Work with the same `order` from the same caller is done one after another."""
     executor = _SerialExecutor() if order is None else context.call.executors.setdefault(order, _SerialExecutor())
-    return executor.add(work)
+    future = CallFuture()
+    try:
+        executor.add(partial(_fulfil, future, work))
+    except BaseException:
+        future.cancel()  # It may be in the queue, and must not happen later, behind its caller's back.
+        raise
+    return future
 
 
 def catch_up(order: Hashable, timeout: float | None) -> None:
     """Wait for this caller's earlier futures, so that a plain call does not overtake them."""
-    if (executor := context.call.executors.get(order)) and executor.last:
-        with suppress(TimeoutError):
-            executor.add(lambda: None).result(timeout)
-        if executor.last and not executor.last.done():
-            raise TimeoutError
+    executor = context.call.executors.get(order)
+    if executor is None or executor.is_idle:
+        return
+    behind = threading.Lock()  # Unlike an event or a future, a bare lock cannot be left half-taken by Ctrl-C.
+    behind.acquire()
+    executor.add(behind.release)
+    if not behind.acquire(timeout=-1 if timeout is None else timeout):
+        raise TimeoutError
+
+
+def _fulfil(future: CallFuture, work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)

@@ -14,7 +14,7 @@ from typing import Any
 
 from gpumuster_core import limits
 from gpumuster_core.errors import Error, InvalidError, LimitError
-from gpumuster_core.system import network
+from gpumuster_core.system import network, threads
 from gpumuster_core.system.forks import closed_in_children
 from gpumuster_core.wire import handshake
 from gpumuster_core.wire.frames import Connection, Frame, Kind, tune
@@ -98,14 +98,15 @@ class Server:
         self._listeners = (tcp, local)
         for listener in self._listeners:
             closed_in_children(listener)
-            threading.Thread(target=self._accept, args=(listener,), name="gpumuster-accept", daemon=True).start()
+            threads.start("accept", self._accept, listener)
 
     def admit(self, group: str, secret: str, handlers: Mapping[int, Handler]) -> None:
         self._tenants[group] = _Tenant(secret, handlers)
 
     def expel(self, group: str) -> None:
         """Stop serving a group, and hang up on its clients."""
-        if tenant := self._tenants.pop(group, None):
+        tenant = self._tenants.pop(group, None)
+        if tenant:
             for sock in list(tenant.sockets):
                 _hang_up(sock)
 
@@ -125,17 +126,25 @@ class Server:
                 continue
             closed_in_children(sock)
             with self._lock:
-                # The oldest stranger makes room, so silent connections cannot keep a real client out.
+                # The oldest one makes room, so silent connections cannot keep a real client out.
                 if len(self._unauthenticated) >= limits.UNAUTHENTICATED_CONNECTIONS:
-                    _hang_up(oldest := next(iter(self._unauthenticated)))
+                    oldest = next(iter(self._unauthenticated))
+                    _hang_up(oldest)
                     del self._unauthenticated[oldest]
                 self._unauthenticated[sock] = None
-            threading.Thread(target=self._serve, args=(sock,), name="gpumuster-connection", daemon=True).start()
+            try:
+                threads.start("connection", self._serve, sock)
+            except LimitError as error:
+                log.warning("A connection was turned away. %s", error)
+                with self._lock:
+                    self._unauthenticated.pop(sock, None)
+                sock.close()
 
     def _serve(self, sock: socket.socket) -> None:
         session = Session(sock)
         with sock, session.cleanup, suppress(OSError):
-            if tenant := self._identify(session):
+            tenant = self._identify(session)
+            if tenant:
                 try:
                     while True:
                         _answer(session, session.receive(), tenant.handlers)
@@ -151,7 +160,8 @@ class Server:
         finally:
             with self._lock:
                 self._unauthenticated.pop(sock, None)
-        if group is None or (tenant := self._tenants.get(group)) is None:
+        tenant = None if group is None else self._tenants.get(group)
+        if tenant is None:
             return None
         sock.settimeout(None)
         tenant.sockets.add(sock)

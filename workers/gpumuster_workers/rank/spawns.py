@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import torch
 
-from gpumuster_core.errors import Error, NotFoundError, RankError, StateError
+from gpumuster_core.errors import Error, LimitError, NotFoundError, RankError, StateError
 from gpumuster_core.link import fanout
 from gpumuster_core.objects.host import Host, Served, instance_missing
 from gpumuster_core.objects.lease import Grant
 from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard, Epoch
 from gpumuster_core.objects.sequencer import Sequencer
+from gpumuster_core.system import threads
 from gpumuster_core.system.streams import ObjectStreams
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import Reply, Request, answers
@@ -297,7 +298,8 @@ class Spawns:
             raise self._host.gpu_failure() or failure from None
         current.formed = True
         if self._backend == NCCL:
-            threading.Thread(target=_watch_peers, args=(current,), name="gpumuster-spawn", daemon=True).start()
+            with suppress(LimitError):  # The sequencer still aborts the group for any rank but its own.
+                threads.start("spawn", _watch_peers, current)
 
     def _abort_everywhere(self, generation: int, epoch: Epoch) -> None:
         self._ask_ranks(AbortEpoch(generation, epoch))

@@ -213,8 +213,12 @@ class World:
                 group.abort()
 
         thread = threading.Thread(target=abort, name="gpumuster-abort", daemon=True)
-        thread.start()
-        self._aborts.append(thread)
+        try:
+            thread.start()
+        except RuntimeError:  # There is no room for a thread, and kernels that wait must still be freed.
+            abort()
+        else:
+            self._aborts.append(thread)
 
     @staticmethod
     def _shut_down(found: set[sockets.Socket]) -> None:
