@@ -1,11 +1,14 @@
 """Saves a tensor. New parts are written beside the old, and replacing the manifest switches over in one step."""
 
+import io
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from gpumuster_core import codec
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import Error, FileError
 from gpumuster_core.link import fanout
+from gpumuster_core.link.connection import LOOKS
 from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.rows.holder import Store
@@ -22,8 +26,12 @@ from gpumuster_core.rows.io.manifest import ListedPart, Manifest
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.rows.reader import Table, steps
 from gpumuster_core.serialization.arrays import Array, Spec, raw
+from gpumuster_core.system import threads
+from gpumuster_core.system.forks import closed_in_children
 from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
+
+_LOCK_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,7 @@ def _save(table: Table, folder: Path, progress: Progress) -> None:
         ListedPart(f"part-{mark}-{number:05}.safetensors", span.start, span.stop): table.holders[span.node]
         for number, span in enumerate(table.layout.spans)
     }
-    with _writing(folder), _locked(folder):
+    with _writing(folder), _locked(folder, table.link.access.silence_timeout):
         _sweep(folder)  # What an interrupted save has left may be taking the room.
         try:
             for part in parts:
@@ -150,17 +158,40 @@ def _sweep(folder: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """One save at a time, or one would sweep away the other's parts."""
+def _locked(folder: Path, silence_timeout: float) -> Iterator[None]:
+    """One save at a time, or one would sweep away the other's parts. The holder shows life by touching the lock."""
     if folder.is_file():
         raise FileError(f"{folder} is a file, and a tensor is saved as a folder. Choose another path.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        with suppress(ImportError, OSError):  # Windows and some network file systems have no such locks.
-            import fcntl
+    path, touched, since = folder / ".lock", None, time.monotonic()
+    while True:
+        # It is opened afresh each time, which makes a network file system look up its time again.
+        with closed_in_children(io.FileIO(path, "a")) as lock:
+            if _try_lock(lock):
+                with threads.heartbeat(silence_timeout / LOOKS, partial(os.utime, path)):
+                    yield
+                return
+            modified = os.fstat(lock.fileno()).st_mtime_ns
+        if modified != touched:
+            touched, since = modified, time.monotonic()
+        if time.monotonic() > since + silence_timeout:
+            raise FileError(
+                f"Another process is saving to {folder}, and seems to be stopped. Continue or end it, or choose another "
+                f"folder. A process may be silent for {silence_timeout:g} s, and GPUMUSTER_SILENCE_TIMEOUT sets that time."
+            )
+        time.sleep(_LOCK_POLL_SECONDS)
 
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+
+def _try_lock(file: io.FileIO) -> bool:
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except (ImportError, OSError):  # Windows and some network file systems have no such locks.
+        pass
+    return True
 
 
 def _sync(folder: Path) -> None:
