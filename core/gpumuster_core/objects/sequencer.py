@@ -1,36 +1,99 @@
-"""Rank 0's part in a spawn: it gives callers their turns, and starts a new epoch when the process group has failed."""
+"""Rank 0's part in a spawn: it grants the lease to one caller at a time, and starts a new epoch after a failure.
 
+A caller that is stopped while it has the lease would keep all others waiting. So while somebody waits, the ranks are
+asked what they are doing for the holder, and after a silence timeout in which they only wait for it, it is revoked.
+"""
+
+import logging
 import threading
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
-from gpumuster_core.errors import Error
+from gpumuster_core.errors import Error, StateError
+from gpumuster_core.link.connection import LOOKS
 from gpumuster_core.objects.lease import Grant
-from gpumuster_core.objects.protocol import Epoch
+from gpumuster_core.objects.protocol import CallHeader, Epoch
+from gpumuster_core.system import threads
 from gpumuster_core.wire.server import Session
+
+log = logging.getLogger("gpumuster")
 
 # After one rank has failed or the caller has gone, ranks that are still at it after this long may be waiting in a
 # collective. Aborting the group at once would spoil what holds on to it, such as DDP, after every harmless error.
 _PATIENCE_SECONDS = 1.0
-_CALM_SECONDS = 0.1  # With no second caller for this long, the first may keep its turn between calls.
+_CALM_SECONDS = 0.1  # With no second caller for this long, the first may keep its lease between calls.
 _WATCH_SECONDS = 0.2
 
 
+@dataclass(frozen=True)
+class LeaseUse:
+    """The latest call that one rank has got under a lease, or 0, and whether the rank is still at work on it."""
+
+    call_id: int = 0
+    is_running: bool = False
+
+
+class LeaseLog:
+    """Every rank's record of the calls to all ranks of one spawn. It refuses those whose lease has been revoked."""
+
+    def __init__(self) -> None:
+        self._lease = self._call_id = self._running_id = self._revoked = 0
+        self._lock = threading.Lock()
+
+    def begin(self, header: CallHeader) -> None:
+        with self._lock:
+            if header.lease <= self._revoked:
+                raise StateError(
+                    "This process was stopped or silent, in a call to all ranks, for longer than "
+                    "GPUMUSTER_SILENCE_TIMEOUT, so other callers went ahead. The call may have run on only some ranks."
+                )
+            self._lease, self._call_id, self._running_id = header.lease, header.call_id, header.call_id
+
+    def end(self, header: CallHeader) -> None:
+        with self._lock:
+            if self._running_id == header.call_id:
+                self._running_id = 0
+
+    def report(self, lease: int, *, revoke: bool) -> LeaseUse:
+        with self._lock:
+            if revoke:
+                self._revoked = max(self._revoked, lease)
+            return LeaseUse(self._call_id, bool(self._running_id)) if lease == self._lease else LeaseUse()
+
+
+class Ranks(Protocol):
+    """What the sequencer needs of the ranks of its spawn."""
+
+    def open_store(self) -> tuple[object, int]:
+        """A store at which a new process group can form, and its port. It is open while something refers to it."""
+
+    def abort(self, epoch: Epoch) -> None:
+        """Abort this epoch's process group on all ranks."""
+
+    def are_in_step(self, epoch: Epoch) -> bool:
+        """Whether all ranks began the same collectives in the last call."""
+
+    def use_of(self, lease: int, *, revoke: bool) -> list[LeaseUse] | None:
+        """Every rank's `LeaseLog.report`, or None unless all answer."""
+
+
+@dataclass
+class _Stall:
+    """For how many `looks` in a row the ranks have given this same report on a lease that others are waiting for."""
+
+    lease: int
+    next_look: float
+    uses: list[LeaseUse] | None = None
+    looks: int = 0
+
+
 class Sequencer:
-    """`abort` is called, in a thread of this object's, with each epoch that has to be aborted on all ranks.
-
-    After a call that has raised, `are_in_step` is asked whether all ranks began the same collectives in it.
-    """
-
-    def __init__(
-        self,
-        open_store: Callable[[], tuple[object, int]],
-        abort: Callable[[Epoch], None],
-        are_in_step: Callable[[Epoch], bool],
-    ) -> None:
-        self._open_store = open_store
-        self._abort = abort
-        self._are_in_step = are_in_step
+    def __init__(self, ranks: Ranks, silence_timeout: float) -> None:
+        self._ranks = ranks
+        self._look_seconds = silence_timeout / LOOKS
+        self._waiting = 0
+        self._stall = _Stall(0, 0)
         self._holder: Session | None = None
         self._last_holder: Session | None = None
         self._lease = 0
@@ -43,14 +106,16 @@ class Sequencer:
         self._ended: list[Epoch] = []
         self._wake_watcher = threading.Event()
         self._begin_epoch()
-        threading.Thread(target=self._watch, name="gpumuster-sequencer", daemon=True).start()
+        threads.start("sequencer", self._watch)
 
     def acquire(self, session: Session) -> Grant:
         """Wait for the lease."""
         with self._changed:
             while self._holder and not self._refusal:
                 self._contested = time.monotonic()
+                self._waiting += 1
                 self._changed.wait(1)
+                self._waiting -= 1
                 if session.client_has_gone():
                     self._changed.notify()
                     raise ConnectionResetError
@@ -68,7 +133,7 @@ class Sequencer:
                 return
             epoch, has_raised = self._epoch, self._trouble_since is not None
             self._trouble_since = None
-        if has_raised and not self._are_in_step(epoch):
+        if has_raised and not self._ranks.are_in_step(epoch):
             self.end_epoch(epoch)
         with self._changed:
             if self._holder is session:
@@ -100,18 +165,22 @@ class Sequencer:
 
     def _begin_epoch(self) -> None:
         """The last store is kept for ranks that are late, which would otherwise knock on a closed port."""
-        store, port = self._open_store()
+        store, port = self._ranks.open_store()
         self._stores = [*self._stores[-1:], store]
         self._epoch = Epoch(self._epoch.number + 1, port)
 
     def _watch(self) -> None:
-        """The thread that took the turn may itself be stuck in a collective, so another one looks out for trouble."""
+        """The thread that took the lease may itself be stuck in a collective, so another one looks out for trouble."""
         while self._ended or not self._refusal:
             self._wake_watcher.wait(_WATCH_SECONDS)
             self._wake_watcher.clear()
-            self._check_holder()
+            try:
+                self._check_holder()
+                self._check_stall()
+            except Exception:  # There may be no descriptor for a new store just now.
+                log.exception("The sequencer of a spawn failed, and tries again")
             while self._ended:
-                self._abort(self._ended.pop(0))
+                self._ranks.abort(self._ended.pop(0))
 
     def _check_holder(self) -> None:
         with self._changed:
@@ -123,3 +192,41 @@ class Sequencer:
                 self.end_epoch(self._epoch)
                 if holder and gone:
                     self.release(holder)
+
+    def _check_stall(self) -> None:
+        with self._changed:
+            holder, lease, epoch = self._holder, self._lease, self._epoch
+            if not (holder and self._waiting):
+                return
+        if self._stall.lease != lease:
+            self._stall = _Stall(lease, time.monotonic() + self._look_seconds)
+        stall = self._stall
+        if time.monotonic() < stall.next_look:
+            return
+        uses = self._ranks.use_of(lease, revoke=False)
+        if uses is None or _is_at_work(uses):
+            stall.looks = 0
+        else:
+            stall.looks = stall.looks + 1 if uses == stall.uses else 1
+        stall.uses, stall.next_look = uses, time.monotonic() + self._look_seconds
+        if stall.looks >= LOOKS:
+            self._revoke(holder, lease, epoch)
+
+    def _revoke(self, holder: Session, lease: int, epoch: Epoch) -> None:
+        """The process group is kept unless a call has reached only some ranks."""
+        uses = self._ranks.use_of(lease, revoke=True)
+        if uses is not None and _is_at_work(uses):  # The holder has woken just in time for this one call.
+            return
+        if uses is None or not _have_the_same_call(uses):
+            self.end_epoch(epoch)
+        if self._lease == lease:
+            self.release(holder)
+
+
+def _have_the_same_call(uses: list[LeaseUse]) -> bool:
+    return len({use.call_id for use in uses}) == 1
+
+
+def _is_at_work(uses: list[LeaseUse]) -> bool:
+    """Otherwise the ranks are waiting for the caller: to send its call to the rest, or to give the lease back."""
+    return _have_the_same_call(uses) and any(use.is_running for use in uses)

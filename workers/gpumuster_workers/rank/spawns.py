@@ -2,20 +2,21 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from gpumuster_core.errors import Error, LimitError, NotFoundError, RankError, StateError
 from gpumuster_core.link import fanout
+from gpumuster_core.link.pool import Link
 from gpumuster_core.objects.host import Host, Served, instance_missing
 from gpumuster_core.objects.lease import Grant
 from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard, Epoch
-from gpumuster_core.objects.sequencer import Sequencer
+from gpumuster_core.objects.sequencer import LeaseLog, LeaseUse, Sequencer
 from gpumuster_core.system import threads
 from gpumuster_core.system.streams import ObjectStreams
 from gpumuster_core.wire.frames import Frame, Kind
@@ -70,6 +71,48 @@ class CountCollectives(Request[dict[str, int]]):
     epoch: Epoch
 
 
+@dataclass(frozen=True)
+class ReportLeaseUse(Request[LeaseUse]):
+    """From the sequencer to each rank. With `revoke`, the rank takes no further call under this lease."""
+
+    generation: int
+    lease: int
+    revoke: bool
+
+
+class _SpawnRanks:
+    """The sequencer's way to the ranks of one spawn."""
+
+    def __init__(self, link: Link, generation: int, address: str) -> None:
+        self._link = link
+        self._generation = generation
+        self._address = address
+
+    def open_store(self) -> tuple[object, int]:
+        store, store_address = stores.open_store(self._address)
+        return store, store_address.port
+
+    def abort(self, epoch: Epoch) -> None:
+        self._ask(AbortEpoch(self._generation, epoch))
+
+    def are_in_step(self, epoch: Epoch) -> bool:
+        """A rank that only sends can finish a collective that its peer never began. The next would get that data."""
+        counts = self._ask(CountCollectives(self._generation, epoch))
+        agreed: dict[str, int] = {}
+        return counts is not None and all(
+            agreed.setdefault(backend, count) == count for begun in counts for backend, count in begun.items()
+        )
+
+    def use_of(self, lease: int, *, revoke: bool) -> list[LeaseUse] | None:
+        return self._ask(ReportLeaseUse(self._generation, lease, revoke))
+
+    def _ask(self, request: Request[Reply]) -> list[Reply] | None:
+        """Every rank is asked. None unless all answer."""
+        outcomes = fanout.ask_each(self._link, dict.fromkeys(self._link.ranks, request), _ANSWER_SECONDS)
+        replies = [outcome for outcome in outcomes.values() if not isinstance(outcome, Error)]
+        return replies if len(replies) == len(outcomes) else None
+
+
 class _CallStart(NamedTuple):
     """How things stood under NCCL when a call began."""
 
@@ -95,7 +138,7 @@ class _SpawnWorld:
     begun_before: dict[str, int] = field(default_factory=dict)
 
     def note_call(self) -> None:
-        """When it arrives, and again when its turn in the object has come."""
+        """When it arrives, and again when it has taken the object's lock."""
         start = _CallStart(self.world.nccl_collectives_begun(), had_failed=bool(self.world.nccl_error()))
         self.calls[threading.get_ident()] = start
 
@@ -115,19 +158,20 @@ class Spawns:
         self._address = access.nodes[access.rank_nodes[0]].endpoint.address
         self._sequencers: dict[int, Sequencer] = {}
         self._worlds: dict[int, _SpawnWorld] = {}
+        self._lease_logs: defaultdict[int, LeaseLog] = defaultdict(LeaseLog)
         self._lock = threading.Lock()
 
     def serve(self, session: Session, request: Frame) -> None:
         """Any call. A spawn's methods see its own process group as the default one."""
         header, generation = CallHeader.of(request), request.key
         if header.flags & TO_ALL:
-            creating = bool(header.flags & CREATE)
-            # Only rank 0 is called without a lease, by a caller that asks for one in this way.
-            epoch = header.epoch if header.lease else self._grant_lease(session, generation, creating).epoch
-            self._serve_with_all(session, request, epoch, creating=creating)
+            if not header.lease:  # Only rank 0 is called without one, by a caller that asks for one in this way.
+                grant = self._grant_lease(session, generation, creating=bool(header.flags & CREATE))
+                header = CallHeader(header.flags, header.call_id, grant.lease, *grant.epoch)
+            self._serve_with_all(session, request, header)
         elif generation in self._worlds:
             with self._using(generation, None) as current:
-                self._perform(session, request, current, with_all=False)
+                self._host.finish(session, self._perform(session, request, current, with_all=False))
         else:
             self._host.serve(session, request)
 
@@ -177,9 +221,16 @@ class Spawns:
             return {backend: count - current.begun_before.get(backend, 0) for backend, count in begun.items()}
 
     @answers
+    def report_lease_use(self, session: Session, request: ReportLeaseUse) -> LeaseUse:
+        if request.generation not in self._lease_logs:
+            raise instance_missing(self._host.rank)
+        return self._lease_logs[request.generation].report(request.lease, revoke=request.revoke)
+
+    @answers
     def discard(self, session: Session, request: Discard) -> None:
         generation = request.generation
         self._host.free(generation)
+        self._lease_logs.pop(generation, None)
         sequencer = self._sequencers.pop(generation, None)
         if sequencer:
             sequencer.close(instance_missing(self._host.rank), abort=False)
@@ -189,38 +240,41 @@ class Spawns:
             current.dropped = True
             self._retire(current)
 
-    def _grant_lease(self, session: Session, generation: int, creating: bool) -> Grant:
+    def _grant_lease(self, session: Session, generation: int, *, creating: bool) -> Grant:
         if creating:
-            abort, are_in_step = partial(self._abort_everywhere, generation), partial(self._are_in_step, generation)
-            self._sequencers[generation] = Sequencer(self._open_store, abort, are_in_step)
+            link = self._host.link
+            ranks = _SpawnRanks(link, generation, self._address)
+            self._sequencers[generation] = Sequencer(ranks, link.access.silence_timeout)
         if generation not in self._sequencers:
             raise instance_missing(self._host.rank)
         grant = self._sequencers[generation].acquire(session)
         session.send(grant.to_frame())
         return grant
 
-    def _open_store(self) -> tuple[object, int]:
-        store, store_address = stores.open_store(self._address)
-        return store, store_address.port
-
-    def _serve_with_all(self, session: Session, request: Frame, epoch: Epoch, *, creating: bool) -> None:
-        generation = request.key
+    def _serve_with_all(self, session: Session, request: Frame, header: CallHeader) -> None:
+        generation, epoch = request.key, header.epoch
+        if not header.flags & CREATE and generation not in self._host.hosted:
+            self._tell_sequencer(NoteMissing(generation, self._host.rank))
+            raise instance_missing(self._host.rank)
+        lease_log = self._lease_logs[generation]
+        lease_log.begin(header)
         try:
-            if not creating and generation not in self._host.hosted:
-                raise instance_missing(self._host.rank)
             with self._using(generation, epoch) as current:
                 if not current.formed:
                     self._form(generation, current)
                 current.begun_before = current.world.collectives_begun_by_backend()
-                self._perform(session, request, current, with_all=True)
-        except NotFoundError:
-            self._tell_sequencer(NoteMissing(generation, self._host.rank))
-            raise
-        except Error:
-            self._tell_sequencer(NoteRaised(generation, epoch))
+                served = self._perform(session, request, current, with_all=True)
+                lease_log.end(header)  # Sending the reply is waiting for the caller, and not work.
+                self._host.finish(session, served)
+        except BaseException as error:
+            lease_log.end(header)
+            if isinstance(error, NotFoundError):
+                self._tell_sequencer(NoteMissing(generation, self._host.rank))
+            elif isinstance(error, Error):
+                self._tell_sequencer(NoteRaised(generation, epoch))
             raise
 
-    def _perform(self, session: Session, request: Frame, current: _SpawnWorld, *, with_all: bool) -> None:
+    def _perform(self, session: Session, request: Frame, current: _SpawnWorld, *, with_all: bool) -> Served:
         """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word."""
         world, generation = current.world, request.key
         if self._backend == NCCL and not world.aborted and world.has_lost_a_peer():
@@ -238,7 +292,7 @@ class Spawns:
         if not current.reported and (has_failed or (served.reply.kind == Kind.RAISED and world.has_lost_a_peer())):
             current.reported = True
             self._tell_sequencer(EndEpoch(generation, current.epoch))
-        self._host.finish(session, served)
+        return served
 
     def _fail_if_cut_short(self, served: Served, current: _SpawnWorld, error: str) -> None:
         """NCCL does not count sends and receives. So unless the failure is old or a drop, no result is trusted.
@@ -300,23 +354,6 @@ class Spawns:
         if self._backend == NCCL:
             with suppress(LimitError):  # The sequencer still aborts the group for any rank but its own.
                 threads.start("spawn", _watch_peers, current)
-
-    def _abort_everywhere(self, generation: int, epoch: Epoch) -> None:
-        self._ask_ranks(AbortEpoch(generation, epoch))
-
-    def _are_in_step(self, generation: int, epoch: Epoch) -> bool:
-        """A rank that only sends can finish a collective that its peer never began. The next would get that data."""
-        agreed: dict[str, int] = {}
-        for begun in self._ask_ranks(CountCollectives(generation, epoch)):
-            if isinstance(begun, Error):
-                return False
-            if any(agreed.setdefault(backend, count) != count for backend, count in begun.items()):
-                return False
-        return True
-
-    def _ask_ranks(self, request: Request[Reply]) -> list[Reply | Error]:
-        link = self._host.link
-        return list(fanout.ask_each(link, dict.fromkeys(link.ranks, request), _ANSWER_SECONDS).values())
 
     def _tell_sequencer(self, request: Request[None]) -> None:
         with suppress(Error):
