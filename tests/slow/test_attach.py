@@ -93,7 +93,7 @@ def test_under_mp_spawn_a_rank_that_has_finished_keeps_serving(tmp_path):
     assert output_of(sys.executable, script(tmp_path, source), tmp_path / "store", env=ENV) == "[10, 11] ['a', 'b'] 2\n"
 
 
-@pytest.mark.parametrize("ending", ["1 / 0", "sys.exit(3)", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize("ending", ["1 / 0", "sys.exit(3)", "raise SystemExit(1)", "os.kill(os.getpid(), 9)"])
 def test_a_rank_that_fails_ends_the_job(tmp_path, ending):
     source = f"""
         import os, sys, time, gpumuster as gm

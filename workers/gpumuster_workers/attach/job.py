@@ -6,20 +6,18 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from gpumuster_core import codec
+from gpumuster_core import codec, limits
 from gpumuster_core.coordination.rendezvous import Attend, Leave
-from gpumuster_core.errors import StateError
+from gpumuster_core.errors import InvalidError, StateError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access, NodeAccess
 from gpumuster_core.link.pool import NODE_VARIABLE, Link
@@ -28,7 +26,7 @@ from gpumuster_core.system import network, processes
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.server import Endpoint, Server
 from gpumuster_workers import environment
-from gpumuster_workers.attach import launcher
+from gpumuster_workers.attach import exit_status, launcher
 from gpumuster_workers.attach.node import NodeLaunchSpec
 from gpumuster_workers.jobs import GLOO, NCCL
 from gpumuster_workers.node.server import serving
@@ -54,6 +52,7 @@ def attach() -> here.Here:
 
 
 def _attach() -> here.Here:
+    silence_timeout = _silence_timeout()
     store, rank, world_size = _rendezvous()
 
     def swap(step: str, kind: type[T], value: object) -> list[T]:
@@ -89,7 +88,7 @@ def _attach() -> here.Here:
     found: list[Any] = swap("nodes", NodeAccess | None, node)  # type: ignore[arg-type]
     nodes = tuple(filter(None, found))
     os.environ[NODE_VARIABLE] = nodes[place.node].endpoint.local
-    link = Link.to(Access(group, "attached", secret, nodes, rank_nodes))
+    link = Link.to(Access(group, "attached", secret, nodes, rank_nodes, silence_timeout=silence_timeout))
 
     pickling.share_main()
     server = Server(address)
@@ -100,7 +99,7 @@ def _attach() -> here.Here:
     presence: fanout.Pinned = {}
     fanout.ask_all(link, {link.nodes[0]: Attend(rank)}, pinned=presence)
     me._participant.swap(None)  # Now every rank can be called, and nobody needs the store any more.
-    has_failed = _watch_exit()
+    has_failed = exit_status.watch()
     threading.Thread(
         target=_linger,
         args=(link, presence, rank, has_failed, world, node_server),
@@ -110,10 +109,20 @@ def _attach() -> here.Here:
     return me
 
 
+def _silence_timeout() -> float:
+    """As a server reads it. A job has no use for the other settings, so a bad one among them must not stop it."""
+    given = os.environ.get("GPUMUSTER_SILENCE_TIMEOUT") or limits.SILENCE_SECONDS
+    with suppress(ValueError):
+        if 2 <= float(given) <= 10**6:
+            return float(given)
+    raise InvalidError(f"GPUMUSTER_SILENCE_TIMEOUT is {given!r:.80}. Give a number of seconds from 2 to 1,000,000.")
+
+
 def _rendezvous() -> tuple[Any, int, int]:
     if dist.is_initialized():
         return stores.default_store(), dist.get_rank(), dist.get_world_size()
-    if variables := launcher.rendezvous_variables(os.environ):
+    variables = launcher.rendezvous_variables(os.environ)
+    if variables:
         os.environ.update(variables)
         store, rank, world_size = next(dist.rendezvous("env://"))
         return dist.PrefixStore("attach", store), rank, world_size
@@ -158,21 +167,6 @@ def _own_address(reports: list[launcher.Report], rank: int) -> str:
     return network.address_towards(others[0]) if network.is_loopback(mine.address) else mine.address
 
 
-def _watch_exit() -> Callable[[], bool]:
-    """Python does not tell how a script has ended, so this looks at uncaught exceptions and at `sys.exit`."""
-    codes: list[object] = [None]
-    exit = sys.exit
-
-    @wraps(exit)
-    def noting_exit(code: Any = None, /) -> Any:
-        if threading.current_thread() is threading.main_thread():
-            codes[0] = code
-        exit(code)
-
-    sys.exit = noting_exit
-    return lambda: bool(codes[0]) or hasattr(sys, "last_value")
-
-
 def _linger(
     link: Link,
     presence: fanout.Pinned,
@@ -193,4 +187,8 @@ def _linger(
     fanout.ask_each(link, {link.nodes[0]: Leave(rank)}, pinned=presence)
     if node_server:
         node_server.terminate()
-        node_server.wait()
+        try:
+            node_server.wait(link.access.silence_timeout)
+        except subprocess.TimeoutExpired:  # It is stopped.
+            node_server.kill()
+            node_server.wait()
