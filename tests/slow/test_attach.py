@@ -106,6 +106,19 @@ def test_a_rank_that_fails_ends_the_job(tmp_path, ending):
     assert (done.returncode, done.stdout) == (1, "failing\n")
 
 
+@pytest.mark.parametrize(
+    ("ending", "failed"),
+    [("raise SystemExit(0)", False), ("raise SystemExit('why')", True), ("with suppress(SystemExit): exit(1)", False)],
+)
+def test_a_scripts_failure_is_told_from_its_success(ending, failed):
+    source = (
+        "import atexit; from contextlib import suppress; from gpumuster_workers.attach import exit_status\n"
+        f"has_failed = exit_status.watch(); atexit.register(lambda: print(has_failed()))\n{ending}"
+    )
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == (f"{failed}\n", int(failed))
+
+
 @pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
 def test_a_collective_that_waits_for_a_rank_whose_script_has_ended_fails(tmp_path, ending):
     source = f"""

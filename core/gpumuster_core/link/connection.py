@@ -21,7 +21,7 @@ was itself stopped from blaming its peer when it is continued."""
 
 _SHORTEST_WAIT_SECONDS = 0.01  # What has arrived is still read when the deadline has passed.
 
-Why = Literal["closed", "cut off", "stopped", "deadline"]
+Why = Literal["unreachable", "closed", "cut off", "stopped", "deadline"]
 FindStopped = Callable[[Sequence[Peer], float | None], Collection[Peer]]
 """Gives those of the peers that are stopped right now, by a deadline."""
 

@@ -218,7 +218,7 @@ class Link:
                 sock = dialing.dial_remote(endpoint, seconds, cut_off)
         except OSError as error:
             dialing.check_own_fault(error)
-            raise Lost(peer, "closed", error) from None
+            raise Lost(peer, "unreachable", error) from None
         connection = self._introduce(peer, sock, deadline, watched)
         self._reached_directly.add(node)
         return connection
@@ -232,7 +232,7 @@ class Link:
             stream = RelayStream(url, handshake.relay_pass(self.access.secret), seconds)
         except OSError as error:
             dialing.check_own_fault(error)
-            raise Lost(peer, "closed", f"the relay does not answer ({error})") from None
+            raise Lost(peer, "unreachable", f"the relay does not answer ({error})") from None
         return self._introduce(peer, stream, deadline, watched)
 
     def _introduce(
@@ -249,7 +249,7 @@ class Link:
         except BaseException as error:
             stream.close()
             if isinstance(error, OSError):
-                raise Lost(peer, "closed", error) from None
+                raise Lost(peer, "unreachable", error) from None
             raise
         connection.reset()
         return connection

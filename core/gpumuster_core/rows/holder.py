@@ -154,8 +154,8 @@ class NodeStore(Store):
                 return OwnedSegment(entry.generation, spec)
             except OSError as error:
                 raise CapacityError(
-                    f"The node server on {socket.gethostname()} cannot make the tensor {entry.name!r}: {error.strerror}. "
-                    f"It holds {len(self.held):,} of this group's, with one open file each. Drop some."
+                    f"The node server on {socket.gethostname()} cannot make {entry.name!r}: {error.strerror}. "
+                    f"It holds {len(self.held):,} tensors of this group, with one open file each. Drop some."
                 ) from None
 
     def _free(self, generation: int) -> Held | None:

@@ -27,6 +27,8 @@ from gpumuster_core.system import streams
 
 Where = torch.device | str | int | None
 
+_TENSOR_OBJECT_BYTES = 512  # About what a row costs as a tensor of its own, however few values it has.
+
 
 class ShardedTensor:
     """A tensor whose rows are spread over the ranks of a group. Any process can index it, without the others' help.
@@ -75,7 +77,8 @@ class ShardedTensor:
         return list(self[rows if isinstance(rows, torch.Tensor | np.ndarray) else list(rows)])
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        for start, stop in steps(0, len(self), self._table.entry.spec.row_bytes):
+        row_bytes = max(self._table.entry.spec.row_bytes, _TENSOR_OBJECT_BYTES)
+        for start, stop in steps(0, len(self), row_bytes):
             yield from self[start:stop]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

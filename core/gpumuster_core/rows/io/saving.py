@@ -176,8 +176,8 @@ def _locked(folder: Path, silence_timeout: float) -> Iterator[None]:
             touched, since = modified, time.monotonic()
         if time.monotonic() > since + silence_timeout:
             raise FileError(
-                f"Another process is saving to {folder}, and seems to be stopped. Continue or end it, or choose another "
-                f"folder. A process may be silent for {silence_timeout:g} s, and GPUMUSTER_SILENCE_TIMEOUT sets that time."
+                f"Another process is saving to {folder}, and seems to be stopped. Continue or end it, or choose "
+                f"another folder. It may be silent for {silence_timeout:g} s, and GPUMUSTER_SILENCE_TIMEOUT sets that."
             )
         time.sleep(_LOCK_POLL_SECONDS)
 

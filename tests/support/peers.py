@@ -1,0 +1,88 @@
+"""Real node servers and ranks in processes of their own, with no Ray around them, and a short silence timeout."""
+
+import os
+import secrets
+import signal
+import time
+import traceback
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+
+from gpumuster_core import codec
+from gpumuster_core.link.membership import Access, NodeAccess
+from gpumuster_core.link.pool import Link
+from gpumuster_core.system.processes import Child
+from gpumuster_core.wire.server import Endpoint
+from gpumuster_workers.attach.node import NodeLaunchSpec
+from support.waiting import eventually
+
+SILENCE = 1.0
+PROMISED = SILENCE + 2  # "About the silence timeout", with room for a busy machine.
+
+
+@contextmanager
+def node_servers(count):
+    """A link to this many nodes with one rank's shard each, and their process ids. The first is this process's own."""
+    group, secret, rank_nodes = secrets.token_hex(4), secrets.token_hex(8), tuple(range(count))
+    with ExitStack() as stack:
+        specs = [NodeLaunchSpec("127.0.0.1", group, secret, node, rank_nodes, (os.getpid(),)) for node in rank_nodes]
+        children = [Child("gpumuster_workers.attach.node", spec) for spec in specs]
+        for child in children:
+            stack.callback(child.process.wait)
+            stack.callback(child.process.terminate)
+        endpoints = [codec.decode(Endpoint, child.await_ready("A node server", 120)) for child in children]
+        nodes = tuple(NodeAccess(node, f"host-{node}", endpoint) for node, endpoint in enumerate(endpoints))
+        link = Link.to(Access(group, "test", secret, nodes, rank_nodes, silence_timeout=SILENCE))
+        yield link, [child.process.pid for child in children]
+
+
+def await_stop(pid):
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+
+
+@contextmanager
+def stopped(*pids):
+    try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+            await_stop(pid)
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def fails_in_time(error, naming):
+    began = time.monotonic()
+    with pytest.raises(error, match=f"{naming}.*GPUMUSTER_SILENCE_TIMEOUT") as caught:
+        yield caught
+    assert time.monotonic() - began < PROMISED
+
+
+@contextmanager
+def in_child(work):
+    """Fork, and run `work` there. Yields the child's id. Afterwards the child must end without having raised."""
+    pid = os.fork()
+    if not pid:
+        status = 1
+        try:
+            work()
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    try:
+        yield pid
+    except BaseException:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        raise
+    assert os.waitpid(pid, 0)[1] == 0
+
+
+def stop_myself():
+    os.kill(os.getpid(), signal.SIGSTOP)
