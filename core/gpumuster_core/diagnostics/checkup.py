@@ -101,7 +101,9 @@ def _versions(nodes: Nodes, client: Mapping[str, str]) -> Iterator[Fault]:
         if len({node.versions[name] for node in nodes}) > 1:
             found = _differing(nodes, lambda node: node.versions[name])  # noqa: B023
             yield "problem", f"The nodes differ in {name}: {found}.", "Install the same version on every node."
-        elif (ours := client.get(name)) and ours.split(".")[:2] != (theirs := nodes[0].versions[name]).split(".")[:2]:
+            continue
+        ours, theirs = client.get(name), nodes[0].versions[name]
+        if ours and ours.split(".")[:2] != theirs.split(".")[:2]:
             yield (
                 "warning",
                 f"This client has {name} {ours}, and the nodes {theirs}.",

@@ -42,9 +42,11 @@ def diagnose(dumps: Sequence[StackDump]) -> Diagnosis:
     waiting = tuple(seen.rank for seen in dumps if seen.collective)
     lines = [f"{_subject(ranks, 'is', 'are')} waiting in {name}." for name, ranks in places.items()]
     # Under NCCL, and in DDP's backward pass, no stack shows the collective. The count tells, but it includes sends.
-    if not waiting and len(counts := {seen.begun for seen in dumps} - {None}) > 1:
+    counts = {seen.begun for seen in dumps} - {None}
+    if not waiting and len(counts) > 1:
         furthest = max(filter(None, counts))
-        if waiting := tuple(seen.rank for seen in dumps if seen.begun == furthest and seen.stack):
+        waiting = tuple(seen.rank for seen in dumps if seen.begun == furthest and seen.stack)
+        if waiting:
             lines = [f"{_subject(waiting, 'has', 'have')} begun the most collectives, and may be waiting in the last."]
     missing = tuple(seen.rank for seen in dumps if waiting and seen.rank not in waiting)
     if missing:

@@ -148,10 +148,12 @@ class Spawn(Handle):
         return len(target_of(self).link.access.rank_nodes)
 
     def __getitem__(self, rank: int) -> SharedObject:
-        if not -len(self) <= (rank := operator.index(rank)) < len(self):
+        rank = operator.index(rank)
+        if not -len(self) <= rank < len(self):
             raise BadIndexError(f"There is no rank {rank}. {target_of(self)} is on ranks 0 to {len(self) - 1}.")
         members = vars(self).setdefault("__members__", {})
-        if (rank := rank % len(self)) not in members:
+        rank %= len(self)
+        if rank not in members:
             members[rank] = SharedObject(replace(target_of(self), rank=rank))
         return members[rank]  # type: ignore[no-any-return]
 

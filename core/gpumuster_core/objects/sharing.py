@@ -48,7 +48,8 @@ class Objects:
             raise InvalidError(f"There is no rank {options.rank!r}. The group has ranks 0 to {ranks - 1}.")
         entry = _draft(text.check_name(name, "shared object"), factory, options.rank, options)
         timeout = checked_timeout(options.timeout)
-        if found := names.listing(link, ObjectEntry, name):
+        found = names.listing(link, ObjectEntry, name)
+        if found:
             return _handle(link, found[0], options)
         # The rank claims the name and publishes it, so that a caller that dies half-way leaves nothing odd.
         made = Target(link, entry, entry.rank, (), timeout, CREATE).call(

@@ -54,7 +54,8 @@ class DeviceRows:
 
     def take(self, rows: Array, out: Array) -> bool:
         with self._working():
-            if alive := len(self.bytes) > 0:
+            alive = len(self.bytes) > 0
+            if alive:
                 # A bad index would end the GPU's context.
                 numbers = torch.from_numpy(rows.clip(0, self.spec.rows - 1)).to(self.device)
                 _as_bytes(out).copy_(_wide(self.bytes).index_select(0, numbers).view(torch.uint8))
@@ -65,7 +66,8 @@ class DeviceRows:
             numbers, from_the_end = np.unique(numbers[::-1], return_index=True)
             cells = cells[::-1][from_the_end]
         with self._working():
-            if alive := len(self.bytes) > 0:
+            alive = len(self.bytes) > 0
+            if alive:
                 index, given = torch.from_numpy(numbers).to(self.device), _as_bytes(cells).to(self.device)
                 if add:
                     # torch cannot add wide unsigned integers, and signed ones give the same bits.
@@ -76,7 +78,8 @@ class DeviceRows:
         return alive
 
     def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
-        read(staged := np.empty((stop - start, *self.spec.shape[1:]), DTYPES[self.spec.dtype]))
+        staged = np.empty((stop - start, *self.spec.shape[1:]), DTYPES[self.spec.dtype])
+        read(staged)
         with self._working():
             if len(self.bytes):
                 self.bytes[start:stop] = torch.from_numpy(staged.reshape(stop - start, -1).view(np.uint8))
@@ -109,7 +112,8 @@ class DeviceRows:
             with self._lock, streams.on_row_stream(self.device) if self._on_gpu else nullcontext():
                 yield
         except RuntimeError:
-            if self._on_gpu and (error := streams.sticky_error([self.device])):
+            error = streams.sticky_error([self.device]) if self._on_gpu else None
+            if error:
                 raise RankError(streams.describe_sticky_error(self._rank, error), self._rank) from None
             raise
 

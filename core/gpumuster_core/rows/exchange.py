@@ -33,16 +33,19 @@ def exchange(
     owners = torch.bucketize(flat, torch.tensor([shard.stop for shard in shards], device=wire), right=True)
     counts = owners.bincount(minlength=len(shards))
     mark = torch.full_like(counts, 0 if failure else table.entry.generation)
-    dist.all_to_all_single(heard := counts.new_empty(len(shards), 2), torch.stack([counts, mark], 1))
+    heard = counts.new_empty(len(shards), 2)
+    dist.all_to_all_single(heard, torch.stack([counts, mark], 1))
     (asked, marks), asking = heard.T.tolist(), counts.tolist()
     if failure:
         raise failure
-    if failed := [other for other, mark in enumerate(marks) if not mark]:
+    failed = [other for other, mark in enumerate(marks) if not mark]
+    if failed:
         raise RankError(f"The collective gather lost a peer: it failed on {text.numbered('rank', failed)}.", failed[0])
     if len(set(marks)) > 1:
         raise MismatchError("The ranks are gathering from different tensors at once.")
     order = owners.argsort()
-    dist.all_to_all_single(wanted := flat.new_empty(sum(asked)), flat[order], asked, asking)
+    wanted = flat.new_empty(sum(asked))
+    dist.all_to_all_single(wanted, flat[order], asked, asking)
     found = torch.empty((len(flat), row_bytes), dtype=torch.uint8, device=wire)
     if row_bytes:
         # After NCCL has been aborted `wanted` may hold anything, and a bad index would end the GPU's context.

@@ -49,11 +49,13 @@ def stitch(me: Participant, name: str, rows: Any, device: object) -> Table:
         ).entry
 
     def copy() -> None:
-        if (shard := ShardedTensor(table).local.copy_(rows)).is_cuda:
+        shard = ShardedTensor(table).local.copy_(rows)
+        if shard.is_cuda:
             torch.cuda.current_stream(shard.device).synchronize()
 
     offers = codec.decode(list[tuple[str, Spec, Device]], together(describe))
-    if len(asked := dict.fromkeys(name for name, _, _ in offers)) > 1:
+    asked = dict.fromkeys(name for name, _, _ in offers)
+    if len(asked) > 1:
         raise MismatchError(f"The ranks are stitching different tensors at once: {text.some(map(repr, asked))}.")
     on_gpus = [rank for rank, offer in enumerate(offers) if offer[2] == "cuda"]
     if 0 < len(on_gpus) < len(offers):
@@ -74,7 +76,8 @@ def _own_rows(rows: Any, world_size: int) -> Any:
         return rows
     mesh = rows.device_mesh
     remedy = f"Make it on a mesh of shape ({world_size},) with the placement [Shard(0)], or redistribute it to that."
-    if (ranks := mesh.mesh.flatten().tolist()) != list(range(world_size)):
+    ranks = mesh.mesh.flatten().tolist()
+    if ranks != list(range(world_size)):
         raise InvalidError(f"The DTensor's mesh has ranks {text.some(ranks)}, not all ranks in order. {remedy}")
     for axis, (length, placement) in enumerate(zip(mesh.shape, rows.placements, strict=True)):
         if length > 1 and not (type(placement) is module.Shard and placement.dim == 0):

@@ -60,7 +60,8 @@ class ShardedTensor:
         table, store = self._table, self._store("have a shard of")
         if not table.on_gpus:
             return to_tensor(table.shard(store.rank))
-        if (spec := table.entry.spec.with_rows(table.entry.shard_rows[store.rank])).nbytes:
+        spec = table.entry.spec.with_rows(table.entry.shard_rows[store.rank])
+        if spec.nbytes:
             return store.rows_of(table.entry.generation).values
         return torch.empty(spec.shape, dtype=self.dtype, device=store.device)
 
@@ -169,12 +170,14 @@ class ShardedTensor:
         saving.save(self._table, Path(path).expanduser().absolute())
 
     def _store(self, doing: str) -> DeviceStore:
-        if (store := own_stores.get(self._table.link.access.group)) is None:
+        store = own_stores.get(self._table.link.access.group)
+        if store is None:
             raise StateError(f"Only the ranks of its group {doing} {self.name!r}. From here, index it instead.")
         return store
 
     def _numbers(self, rows: Any) -> Array:
-        if (numbers := numbers_in(list(rows) if isinstance(rows, tuple) else rows, self._table)) is None:
+        numbers = numbers_in(list(rows) if isinstance(rows, tuple) else rows, self._table)
+        if numbers is None:
             raise BadIndexError(f"This takes whole rows: integers, a slice or a flat mask, and not {rows!r:.80}.")
         return numbers
 

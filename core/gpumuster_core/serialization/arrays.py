@@ -74,7 +74,8 @@ class Spec:
 
     def view(self, buffer: Any) -> Array:
         """A buffer seen as this tensor, without a copy."""
-        if (given := memoryview(buffer).nbytes) != self.nbytes:
+        given = memoryview(buffer).nbytes
+        if given != self.nbytes:
             raise MismatchError(f"A tensor of {self} takes {self.nbytes:,} bytes, but {given:,} were given.")
         return np.ndarray(self.shape, DTYPES[self.dtype], buffer)
 

@@ -90,7 +90,8 @@ def folder_files(folder: Path) -> Files:
         skipped = {c for c in children if c[0] == "." or c == "__pycache__" or Path(parent, c, "pyvenv.cfg").exists()}
         children[:] = set(children) - skipped
         for path in filter(Path.is_file, (Path(parent, name) for name in names)):
-            if (size := size + path.stat().st_size) > limits.CODE_BYTES:
+            size += path.stat().st_size
+            if size > limits.CODE_BYTES:
                 raise LimitError(
                     f"The working_dir {folder} holds more than {text.size(limits.CODE_BYTES)}. "
                     "Keep data outside it, where the nodes can read it."
@@ -195,7 +196,8 @@ def _follow(modules: Iterable[str], search: list[str], *, loaded: bool = True) -
             continue
         seen.add(name)
         todo.append(name.rpartition(".")[0])
-        if path := _locate(name, search, loaded=loaded):
+        path = _locate(name, search, loaded=loaded)
+        if path:
             is_package = path.name == "__init__.py"
             relative = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
             if path.as_posix().endswith("/" + relative):
@@ -216,7 +218,8 @@ def _locate(name: str, search: list[str], *, loaded: bool) -> Path | None:
     """A module's source file, unless it is installed. Nothing is imported to find it."""
     file = _file_of(sys.modules.get(name)) if loaded else None
     for part in [] if file else name.split("."):
-        if not (spec := PathFinder.find_spec(part, search)):
+        spec = PathFinder.find_spec(part, search)
+        if not spec:
             return None
         file, search = spec.origin, list(spec.submodule_search_locations or [])
     if not file or not file.endswith(".py") or _is_installed(file):

@@ -41,6 +41,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 def to_tensor(array: Array) -> torch.Tensor:
     """A tensor that shares the memory of a writable array."""
-    if disguise := _DISGUISED.get(array.dtype):
+    disguise = _DISGUISED.get(array.dtype)
+    if disguise:
         return torch.from_numpy(array.view(disguise[0])).view(disguise[1])
     return torch.from_numpy(array)

@@ -20,14 +20,16 @@ def memory(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cg
     """The total and the available bytes, under the tightest limit: the machine's, a cgroup's or SLURM's."""
     machine = psutil.virtual_memory()
     found = [(machine.total, machine.available), *_cgroup_limits(proc, root)]
-    if granted := _slurm_grant():
+    granted = _slurm_grant()
+    if granted:
         found.append((granted, granted))
     return min(total for total, _ in found), min(available for _, available in found)
 
 
 def tensor_memory() -> int | None:
     """What the user allows, or else a share of what SLURM has granted, which it does not enforce everywhere."""
-    if chosen := os.environ.get("GPUMUSTER_TENSOR_MEMORY"):
+    chosen = os.environ.get("GPUMUSTER_TENSOR_MEMORY")
+    if chosen:
         return int(TypeAdapter(ByteSize).validate_python(chosen))
     return int(_slurm_grant() * _FILL_UP_TO) or None
 

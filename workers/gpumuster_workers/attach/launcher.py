@@ -67,7 +67,8 @@ def _slurm_address(node: str) -> str:
     """SLURM's name for a node need not be one that resolves."""
     with suppress(OSError, subprocess.SubprocessError):
         about = subprocess.check_output(["scontrol", "show", "node", node], text=True, timeout=30)
-        if found := re.search(r"NodeAddr=(\S+)", about):
+        found = re.search(r"NodeAddr=(\S+)", about)
+        if found:
             return found[1]
     return node
 

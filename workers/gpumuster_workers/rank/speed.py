@@ -85,7 +85,8 @@ def _time_collective(name: str, whole: torch.Tensor, rounds: int) -> float:
     if not whole.eq(1).all():
         raise StateError(f"{name} gave a wrong result.")
     whole.zero_()
-    dist.all_reduce(total := torch.zeros(1, dtype=torch.float64, device="cpu"))
+    total = torch.zeros(1, dtype=torch.float64, device="cpu")
+    dist.all_reduce(total)
     dist.all_reduce(total.fill_(_time(partial(repeat, rounds))))
     return total.item() / rounds / me.world_size
 

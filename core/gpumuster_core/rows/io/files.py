@@ -71,7 +71,8 @@ def reader(source: Source) -> Reader:
 def _read(source: Source, part: Part, skipped: int, out: Array) -> None:
     spec = source.spec
     with opened(part.path) as file:
-        if (size := file.seek(0, 2)) != part.size:
+        size = file.seek(0, 2)
+        if size != part.size:
             raise FileError(
                 f"{part.path} has {size:,} bytes on {socket.gethostname()}, where {part.size:,} were expected. "
                 "It is being changed, or the nodes have different files under this name."

@@ -114,7 +114,8 @@ def _main_file(folder: Path) -> str:
 def _beside(index: str, name: str) -> str:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise FileError(f"{index} names the file {name!r}, which is outside its folder.")
-    if not (path := Path(index).parent / name).exists():
+    path = Path(index).parent / name
+    if not path.exists():
         raise FileError(f"The part {name} is missing from {path.parent}. {Path(index).name} lists it.")
     return str(path)
 
@@ -131,7 +132,8 @@ def _inspect_npy(file: BinaryIO, path: str, key: str | None) -> Source:
     shape, column_major, dtype = read_header(file)
     spec = Spec(shape, dtype_name(dtype))
     part = Part.of(path, 0, spec.rows, file.tell())
-    if (missing := part.offset + spec.nbytes - part.size) > 0:
+    missing = part.offset + spec.nbytes - part.size
+    if missing > 0:
         raise FileError(f"{path} is cut short: {missing:,} bytes of its {spec} tensor are missing.")
     return Source(spec, (part,), "columns" if column_major else "rows", dtype.byteorder == ">")
 
@@ -152,9 +154,11 @@ def _inspect_saved(path: str, key: str | None) -> Source:
     _require_no_key(path, key)
     saved, parts = manifest.read(path), []
     for listed in saved.parts:
-        with opened(part := _beside(path, listed.file)) as file:
+        part = _beside(path, listed.file)
+        with opened(part) as file:
             found = _inspect_safetensors(file, part, manifest.KEY)
-        if found.spec != (expected := manifest.stored_as(saved.spec.with_rows(listed.stop - listed.start))):
+        expected = manifest.stored_as(saved.spec.with_rows(listed.stop - listed.start))
+        if found.spec != expected:
             raise FileError(f"{part} holds {found.spec}, but {Path(path).name} expects {expected}.")
         parts.append(Part.of(part, listed.start, listed.stop, found.parts[0].offset))
     return Source(saved.spec, tuple(parts))

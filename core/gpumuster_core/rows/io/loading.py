@@ -83,7 +83,8 @@ def send(table: Table, source: Source, holders: Collection[Peer], progress: Prog
     read = formats.reader(source)
 
     def rows(start: int, stop: int) -> Array:
-        read(start, out := np.empty((stop - start, *source.spec.shape[1:]), DTYPES[source.spec.dtype]))
+        out = np.empty((stop - start, *source.spec.shape[1:]), DTYPES[source.spec.dtype])
+        read(start, out)
         return out
 
     table.fill(rows, progress, holders)

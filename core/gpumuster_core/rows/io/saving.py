@@ -125,7 +125,8 @@ def _save(table: Table, folder: Path, progress: Progress) -> None:
             for part in (part for part, holder in parts.items() if not written.get(holder)):
                 _write_part(folder, part, spec, lambda start, stop: table.gather(np.arange(start, stop)), progress)
             listing = Manifest(manifest.FORMAT, manifest.VERSION, spec.shape, spec.dtype, tuple(parts))
-            with (draft := folder / f".{manifest.FILE}.new").open("wb") as file:
+            draft = folder / f".{manifest.FILE}.new"
+            with draft.open("wb") as file:
                 file.write(codec.encode(listing) + b"\n")
                 file.flush()
                 os.fsync(file.fileno())
@@ -148,8 +149,9 @@ def _write_part(
 
 def _sweep(folder: Path) -> None:
     """Remove the parts that the manifest does not list. Somebody else's manifest, or a newer one, is an error."""
+    path = folder / manifest.FILE
     try:
-        listed = manifest.read(str(path)).parts if (path := folder / manifest.FILE).exists() else ()
+        listed = manifest.read(str(path)).parts if path.exists() else ()
     except FileError as error:
         raise FileError(f"{error} Saving would replace it, so remove it first or choose another folder.") from None
     for name in {path.name for path in folder.iterdir()} - {part.file for part in listed}:

@@ -40,7 +40,8 @@ def tensors_in(path: str) -> dict[str, torch.Tensor]:
             if found:
                 cause = f"holds more than tensors and plain values ({found[1]}), and loading that would run its code"
             raise FileError(f"{path} {cause}. Save the tensor by itself, or as safetensors.") from None
-    if len(tensors := dict(pairs)) < len(pairs):
+    tensors = dict(pairs)
+    if len(tensors) < len(pairs):
         raise FileError(f"In {path}, two tensors get one key when nested keys are joined with dots. Rename one.")
     return tensors
 
@@ -52,7 +53,8 @@ def source(path: str, tensors: Mapping[str, torch.Tensor], key: str) -> Source:
 
 
 def reader(wanted: Source) -> Reader:
-    tensors = tensors_in(path := wanted.parts[0].path)
+    path = wanted.parts[0].path
+    tensors = tensors_in(path)
     if wanted.key not in tensors or source(path, tensors, wanted.key).spec != wanted.spec:
         raise FileError(f"{path} is being changed, or the nodes have different files under this name.")
     tensor = tensors[wanted.key]
