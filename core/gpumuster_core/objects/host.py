@@ -55,7 +55,7 @@ _SWITCH_SECONDS = 0.001
 
 @dataclass
 class Hosted:
-    """An object on its rank. A concurrent one has no gate, and neither has one that is still being made."""
+    """An object on its rank. A concurrent one has no lock, and neither has one that is still being made."""
 
     streams: streams.ObjectStreams
     name: str = ""
@@ -98,7 +98,7 @@ class Host:
         self.finish(session, served)
 
     def perform(self, session: Session, request: Frame, on_entry: Callable[[], None] | None = None) -> Served:
-        """`on_entry` is called when the call's turn in the object has come."""
+        """`on_entry` is called when the call has taken the object's lock."""
         header = CallHeader.of(request)
         flags, call_id = header.flags, header.call_id
         hosted = Hosted(streams.ObjectStreams(self._gpus)) if flags & CREATE else self.hosted.get(request.key)
@@ -223,7 +223,7 @@ class Host:
 
     def _open_cursor(self, session: Session, iterator: Iterator[Any], hosted: Hosted) -> Frame:
         def close() -> None:
-            """A generator's `finally` is the object's code, so it takes its turn."""
+            """A generator's `finally` is the object's code, so it takes the object's lock."""
             call = context.call = Call(hosted.lock, ())
             if hosted.lock:
                 hosted.lock.enter(call, bool)

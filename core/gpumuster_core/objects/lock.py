@@ -40,7 +40,7 @@ class ReentrantLock:
         self._sleepers = 0
 
     def enter(self, call: Call, has_left: Callable[[], bool]) -> None:
-        """Wait for the call's turn. If its caller has left by then, it is not carried out."""
+        """Wait until the call may go in. If its caller has left by then, it is not carried out."""
         with self._lock:
             while self._inside and not (self._inside[-1].waits and self._inside[-1].id in call.chain):
                 self._sleep()
@@ -76,7 +76,7 @@ class ReentrantLock:
 
 
 class _Context(threading.local):
-    """The call that this thread serves. A thread that serves none has a stand-in, with no causes and no gate."""
+    """The call that this thread serves. A thread that serves none has a stand-in, with no causes and no lock."""
 
     def __init__(self) -> None:
         self.call = Call(None, ())

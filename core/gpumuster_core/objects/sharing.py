@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,14 +26,15 @@ class ObjectOptions:
     timeout: float | None = None
 
 
-class Objects:
+class Objects(ABC):
     """What a group and a rank can both do."""
 
     _object_options = ObjectOptions()
 
     @property
+    @abstractmethod
     def _link(self) -> Link:
-        raise NotImplementedError
+        """The way to the group's nodes and ranks."""
 
     def share(self, name: str, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The shared object with this name. If there is none, `factory(*args, **kwargs)` makes it, on rank 0.

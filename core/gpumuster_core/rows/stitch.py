@@ -21,7 +21,7 @@ from gpumuster_core.serialization.tensors import as_tensor
 
 
 def stitch(me: Participant, name: str, rows: Any, device: object) -> Table:
-    """Each step ends in a meeting, so that an error on one rank is raised on all, and none is left waiting."""
+    """After each step the ranks swap outcomes, so an error on one is raised on all, and none is left waiting."""
 
     def together(step: Callable[[], object]) -> list[Any]:
         try:

@@ -27,7 +27,7 @@ class Kind(enum.IntEnum):
     JSON = 1
     PICKLE = 2
     ERROR = 3  # Problem details, as JSON.
-    GATHER = 4  # Row numbers as int64. The key is the tensor's generation.
+    GATHER = 4  # See rows/protocol.py. The key is the tensor's generation.
     ROWS = 5  # The reply to GATHER, and with no body to a write.
     WRITE = 6  # Row numbers as int64, and then their values.
     ADD = 7
@@ -35,7 +35,7 @@ class Kind(enum.IntEnum):
     RAISED = 9  # The reply to a call that raised: JSON, with the pickled exception in a buffer.
     REFERENCE = 10  # The result stays on its rank. JSON: the path to it, and its methods.
     CURSOR = 11  # The result is an iterator that this connection now steps through, or that iterator has ended.
-    LEASE = 12  # From rank 0, a call to all ranks may go ahead. From the caller, that call is over.
+    LEASE = 12  # Rank 0 grants a spawn's sequencer lease with it, and the caller gives the lease back.
     PATCH = 13  # Like WRITE, for single values: they are numbered through the segment.
     PROGRESS = 14  # Comes before the reply to a long request. The key is the number of bytes done since the last.
 

@@ -113,5 +113,5 @@ def settle(
 
 
 def begin_series(me: Here, series: str) -> None:
-    """Count meetings afresh, so that those left over from a run that failed are never joined."""
+    """Count the rounds of the rendezvous afresh, so that those left over from a run that failed are never joined."""
     me._participant = Participant(me._link, me.rank, series)
