@@ -44,7 +44,18 @@ class Checkup:
 
 @dataclass(frozen=True)
 class Finding:
-    """From `cluster.doctor()`. Whatever is not "ok" has a remedy."""
+    """The result of one check, from `cluster.doctor()`.
+
+    Attributes:
+        check: What was checked.
+        level: "ok", "warning" or "problem".
+        detail: What was found.
+        remedy: What to do about it. It is empty if the level is "ok".
+
+    Example:
+        >>> [finding.remedy for finding in cluster.doctor() if finding.level != "ok"]
+        []
+    """
 
     check: str
     level: Literal["ok", "warning", "problem"]

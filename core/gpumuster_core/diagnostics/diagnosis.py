@@ -23,9 +23,17 @@ class StackDump:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """From `group.diagnose()`. The `waiting` ranks are in a collective that the `missing` ones have not reached.
+    """Where each rank of a group is, from `group.diagnose()`. It prints as its `report`.
 
-    It prints as its `report`, in which equal stacks are shown once.
+    Attributes:
+        ranks: Each rank's stacks, by rank.
+        waiting: The ranks that are in a collective.
+        missing: The ranks that have not reached that collective.
+        report: All of this as text, in which equal stacks are shown once.
+
+    Example:
+        >>> group.diagnose().missing
+        (1,)
     """
 
     ranks: tuple[StackDump, ...]

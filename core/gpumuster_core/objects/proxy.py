@@ -12,7 +12,20 @@ from gpumuster_core.objects.caller import Arguments, Target
 
 
 class Method:
-    """A method of a shared object. On a spawn it is called on all ranks, and gives a list by rank."""
+    """A method of a shared object. On a spawn it is called on all ranks, and gives a list by rank.
+
+    A call raises what the method raised, with the rank's traceback as its cause. It may take any time.
+
+    Raises:
+        RankError: The rank has died, or has been stopped for the silence timeout.
+        NotFoundError: The object has been dropped, or was lost with its rank.
+        DeadlineError: The call has a timeout, and that has passed.
+        InvalidError: An argument or the result cannot be pickled.
+
+    Example:
+        >>> buffer.sample(256)
+        >>> buffer.sample.options(timeout=5).future(256).result()
+    """
 
     def __init__(self, target: Target, name: str, *, each: bool = False) -> None:
         self.__name__ = name
@@ -23,18 +36,52 @@ class Method:
         return self._target.call(self.__name__, self._partition(args, kwargs) if self._each else ((args, kwargs),))
 
     def future(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Start the call and return at once."""
+        """Start the call and return at once.
+
+        One thread's calls to one object keep their order, unless the object is `concurrent`.
+
+        Args:
+            *args: The method's arguments. They are copied before this returns.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A `concurrent.futures.Future` of the result.
+
+        Raises:
+            InvalidError: An argument cannot be pickled.
+
+        Example:
+            >>> futures = [agent.act.future(state) for agent in agents]
+        """
         return self._target.future(self.__name__, self._partition(args, kwargs) if self._each else ((args, kwargs),))
 
     @property
     def each(self) -> "Method":
-        """The same method of a spawn, taking for every argument a sequence with one value for each rank."""
+        """The same method of a spawn, taking for every argument a sequence with one value for each rank.
+
+        Raises:
+            AttributeError: The object is on one rank only.
+            MismatchError: When it is called, an argument does not have one value for each rank.
+
+        Example:
+            >>> agents.act.each([state_0, state_1])
+        """
         if self._target.rank is not None:
             raise AttributeError(f"{self._target} is on one rank, and only the methods of a spawn have .each")
         return Method(self._target, self.__name__, each=True)
 
     def options(self, *, timeout: float | None) -> "Method":
-        """The same method, giving up after this many seconds."""
+        """The same method with a time limit. A call that has begun on its rank still finishes there.
+
+        Args:
+            timeout: Seconds after which a call raises `DeadlineError`, or None for no limit.
+
+        Raises:
+            InvalidError: The timeout is not a positive number.
+
+        Example:
+            >>> buffer.sample.options(timeout=5)(256)
+        """
         return Method(replace(self._target, timeout=checked_timeout(timeout)), self.__name__, each=self._each)
 
     def _partition(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
@@ -122,7 +169,18 @@ def target_of(handle: Handle) -> Target:
 class SharedObject(Handle):
     """One object on one rank, from `share`. Use it as you would use the object.
 
-    Results, and attributes that are data, are copies. Any other attribute is a proxy too.
+    Results, and attributes that are data, are copies. Any other attribute is a proxy too. Calls run one at a time,
+    unless the object was made with `concurrent=True`. The handle can be pickled and sent to any process.
+
+    Raises:
+        RankError: Its rank has died, or has been stopped for the silence timeout.
+        NotFoundError: The object has been dropped, or was lost with its rank.
+
+    Example:
+        >>> scores = group.share("scores", list)
+        >>> group.run(lambda: scores.append(gm.here().rank))
+        >>> sorted(scores)
+        [0, 1]
     """
 
     __slots__ = ()
@@ -140,7 +198,21 @@ class SharedObject(Handle):
 
 
 class Spawn(Handle):
-    """One instance on each rank, from `group.spawn`. Methods and attributes give lists, and an index gives one."""
+    """One instance on each rank, from `group.spawn`. Methods and attributes give lists by rank.
+
+    The instances have a process group of their own. Calls to all of them run one at a time, in the same order on every
+    rank. An index gives one rank's instance, as a `SharedObject`.
+
+    Raises:
+        RankError: One of the ranks has died, or has been stopped for the silence timeout.
+        NotFoundError: The spawn has been dropped, or one of its ranks has been replaced.
+        BadIndexError: An index names no rank.
+
+    Example:
+        >>> agents = group.spawn(Agent)
+        >>> actions = agents.act(state)
+        >>> action = agents[1].act(state)
+    """
 
     __slots__ = ()
 

@@ -37,12 +37,26 @@ class Objects(ABC):
         """The way to the group's nodes and ranks."""
 
     def share(self, name: str, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The shared object with this name. If there is none, `factory(*args, **kwargs)` makes it, on rank 0.
+        """Get the shared object with this name, or make it. However many ask at once, one instance is made.
 
-        However many ask at once, one instance is made.
+        It is made on rank 0, unless `options(rank=...)` names another. What the factory raises is raised here.
 
-        >>> buffer = me.share("buffer", ReplayBuffer, 10_000)
-        >>> buffer.add(transition)
+        Args:
+            name: Its name in the group. Tensors and objects share their names.
+            factory: A class or a function that makes the object. It is not called if the object exists.
+            *args: The factory's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A `SharedObject`.
+
+        Raises:
+            InvalidError: The name or the rank is not valid, or `factory` cannot be called.
+            NameTakenError: A tensor has this name.
+
+        Example:
+            >>> buffer = me.share("buffer", ReplayBuffer, 10_000)
+            >>> buffer.add(transition)
         """
         link, options = self._link, self._object_options
         ranks = len(link.access.rank_nodes)
@@ -60,11 +74,35 @@ class Objects(ABC):
         return _handle(link, made, options)
 
     def object(self, name: str) -> Any:
-        """The shared object or spawn with this name."""
+        """Get a shared object or a spawn that exists already.
+
+        Args:
+            name: Its name in the group.
+
+        Returns:
+            A `SharedObject` or a `Spawn`.
+
+        Raises:
+            NotFoundError: The group has no object with this name.
+
+        Example:
+            >>> buffer = group.object("buffer")
+        """
         return _handle(self._link, names.look_up(self._link, ObjectEntry, name), self._object_options)
 
     def objects(self) -> dict[str, Any]:
-        """All shared objects and spawns, by name."""
+        """Get all shared objects and spawns.
+
+        Returns:
+            Their handles, by name.
+
+        Raises:
+            UnavailableError: None of the group's nodes answers.
+
+        Example:
+            >>> list(group.objects())
+            ['buffer']
+        """
         entries = names.listing(self._link, ObjectEntry)
         return {entry.name: _handle(self._link, entry, self._object_options) for entry in entries}
 

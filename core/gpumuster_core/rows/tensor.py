@@ -33,11 +33,28 @@ _TENSOR_OBJECT_BYTES = 512  # About what a row costs as a tensor of its own, how
 class ShardedTensor:
     """A tensor whose rows are spread over the ranks of a group. Any process can index it, without the others' help.
 
-    It is also a dataset, from which a `DataLoader` takes each batch in one gather.
+    Reading and assigning take torch's indices, and a read gives a copy in host memory. It is also a dataset, from
+    which a `DataLoader` takes each batch in one gather. The handle can be pickled, and holds no rows.
 
-    >>> table = group.put("table", torch.rand(80, 5))
-    >>> table[[0, 20, 30]].shape
-    torch.Size([3, 5])
+    Attributes:
+        name: Its name in the group.
+        shape: The shape of the whole tensor.
+        ndim: The number of dimensions.
+        dtype: The torch dtype.
+        nbytes: The size of all shards together.
+        device: "cpu" if the shards are in the nodes' memory, and "cuda" if they are on the ranks' GPUs.
+
+    Raises:
+        BadIndexError: An index is out of range, or is not made of integers.
+        LimitError: One read or write has too many rows, or a result is too large.
+        NotFoundError: The tensor has been dropped, or its group released.
+        UnavailableError: A process that holds some of the rows is gone, or has been silent for too long.
+
+    Example:
+        >>> table = group.put("table", torch.rand(80, 5))
+        >>> table[[0, 20, 30]].shape
+        torch.Size([3, 5])
+        >>> table[7] = 0
     """
 
     def __init__(self, table: Table) -> None:
@@ -56,7 +73,16 @@ class ShardedTensor:
 
     @property
     def local(self) -> torch.Tensor:
-        """This rank's shard, without a copy. Readers are not warned of writes to it: they are yours to fence."""
+        """This rank's shard, without a copy.
+
+        Other processes may read half-written rows while you write to it. Keep them apart, with a barrier for example.
+
+        Raises:
+            StateError: This process is not a rank of the tensor's group.
+
+        Example:
+            >>> group.run(lambda: table.local.normal_())
+        """
         table, store = self._table, self._store("have a shard of")
         if not table.on_gpus:
             return to_tensor(table.shard(store.rank))
@@ -86,7 +112,24 @@ class ShardedTensor:
         return np.asarray(self[:], dtype)
 
     def gather(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> torch.Tensor:
-        """The given rows, in memory of the caller's own: in `out` if that is given, else on `device`."""
+        """Copy rows into memory of the caller's own.
+
+        Args:
+            rows: Row numbers in any shape, a slice, or a mask with one value for each row.
+            out: A tensor to fill, of the result's shape and dtype and without a gradient.
+            device: Where the result goes if there is no `out`. The default is the CPU.
+
+        Returns:
+            A tensor of shape `(*rows.shape, *self.shape[1:])`, which is `out` if that was given.
+
+        Raises:
+            BadIndexError: A row is out of range, or `rows` picks parts of rows.
+            MismatchError: `out` does not fit.
+            StateError: This process cannot use that GPU.
+
+        Example:
+            >>> batch = table.gather([0, 20, 30], device="cuda")
+        """
         target = _device(device, out)
         own = self._from_own_gpu(rows, target) if out is None else None
         return self._gather(self._numbers(rows), out, target) if own is None else own
@@ -105,7 +148,21 @@ class ShardedTensor:
         return out.copy_(to_tensor(self._table.gather(numbers)))
 
     def gather_future(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> Future[torch.Tensor]:
-        """Like `gather`, but returns at once. Use it to fetch the next batch while this one is worked on."""
+        """Start a `gather` and return at once, to fetch the next batch while this one is worked on.
+
+        Args:
+            rows: As for `gather`. They are copied, so the caller may change them afterwards.
+            out: As for `gather`. Leave it alone until the future is done.
+            device: As for `gather`.
+
+        Returns:
+            The future of the rows. Most of `gather`'s errors are raised by its `result`.
+
+        Example:
+            >>> upcoming = table.gather_future(next_rows)
+            >>> train(batch)
+            >>> batch = upcoming.result()
+        """
         numbers, target = self._numbers(rows).copy(), _device(device, out)
 
         if target.type != "cuda":
@@ -127,7 +184,22 @@ class ShardedTensor:
         return in_background(work, None)
 
     def collective_gather(self, rows: Any) -> torch.Tensor:
-        """The rows that this rank asks for, on the device of its shard. Every rank must call it, each with its own."""
+        """Gather through the process group, from GPU to GPU. Every rank must call it, each with rows of its own.
+
+        Args:
+            rows: As for `gather`. Row numbers that are on a GPU stay there.
+
+        Returns:
+            The rows that this rank asked for, on the device of its shard.
+
+        Raises:
+            StateError: This is not a rank, or its process group does not have all of the tensor's ranks.
+            MismatchError: The ranks are gathering from different tensors.
+            RankError: The gather failed on another rank, which raises its own error.
+
+        Example:
+            >>> group.run(lambda: table.collective_gather(torch.randint(80, (16,))))
+        """
         table, store = self._table, self._store("can gather collectively from")
         device = store.device if table.on_gpus and store.device else torch.device("cpu")
 
@@ -154,7 +226,24 @@ class ShardedTensor:
             self._table.write(numbers, self._values(values, (*numbers.shape, *self.shape[1:])))
 
     def index_add_(self, rows: Any, values: Any, *, alpha: float = 1) -> Self:
-        """Add `alpha * values` to the given rows. Every addition counts, from repeated rows and from other writers."""
+        """Add `alpha * values` to rows. Every addition counts, from repeated rows and from other writers.
+
+        Args:
+            rows: As for `gather`.
+            values: One row for each of `rows`, or anything that broadcasts to that.
+            alpha: A factor for the values.
+
+        Returns:
+            This tensor.
+
+        Raises:
+            BadIndexError: A row is out of range. Nothing has been added.
+            MismatchError: The values have the wrong shape, or a dtype that cannot be cast to the tensor's.
+            LimitError: There are too many rows for one write.
+
+        Example:
+            >>> table.index_add_([3, 3, 7], gradients, alpha=-0.1)
+        """
         numbers = self._numbers(rows)
         check_row_count(numbers.size)
         given = as_tensor(values)
@@ -166,7 +255,20 @@ class ShardedTensor:
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a folder that `group.load` reopens on any number of ranks. An earlier save stays whole until then."""
+        """Write a folder that `group.load` reopens on any number of ranks.
+
+        An earlier save in that folder stays whole until the new one is complete. A save is not a snapshot: for a
+        consistent one, stop all writers first.
+
+        Args:
+            path: The folder. It is made on this machine, unless only the group's first node has the folder above it.
+
+        Raises:
+            FileError: The folder cannot be written, holds another manifest, or is locked by a stopped process.
+
+        Example:
+            >>> table.save("checkpoints/table")
+        """
         saving.save(self._table, Path(path).expanduser().absolute())
 
     def _store(self, doing: str) -> DeviceStore:

@@ -41,9 +41,21 @@ _attaching = threading.Lock()
 
 
 def attach() -> here.Here:
-    """This process's place in its job, with `share`, `stitch` and `tensor`. Every rank must call it.
+    """Bring shared objects and sharded tensors into a job that another launcher started. Every rank must call it.
 
     It uses the process group that is there, or starts one. A script that no launcher started is a job of one rank.
+    A rank whose script has ended well goes on serving until all have ended. One that fails exits at once.
+
+    Returns:
+        This process's place in its job, which `gm.here()` gives from then on.
+
+    Raises:
+        StateError: multiprocessing started this process, and it has no process group yet.
+        InvalidError: GPUMUSTER_SILENCE_TIMEOUT is not a number from 2 to 1,000,000.
+
+    Example:
+        >>> me = gm.attach()
+        >>> table = me.stitch("table", torch.rand(10, 5))
     """
     with _attaching:
         with suppress(StateError):

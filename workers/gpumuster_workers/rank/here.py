@@ -27,10 +27,22 @@ _current: "Here | None" = None
 
 
 class Here(Objects):
-    """One rank's view of its group, from `gm.here()` or `gm.attach()`.
+    """One rank's view of its group, from `gm.here()` or `gm.attach()`. It cannot be sent to another process.
 
-    `gpus` holds the cluster's ids of its GPUs, and `devices` the same GPUs as torch knows them in this process.
-    `device` is the first of those. Simulated GPUs, and ranks without a GPU, have the CPU as their device.
+    Attributes:
+        rank: Its number in the group.
+        world_size: The number of ranks.
+        local_rank: Its number among the group's ranks on its node.
+        local_world_size: The number of those.
+        node: The id of its node.
+        host: The name of its node.
+        gpus: The cluster's ids of its GPUs.
+        devices: The same GPUs as torch knows them in this process. A simulated GPU is the CPU.
+        device: The first of `devices`, or the CPU for a rank without a GPU.
+
+    Example:
+        >>> me = gm.here()
+        >>> model = Model().to(me.device)
     """
 
     def __init__(self, link: Link, place: Rank, devices: list[torch.device]) -> None:
@@ -51,21 +63,60 @@ class Here(Objects):
         return self._own_link
 
     def options(self, *, rank: int = 0, concurrent: bool = False, timeout: float | None = None) -> "Objects":
-        """`share` and `object` with options. See `Group.options`."""
+        """Choose options for `share`, `object` and `objects`.
+
+        Args:
+            rank: The rank on which `share` makes an object.
+            concurrent: Whether the methods of a new object may run at the same time.
+            timeout: Seconds after which a call through the handle raises `DeadlineError`.
+
+        Returns:
+            A copy of this view that uses them.
+
+        Example:
+            >>> buffer = me.options(rank=1, timeout=30).share("buffer", ReplayBuffer)
+        """
         chosen = copy.copy(self)
         chosen._object_options = ObjectOptions(rank, concurrent, timeout)
         return chosen
 
     def stitch(self, name: str, rows: Any, device: torch.device | str | None = None) -> ShardedTensor:
-        """Join every rank's rows, or its part of a DTensor, into one tensor. All ranks must call it.
+        """Join every rank's rows into one tensor, in the order of the ranks. All ranks must call it.
 
-        The rows are copied. They stay in GPU memory if they were there, unless `device` is "cpu" or "cuda".
+        An error on one rank is raised on all.
+
+        Args:
+            name: The tensor's name, which all ranks must give alike.
+            rows: This rank's rows, or a DTensor that is sharded by rows. They are copied.
+            device: "cpu" or "cuda". By default the rows stay in GPU memory if they were there.
+
+        Returns:
+            The whole tensor.
+
+        Raises:
+            MismatchError: The ranks differ in name, dtype, device, or shape after dimension 0.
+            NameTakenError: The name is in use.
+            CapacityError: The rows do not fit in memory.
+            RankError: A rank has left without calling it.
+
+        Example:
+            >>> table = me.stitch("table", torch.rand(10, 5))
         """
         own = str(device) == str(self.device) != "cpu"
         return ShardedTensor(stitch.stitch(self._participant, name, rows, "cuda" if own else device))
 
     def tensor(self, name: str) -> ShardedTensor:
-        """The group's tensor with this name."""
+        """Get a tensor that the group has already.
+
+        Args:
+            name: Its name in the group.
+
+        Raises:
+            NotFoundError: The group has no tensor with this name.
+
+        Example:
+            >>> rows = me.tensor("table")[[0, 20]]
+        """
         return ShardedTensor(Table(self._link, names.look_up(self._link, names.TensorEntry, name)))
 
     def __copy__(self) -> "Here":
@@ -84,7 +135,15 @@ class Here(Objects):
 
 
 def here() -> Here:
-    """The rank that this code runs on."""
+    """The rank that this code runs on.
+
+    Raises:
+        StateError: This process is not a rank, and has not called `gm.attach()`.
+
+    Example:
+        >>> group.run(lambda: gm.here().rank)
+        [0, 1]
+    """
     if _current is None:
         raise StateError(
             "gm.here() works only inside a rank. Call it in a function that you pass to group.run(), "
