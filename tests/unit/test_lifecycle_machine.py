@@ -1,0 +1,311 @@
+"""Any order of requests, replies, deaths, stops and restarts of the service, fed to the lifecycle with no cluster.
+
+The test stands in for the controller. It keeps its own books from the instructions alone, and checks the lifecycle's
+against them.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+
+from hypothesis import event as note_coverage
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from gpumuster_core.errors import CancelledError, Error
+from gpumuster_service.groups.lifecycle import events, instructions
+from gpumuster_service.groups.lifecycle.attempt import Stage
+from gpumuster_service.groups.lifecycle.cluster import Lifecycle
+from gpumuster_service.groups.lifecycle.context import Timeouts
+from gpumuster_service.groups.lifecycle.group import Phase
+from gpumuster_service.scheduler.numbering import lose
+from gpumuster_service.scheduler.request import WHOLE, resource_request
+from gpumuster_workers.jobs import Attempt, Failure, Outcome
+
+from unit.made_up import cluster, repeatable
+
+NODES = cluster(2, 2)
+TIMEOUTS = Timeouts(start=300, grace=10, silence=30)
+OUTCOMES = [Outcome(silent=True), Outcome(), Outcome(Failure("raised ValueError")), Outcome(intact=False)]
+TERMS = [{"gpus": 1}, {"gpus": 2}, {"gpus": 2, "strategy": "spread"}, {"gpus": 4}, {"ranks": 2, "gpus_per_rank": 0.5}]
+REFUSABLE = (events.GroupRequested, events.RunSubmitted, events.RunCancelled, events.RestartRequested)
+choices = st.integers(0, 11)
+
+
+@dataclass
+class Books:
+    """One group as the controller and the ranks know it. `saved` is what the state file has."""
+
+    resources: object
+    ttl: object
+    places: tuple = ()
+    step: object = None
+    number: int = 0
+    busy: dict = field(default_factory=dict)
+    last_attempt: Attempt = field(default_factory=lambda: Attempt(""))
+    unended: dict = field(default_factory=dict)
+    restarting: bool = False
+    saved: bool = False
+
+
+class Service(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.now, self.ids, self.timers = 0.0, count(), {}
+        self.lifecycle, self.nodes, self.silent = Lifecycle(TIMEOUTS), NODES, frozenset()
+        self.groups, self.sent, self.old_events = {}, set(), []
+        self.tell_cluster()
+
+    def tell_cluster(self):
+        self.send(events.ClusterChanged(self.nodes, {}, frozenset(), self.silent))
+
+    def send(self, event, accepted=lambda: None):
+        try:
+            todo = self.lifecycle.handle(event, self.now)
+        except Error:
+            assert isinstance(event, REFUSABLE)
+            return
+        accepted()
+        self.timers |= {id: group.deadline for id, group in self.lifecycle.touched.items()}
+        for instruction in todo:
+            self.carry_out(self.groups[instruction.group], instruction)
+
+    def carry_out(self, books, instruction):
+        note_coverage(type(getattr(instruction, "step", None) or instruction).__name__)
+        match instruction:
+            case instructions.Begin(number=number, step=step):
+                books.step, books.number = step, number
+                if isinstance(step, instructions.Reserve):
+                    assert not books.places
+                    books.places = step.places
+                if isinstance(step, instructions.Form):
+                    assert not books.busy, "A rank that is busy would never come to the new process group."
+                    books.last_attempt = Attempt(f"form {next(self.ids)}", submitted=books.last_attempt.submitted)
+            case instructions.Execute(attempt=attempt, resumed=resumed):
+                if not resumed:
+                    assert not books.busy, "Two runs overlap."
+                    assert attempt.id not in self.sent, "A run is sent twice."
+                    assert attempt.submitted >= books.last_attempt.submitted, "Runs overtake each other."
+                self.sent.add(attempt.id)
+                books.unended.setdefault(attempt.run, None)
+                books.busy, books.last_attempt = dict.fromkeys(range(len(books.places)), attempt.id), attempt
+            case instructions.EndRun(run=run):
+                del books.unended[run]
+            case instructions.EndRestart():
+                assert books.restarting
+                books.restarting = False
+            case instructions.KillActors(ranks=ranks):
+                books.busy = {rank: attempt for rank, attempt in books.busy.items() if rank not in ranks}
+            case instructions.GiveBack():
+                assert not books.busy, "A GPU is given back while a rank works on it."
+                books.places = ()
+            case instructions.Save():
+                life = self.lifecycle.groups.get(instruction.group)
+                books.saved = bool(life and life.has_started and life.state != "releasing")
+            case instructions.Forget():
+                assert (books.places, books.unended, books.restarting) == ((), {}, False)
+                del self.groups[instruction.group]
+
+    def pick(self, choice, condition=lambda books: True):
+        found = [(id, books) for id, books in self.groups.items() if condition(books)]
+        return found[choice % len(found)] if found else (None, None)
+
+    def succeed(self, id, books):
+        step, number, books.step = books.step, books.number, None
+        match step:
+            case instructions.EndRanks():
+                replies = [events.NodeAnswered(id, number, node) for node in {place.node for place in books.places}]
+            case instructions.Inspect():
+                replies = [events.Inspected(id, number)]
+            case instructions.Diagnose():
+                replies = [events.Diagnosed(id, number, "stacks")]
+            case instructions.FindAttempts():
+                replies = [events.AttemptsFound(id, number, [books.last_attempt])]
+            case _:
+                replies = [events.StepDone(id, number)]
+        for reply in replies:
+            self.old_events.append(reply)
+            self.send(reply)
+
+    def finish(self, id, books, rank, outcome):
+        self.old_events.append(events.RankFinished(id, books.busy.pop(rank), rank, outcome))
+        self.send(self.old_events[-1])
+
+    def settle_steps(self):
+        for _ in range(50):
+            id, books = self.pick(0, lambda books: books.step)
+            if not books:
+                return
+            self.succeed(id, books)
+        raise AssertionError("Steps go on for ever.")
+
+    def next_deadline(self):
+        deadlines = [(self.timers[id], id) for id in self.groups]
+        return min([(self.lifecycle.ledger.deadline, None), *deadlines], key=lambda pair: pair[0])
+
+    def run_clock(self, until):
+        for _ in range(1000):
+            deadline, id = self.next_deadline()
+            if deadline > until or deadline == math.inf:
+                return
+            self.now = max(self.now, deadline)
+            self.send(events.TimePassed(id))
+        raise AssertionError("Deadlines come for ever.")
+
+    @initialize(terms=st.sampled_from(TERMS))
+    def begin_with_a_run(self, terms):
+        self.request(terms, None, at_once=True)
+        self.submit(0, None, retries=1, is_command=False)
+
+    @precondition(lambda self: len(self.groups) < 3)
+    @rule(terms=st.sampled_from(TERMS), ttl=st.sampled_from([None, None, 60]), at_once=st.booleans())
+    def request(self, terms, ttl, at_once):
+        id, resources = f"g{next(self.ids)}", resource_request(NODES, **terms)
+        event = events.GroupRequested(id, id, resources, 100, ttl)
+        self.send(event, lambda: self.groups.update({id: Books(resources, ttl)}))
+        if at_once:
+            self.settle_steps()
+
+    @precondition(lambda self: self.groups)
+    @rule(choice=choices, timeout=st.sampled_from([None, 12]), retries=st.integers(0, 2), is_command=st.booleans())
+    def submit(self, choice, timeout, retries, is_command):
+        (id, books), run = self.pick(choice), f"r{next(self.ids)}"
+        self.now += 1e-3
+        spec = events.RunSpec(Attempt(run, run, self.now, timeout, True, is_command), retries)
+        self.send(events.RunSubmitted(id, spec), lambda: books.unended.update({run: spec}))
+
+    @precondition(lambda self: any(books.unended for books in self.groups.values()))
+    @rule(choice=choices)
+    def cancel(self, choice):
+        id, books = self.pick(choice, lambda books: books.unended)
+        self.send(events.RunCancelled(id, list(books.unended)[choice % len(books.unended)], CancelledError("Stop.")))
+
+    @precondition(lambda self: any(books.saved for books in self.groups.values()))
+    @rule(choice=choices, ranks=st.frozensets(st.integers(0, 1)))
+    def restart_ranks(self, choice, ranks):
+        id, books = self.pick(choice, lambda books: books.saved)
+        self.send(events.RestartRequested(id, ranks), lambda: setattr(books, "restarting", True))
+
+    @precondition(lambda self: len(self.groups) > 1)
+    @rule(choice=choices)
+    def release(self, choice):
+        self.send(events.ReleaseRequested(self.pick(choice)[0]))
+
+    @precondition(lambda self: any(books.step for books in self.groups.values()))
+    @rule(choice=choices, how=st.sampled_from(["well", "well", "all well", "badly", "with a surprise"]))
+    def end_step(self, choice, how):
+        id, books = self.pick(choice, lambda books: books.step)
+        if how == "all well":
+            self.settle_steps()
+        elif how == "badly":
+            books.step = None
+            self.send(events.StepFailed(id, books.number, Error("It went wrong.")))
+        elif how == "with a surprise" and isinstance(books.step, instructions.Reserve):
+            self.send(events.ReservationDenied(id, books.number))
+        elif how == "with a surprise" and isinstance(books.step, instructions.Inspect):
+            faults, books.step = dict.fromkeys(books.step.ranks[:1], "can no longer use its GPU"), None
+            self.send(events.Inspected(id, books.number, faults))
+        else:
+            self.succeed(id, books)
+
+    @precondition(lambda self: any(books.busy for books in self.groups.values()))
+    @rule(choice=choices, outcome=st.sampled_from(OUTCOMES), everywhere=st.booleans())
+    def end_on_a_rank(self, choice, outcome, everywhere):
+        id, books = self.pick(choice, lambda books: books.busy)
+        ranks = sorted(books.busy)
+        for rank in ranks if everywhere else [ranks[choice % len(ranks)]]:
+            if rank in books.busy:
+                self.finish(id, books, rank, outcome)
+
+    @precondition(lambda self: any(books.places for books in self.groups.values()))
+    @rule(choice=choices, how=st.sampled_from(["dies", "dies", "is stopped", "goes on"]))
+    def befall_a_rank(self, choice, how):
+        id, books = self.pick(choice, lambda books: books.places)
+        rank = choice % len(books.places)
+        if how == "dies":
+            books.busy.pop(rank, None)
+            self.send(events.RankDied(id, rank, "died"))
+        else:
+            self.send(events.RankStopped(id, rank, how == "is stopped"))
+
+    @rule(how=st.sampled_from(["falls silent", "answers", "answers", "is lost"]))
+    def befall_node_1(self, how):
+        self.nodes, self.silent = NODES, frozenset({1} if how == "falls silent" else ())
+        if how == "is lost":
+            for books in self.groups.values():
+                books.busy = {rank: attempt for rank, attempt in books.busy.items() if books.places[rank].node != 1}
+            self.nodes = lose(NODES, 1)
+            self.tell_cluster()
+            self.send(events.NodeLost(1))
+        self.tell_cluster()
+
+    @precondition(lambda self: self.old_events)
+    @rule(choice=choices)
+    def hear_an_old_reply_again(self, choice):
+        old = self.old_events[-1 - choice % len(self.old_events)]
+        books = self.groups.get(old.group)
+        is_awaited = books and isinstance(old, events.RankFinished) and books.busy.get(old.rank) == old.attempt
+        if not is_awaited:
+            self.send(old)
+
+    @rule(seconds=st.sampled_from([0.5, 5, 15, 40, 400]))
+    def pass_time(self, seconds):
+        until = self.now + seconds
+        self.run_clock(until)
+        self.now = until
+
+    @precondition(lambda self: any(books.saved for books in self.groups.values()))
+    @rule()
+    def crash(self):
+        """The new service knows the state file and the spool. It ends the ranks of all other groups."""
+        earlier, self.groups, self.old_events = self.groups, {}, []
+        self.lifecycle, self.silent = Lifecycle(TIMEOUTS), frozenset()
+        self.tell_cluster()
+        for id, old in earlier.items():
+            if old.saved and all(self.nodes[place.node].alive for place in old.places):
+                spooled = {run: spec for run, spec in old.unended.items() if spec}
+                self.groups[id] = Books(old.resources, old.ttl, old.places, last_attempt=old.last_attempt, saved=True)
+                self.groups[id].unended = dict(spooled)
+                self.send(events.GroupAdopted(id, id, old.resources, old.ttl, old.places, tuple(spooled.values())))
+
+    @invariant()
+    def no_gpu_is_held_twice_or_lost(self):
+        held = Counter()
+        for books in self.groups.values():
+            for place in books.places:
+                held.update(dict.fromkeys(place.gpus, books.resources.share))
+        assert max(held.values(), default=0) <= WHOLE
+        for node in self.lifecycle.ledger.topology().nodes:
+            assert [gpu.free for gpu in node.gpus] == [node.alive * (1 - held[gpu.id] / WHOLE) for gpu in node.gpus]
+        assert self.groups.keys() == self.lifecycle.groups.keys() == self.lifecycle.ledger.bookings.keys()
+
+    @invariant()
+    def every_wait_on_our_own_processes_has_a_deadline(self):
+        for id, group in self.lifecycle.groups.items():
+            books = self.groups[id]
+            if group.phase is Phase.QUEUED:
+                assert self.lifecycle.ledger.deadline <= self.now + 100
+            elif group.phase is Phase.IDLE:
+                assert (books.unended, books.restarting, books.step) == ({}, False, None)
+            elif not self.runs_users_code(group):
+                assert self.timers[id] <= self.now + TIMEOUTS.start
+
+    def runs_users_code(self, group):
+        """Which may take for ever, unless it is stopped."""
+        is_executing = group.phase is Phase.RUNNING and group.attempt.stage is Stage.EXECUTING
+        return is_executing and group.attempt.busy and not group.attempt.busy & group.health.stopped.keys()
+
+    def teardown(self):
+        """From here on no process of ours answers. Still every client gets an answer, and every GPU comes free."""
+        self.run_clock(math.inf)
+        assert all(group.phase is Phase.IDLE or self.runs_users_code(group) for group in self.lifecycle.groups.values())
+        for id in list(self.groups):
+            self.send(events.ReleaseRequested(id))
+        self.run_clock(math.inf)
+        assert (self.groups, self.lifecycle.ledger.bookings) == ({}, {})
+
+
+TestService = Service.TestCase
+TestService.settings = settings(repeatable, max_examples=150, stateful_step_count=80)
