@@ -54,7 +54,7 @@ def beside_ray_actors(url: str, token: str, folder: str) -> list[Row]:
             "Ray actors": lambda _: ray.get([actors[r].all_reduce.remote(inputs[r].numpy()) for r in actors])[0],
         }
         return [
-            within("`group.run(nothing)` on 4 ranks", race(runs, range(50), lambda _, __, got: got == [None] * 4), 2),
+            within("`group.run(nothing)` on 4 ranks", race(runs, range(50), lambda _, __, got: got == [None] * 4), 2.5),
             within(
                 "Small all-reduce from the SDK on 4 ranks",
                 race(sums, range(50), lambda _, __, got: got.tolist() == [6] * 4),

@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 
+from benchmarks import stand_ins
 from benchmarks.report import Row
 from benchmarks.timing import OURS, Timing, race
 from gpumuster_core import codec
@@ -27,7 +28,7 @@ from gpumuster_core.system.processes import Child
 from gpumuster_core.wire.server import Endpoint
 from gpumuster_service.api.app import create_app
 from gpumuster_service.groups.cluster import Cluster
-from gpumuster_service.groups.group import Group
+from gpumuster_service.groups.lifecycle.events import GroupRequested
 from gpumuster_service.groups.state import State
 from gpumuster_service.scheduler.placement import Usage, place
 from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
@@ -136,14 +137,13 @@ class OnPaper(Cluster):
     """The real routes and books with no Ray behind them. A third of the GPUs are in groups of 64."""
 
     def __init__(self, count: int) -> None:
-        super().__init__(None, Settings(), StateDir(Path()), State())
+        super().__init__(stand_ins.Driver(), Settings(), StateDir(Path()), State())
         self.nodes.all = self.ledger.nodes = made_up_nodes(count)
-        for name in map(str, range(count // 24)):
-            self.ledger.request(name, name, ResourceRequest(64), 0, None, 0)
-            self.groups[name] = Group(name, name, None, ResourceRequest(64), None, self.settings, lambda: None)
-        self.ledger.advance(0)
+        for name in map(str, range(count // 24)):  # The lifecycle's instructions are not carried out.
+            self.controller.lifecycle.handle(GroupRequested(name, name, ResourceRequest(64), 0, None), 0)
+            self.add_group(name, None)
 
-    async def tick(self) -> None:
+    async def survey(self) -> None:
         pass
 
 

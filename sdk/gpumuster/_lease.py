@@ -5,7 +5,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from gpumuster_core.errors import UnavailableError
+from gpumuster_core.errors import Error, UnavailableError
 from gpumuster_core.wire.rest import Client
 
 _RENEWALS_PER_TTL = 4  # So that a lease survives two failed renewals in a row.
@@ -110,10 +110,10 @@ class _Renewer:
 
     def _is_refused(self, group: str, timeout: float) -> bool:
         """Send one renewal. No answer is not a refusal: a service that comes back gives every lease its full time."""
-        client = self._client
         try:
-            # `Client.request` would wait for a POST's answer without a limit.
-            response = client._pool().post(f"{client.url}/v1/groups/{group}/renew", timeout=timeout)
-        except Exception:  # Whatever has gone wrong, the other leases still need this thread.
-            return client.closed
-        return not response.is_success and not isinstance(client._error(response), UnavailableError)
+            self._client.request("POST", f"/v1/groups/{group}/renew", patient=False, seconds=timeout)
+        except UnavailableError:
+            return self._client.closed
+        except Exception as error:  # Whatever else has gone wrong, the other leases still need this thread.
+            return isinstance(error, Error)
+        return False

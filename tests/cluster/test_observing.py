@@ -46,7 +46,7 @@ def test_every_route_has_a_summary_error_replies_and_an_example_that_works(clust
         if name == "list_objects":
             cluster.find("g").share("notes", list)
         body = {"path": str(tmp_path)} if name == "save_tensor" else body
-        reply = http.request(method, path.format(**values), json=body)
+        reply = http.request(method, path.format(**values), json=body, params={"follow": False})
         assert reply.is_success, reply.text
         for content in about["responses"][str(reply.status_code)].get("content", {}).values():
             if isinstance(content.get("example"), dict):

@@ -44,6 +44,8 @@ def make_harmless(case, server, folder):
         body["ranks"] = [rank for rank in body["ranks"] if rank != 0]
     for waiting in ("follow", "wait"):
         (case.query or {}).pop(waiting, None)
+    if case.path == "/v1/events":
+        case.query = {"follow": "false"}
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)

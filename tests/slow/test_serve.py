@@ -126,3 +126,9 @@ def test_with_a_certificate_rest_and_the_relay_use_tls(tmp_path, monkeypatch):
             assert group.put("table", torch.arange(3))[[2]] == 2
             with pytest.raises(gm.CapacityError, match="needs 1 MiB"):
                 group.zeros("second", 1 << 18)
+
+
+def test_a_state_file_of_a_newer_format_keeps_a_server_from_starting_and_is_left_alone(tmp_path):
+    (tmp_path / "state.json").write_text('{"version": 99}')
+    assert "has format 99" in refusal("serve", "--port", 0, "--state-dir", tmp_path)
+    assert (tmp_path / "state.json").read_text() == '{"version": 99}'

@@ -132,3 +132,20 @@ def listeners(processes):
         with suppress(psutil.Error):
             found |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
     return found
+
+
+def node_server(server, rank):
+    """The process of the node server on a rank's node."""
+    raylet = psutil.Process(rank.pid).parent()
+    (found,) = [p for p in server.family() if "NodeActor" in command_line(p) and p.parent() == raylet]
+    return found
+
+
+@contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()

@@ -175,3 +175,16 @@ def test_the_topology_shows_what_is_free_and_who_holds_the_rest():
     assert [node.foreign_gpus for node in topology.nodes] == [0, 1, 0]
     states = ["group whole", "group agents (25% free)", "free", "free", "another Ray job", "lost"]
     assert [line.rpartition("GiB  ")[2] for line in repr(topology).splitlines()[1:7]] == states
+
+
+def test_a_request_costs_no_more_for_joining_or_leaving_a_long_queue(monkeypatch):
+    ledger, tried, try_one = Ledger(cluster(1)), [], Ledger._try
+    monkeypatch.setattr(Ledger, "_try", lambda *arguments: tried.append(1) or try_one(*arguments))
+    for number in range(limits.QUEUE_LENGTH + 1):
+        ask(ledger, f"g{number}", gpus=1, wait=60, ttl=60)
+    assert ledger.standing("g1000") == ledger.standings()["g1000"]
+    assert ledger.standing("g1000")[1].endswith("'g12' and 987 more.")
+    for number in range(1, limits.QUEUE_LENGTH + 1):
+        ledger.release(f"g{number}")
+        assert ledger.advance(1) == []
+    assert len(tried) == limits.QUEUE_LENGTH + 1

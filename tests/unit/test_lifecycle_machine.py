@@ -23,7 +23,6 @@ from gpumuster_service.groups.lifecycle.group import Phase
 from gpumuster_service.scheduler.numbering import lose
 from gpumuster_service.scheduler.request import WHOLE, resource_request
 from gpumuster_workers.jobs import Attempt, Failure, Outcome
-
 from unit.made_up import cluster, repeatable
 
 NODES = cluster(2, 2)

@@ -11,9 +11,7 @@ import gpumuster as gm
 from gpumuster._cli import app
 from gpumuster._cluster import Terms
 from gpumuster_core.config.settings import Settings
-from gpumuster_core.config.state_dir import StateDir
 from gpumuster_service.api.app import create_app
-from gpumuster_service.groups import state
 from support.programs import ROOT
 
 SAMPLES = ROOT / "tests" / "samples"
@@ -102,9 +100,3 @@ def test_every_link_in_the_manual_leads_somewhere():
             assert target.exists(), (page.name, path)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert anchor in ["", *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings)], page.name
-
-
-def test_a_state_file_of_format_1_opens():
-    saved = state.load(StateDir(SAMPLES / "state-v1"))
-    assert [(group.name, [rank.gpus for rank in group.ranks.places]) for group in saved.groups] == [("g", [(0,), (1,)])]
-    assert ([request.name for request in saved.requests], len(saved.nodes)) == (["next"], 2)

@@ -94,14 +94,18 @@ class Client:
         query: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         patient: bool = True,
+        seconds: float | None = None,
     ) -> httpx.Response:
-        """A `patient` request outlasts a restart of the service, if it is safe to send again."""
+        """A `patient` request outlasts a restart of the service, if it is safe to send again.
+
+        `seconds` limits the wait for an answer.
+        """
         headers = {"Content-Type": MEDIA_TYPE if isinstance(body, Frame) else "application/json", **(headers or {})}
         content = body.to_bytes() if isinstance(body, Frame) else None if body is None else codec.encode(body)
         repeatable = method != "POST" or "Idempotency-Key" in headers
         # Other methods wait for the user's work, which may take any time.
         longest = limits.SILENCE_SECONDS + limits.POLL_SECONDS * self._answered if method == "GET" else None
-        deadline, timeout = None, httpx.Timeout(None, connect=10, read=longest)
+        deadline, timeout = None, httpx.Timeout(None, connect=min(10, seconds or 10), read=seconds or longest)
         while True:
             try:
                 response = self._pool().request(
