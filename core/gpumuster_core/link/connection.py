@@ -95,7 +95,7 @@ class PeerConnection(Connection):
             except OSError as error:
                 suspicion = self._wait_longer(error, suspicion)
                 continue
-            if sent == memoryview(data).nbytes:
+            if sent == (len(data) if type(data) is bytes else memoryview(data).nbytes):
                 return None
             data, suspicion = np.frombuffer(data, np.uint8)[sent:], None
 

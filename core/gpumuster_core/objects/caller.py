@@ -5,9 +5,9 @@ import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from gpumuster_core import handles
 from gpumuster_core.coordination.names import ObjectEntry
@@ -19,7 +19,7 @@ from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.objects import futures, protocol
 from gpumuster_core.objects.lease import SequencerLease
 from gpumuster_core.objects.lock import Chain, context, new_call_id
-from gpumuster_core.objects.protocol import AS_JSON, PACKED, TO_ALL, CallHeader, InterruptCall
+from gpumuster_core.objects.protocol import AS_JSON, PACKED, TO_ALL, InterruptCall, pack_header
 from gpumuster_core.serialization import pickling, shipping
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
@@ -29,15 +29,14 @@ _FAILURES = (Kind.RAISED, Kind.ERROR)
 _INTERRUPT_SECONDS = 2
 
 
-class Pickled(NamedTuple):
+@dataclass(slots=True)
+class Pickled:
     """A call's pickled `Message`, the flags that say how to read it, and the user's modules that come with it."""
 
     flags: int
-    frame: Frame
+    body: Buffer
+    buffers: Sequence[Buffer] = ()
     modules: frozenset[str] = frozenset()
-
-    def with_own_buffers(self) -> "Pickled":
-        return self._replace(frame=self.frame._replace(buffers=list(map(bytearray, self.frame.buffers))))
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Target:
     def future(self, method: str, arguments: Sequence[Arguments]) -> Future[Any]:
         requests = [self._request(context.call.chain, method, *given) for given in arguments]
         # The caller may change its tensors as soon as this returns.
-        copies = [request.with_own_buffers() for request in requests]
+        copies = [replace(request, buffers=list(map(bytearray, request.buffers))) for request in requests]
         order = None if self.entry.concurrent else self._order
         return futures.in_background(lambda: self._exchange(method, copies), order)
 
@@ -123,17 +122,18 @@ class Target:
             chain = (*chain, self.entry.generation)
         message = (chain, self.path, method, args, kwargs)
         if not kwargs and protocol.ATOMS.issuperset(map(type, args)):
-            return Pickled(self.flags, Frame(Kind.CALL, pickle.dumps(message, 5)))
+            return Pickled(self.flags, pickle.dumps(message, 5))
         what = f"An argument of {self}.{method.lstrip('.')}"
         code: set[Any] = set()
         frame = pickling.dump(message, what, code.add)
         modules = shipping.modules_of(code)
         if modules <= self.link.shipped[self._order]:
-            return Pickled(self.flags, frame)
-        return Pickled(self.flags | PACKED, shipping.pack(message, what), frozenset(modules))
+            return Pickled(self.flags, frame.body, frame.buffers)
+        frame = shipping.pack(message, what)
+        return Pickled(self.flags | PACKED, frame.body, frame.buffers, frozenset(modules))
 
-    def _frame(self, request: Pickled, header: CallHeader) -> Frame:
-        return Frame(Kind.CALL, header.pack() + request.frame.body, request.frame.buffers, self.entry.generation)
+    def _frame(self, request: Pickled, header: bytes) -> Frame:
+        return Frame(Kind.CALL, header + request.body, request.buffers, self.entry.generation)
 
     def _exchange(self, method: str, requests: Sequence[Pickled]) -> Any:
         if self.rank is None:
@@ -144,7 +144,7 @@ class Target:
         try:
             with exchange:
                 connection = exchange.take(self._ranks[0])
-                connection.send(self._frame(request, CallHeader(request.flags, call_id)))
+                connection.send(self._frame(request, pack_header(request.flags, call_id)))
                 reply = connection.receive()
                 if request.modules and reply.kind != Kind.ERROR:
                     self.link.shipped[self._order] |= request.modules
@@ -203,7 +203,9 @@ class Target:
             if not pieces or len(requests) > 1:
                 request, grant = requests[rank % len(requests)], lease.grant
                 flags = request.flags | TO_ALL
-                header = CallHeader(flags, call_id, grant.lease, *grant.epoch) if grant else CallHeader(flags, call_id)
+                header = (
+                    pack_header(flags, call_id, grant.lease, *grant.epoch) if grant else pack_header(flags, call_id)
+                )
                 pieces = self._frame(request, header).pieces()
             for piece in pieces:
                 connection.write(piece)
@@ -275,7 +277,7 @@ class Cursor(Iterator[Any]):
             try:
                 with exchange:  # If it closes the connection, later steps fail too, and do not pass for the end.
                     exchange.take(connection.peer, [connection.peer])
-                    connection.send(target._frame(request, CallHeader(request.flags)))
+                    connection.send(target._frame(request, pack_header(request.flags)))
                     reply = connection.receive()
             except BaseException as error:
                 target._fail(target.rank, "next", error, exchange.deadline)

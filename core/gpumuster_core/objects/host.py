@@ -92,14 +92,15 @@ class Host:
         self._cursors: dict[Session, Iterator[Any]] = {}
         self._interrupts = Interrupts()
 
-    def serve(self, session: Session, request: Frame) -> None:
-        served = self.perform(session, request)
+    def serve(self, session: Session, request: Frame, header: CallHeader | None = None) -> None:
+        served = self.perform(session, request, header or CallHeader.of(request))
         self.await_gpus(served)
         self.finish(session, served)
 
-    def perform(self, session: Session, request: Frame, on_entry: Callable[[], None] | None = None) -> Served:
+    def perform(
+        self, session: Session, request: Frame, header: CallHeader, on_entry: Callable[[], None] | None = None
+    ) -> Served:
         """`on_entry` is called when the call has taken the object's lock."""
-        header = CallHeader.of(request)
         flags, call_id = header.flags, header.call_id
         hosted = Hosted(streams.ObjectStreams(self._gpus)) if flags & CREATE else self.hosted.get(request.key)
         if hosted is None:

@@ -46,12 +46,14 @@ class CallHeader(NamedTuple):
     def epoch(self) -> Epoch:
         return Epoch(self.epoch_number, self.epoch_port)
 
-    def pack(self) -> bytes:
-        return _HEADER.pack(*self)
-
     @classmethod
     def of(cls, call: Frame) -> "CallHeader":
         return tuple.__new__(cls, _HEADER.unpack_from(call.body))  # Twice as fast as the constructor.
+
+
+def pack_header(flags: int, call_id: int = 0, lease: int = 0, epoch_number: int = 0, epoch_port: int = 0) -> bytes:
+    """The bytes of a `CallHeader`. Making one first would be a measurable part of an empty call."""
+    return _HEADER.pack(flags, call_id, lease, epoch_number, epoch_port)
 
 
 @dataclass(frozen=True)

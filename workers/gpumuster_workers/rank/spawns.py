@@ -171,9 +171,9 @@ class Spawns:
             self._serve_with_all(session, request, header)
         elif generation in self._worlds:
             with self._using(generation, None) as current:
-                self._host.finish(session, self._perform(session, request, current, with_all=False))
+                self._host.finish(session, self._perform(session, request, header, current))
         else:
-            self._host.serve(session, request)
+            self._host.serve(session, request, header)
 
     def release(self, session: Session, request: Frame) -> None:
         sequencer = self._sequencers.get(request.key)
@@ -263,7 +263,7 @@ class Spawns:
                 if not current.formed:
                     self._form(generation, current)
                 current.begun_before = current.world.collectives_begun_by_backend()
-                served = self._perform(session, request, current, with_all=True)
+                served = self._perform(session, request, header, current)
                 lease_log.end(header)  # Sending the reply is waiting for the caller, and not work.
                 self._host.finish(session, served)
         except BaseException as error:
@@ -274,13 +274,13 @@ class Spawns:
                 self._tell_sequencer(NoteRaised(generation, epoch))
             raise
 
-    def _perform(self, session: Session, request: Frame, current: _SpawnWorld, *, with_all: bool) -> Served:
+    def _perform(self, session: Session, request: Frame, header: CallHeader, current: _SpawnWorld) -> Served:
         """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word."""
-        world, generation = current.world, request.key
+        world, generation, with_all = current.world, request.key, header.flags & TO_ALL
         if self._backend == NCCL and not world.aborted and world.has_lost_a_peer():
             world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
         with world.entered():
-            served = self._host.perform(session, request, on_entry=current.note_call)
+            served = self._host.perform(session, request, header, on_entry=current.note_call)
             if with_all and served.reply.kind == Kind.RAISED:
                 self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
