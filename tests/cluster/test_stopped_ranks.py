@@ -58,7 +58,7 @@ def test_whatever_needs_a_stopped_rank_fails_and_names_it(impatient):
     agents, shared = impatient.spawn(Agent), impatient.options(rank=3).share("shared", Agent)
     doomed, table = impatient.options(rank=3).share("doomed", Agent), impatient.zeros("table", 4, device="cuda")
     uses = {
-        "method": (gm.RankError, shared.total),
+        "method": (gm.RankError, lambda: shared.be_busy(0)),
         "collective": (gm.RankError, agents.total),
         "share": (gm.RankError, lambda: impatient.options(rank=3).share("new", Agent)),
         "drop": (gm.UnavailableError, lambda: gm.drop(doomed)),
