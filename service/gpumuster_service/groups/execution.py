@@ -9,7 +9,7 @@ from gpumuster_core.errors import Error
 from gpumuster_service.groups.lifecycle.events import RankFinished
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.groups.runs import Runs
-from gpumuster_service.ray_side.driver import ActorLostError, Driver
+from gpumuster_service.ray_side.driver import Actor, ActorLostError, Call, Driver, Pending, call_together
 from gpumuster_service.tasks import in_background
 from gpumuster_workers import jobs
 from gpumuster_workers.jobs import Attempt, Code, Failure, Outcome
@@ -27,8 +27,7 @@ class Execution:
         self._driver = driver
         self._preparing: asyncio.Task[None] | None = None
         if resumed:
-            for rank in ranks.actors:
-                in_background(self._on_rank(rank, "outcome_of", attempt.id))
+            in_background(self._call_all("outcome_of", [(attempt.id,)]))
         else:
             self._preparing = in_background(self._send())
 
@@ -49,8 +48,7 @@ class Execution:
             self._end_unsent(_failed("could not be sent the run", error))
         else:
             self._preparing = None
-            for rank in self._ranks.actors:
-                in_background(self._on_rank(rank, "execute", *calls[rank % len(calls)]))
+            await self._call_all("execute", calls)
 
     async def _prepare(self) -> list[tuple[object, ...]]:
         """The arguments for all ranks, or for each."""
@@ -66,14 +64,34 @@ class Execution:
                 calls.append((jobs.pack_order(self.attempt, job, None), await self._driver.store(payload)))
         return calls
 
-    async def _on_rank(self, rank: int, method: str, *args: object) -> None:
-        title = f"{self._ranks.link.access.name} rank {rank}: {self.attempt.name}"
+    async def _call_all(self, method: str, arguments: list[tuple[object, ...]]) -> None:
+        group, actors = self._ranks.link.access.name, dict(self._ranks.actors)
+        calls = [
+            Call(actor, method, arguments[rank % len(arguments)], f"{group} rank {rank}: {self.attempt.name}")
+            for rank, actor in actors.items()
+        ]
         try:
-            outcome, value = jobs.unpack_outcome(await self._ranks.call(rank, method, *args, title=title))
+            replies = await call_together(calls)
+        except Exception as error:
+            self._end_unsent(_failed("could not be sent the run", error))
+            return
+        for rank, reply in zip(actors, replies, strict=True):
+            if isinstance(reply, Pending):
+                in_background(self._await_outcome(rank, actors[rank], reply))
+            else:
+                self._take_in(rank, reply)
+
+    async def _await_outcome(self, rank: int, actor: Actor, reply: Pending) -> None:
+        try:
+            packed = await self._ranks.reply_from(rank, actor, reply.result())
         except ActorLostError:
             return
         except Exception as error:
-            outcome, value = _failed("failed", error), None
+            packed = jobs.pack_outcome(_failed("failed", error))
+        self._take_in(rank, packed)
+
+    def _take_in(self, rank: int, packed: bytes) -> None:
+        outcome, value = jobs.unpack_outcome(packed)
         if value:
             self._runs.note_value(self.attempt, rank, value)
         self._report(rank, outcome)

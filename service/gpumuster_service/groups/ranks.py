@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -95,11 +95,14 @@ class Ranks:
             self.interrupt(jobs.forming_id(store), self.actors)
             raise
 
-    async def call(self, rank: int, method: str, *args: object, title: str | None = None) -> Any:
-        """What a rank's main thread returns. If the rank is dead, that is reported before `ActorLostError` comes."""
-        actor = self.actors[rank]
+    async def call(self, rank: int, method: str, *args: object) -> Any:
+        """What a rank's main thread returns."""
+        return await self.reply_from(rank, self.actors[rank], self.actors[rank].call(method, *args))
+
+    async def reply_from(self, rank: int, actor: Actor, reply: Awaitable[Any]) -> Any:
+        """If the rank is dead, that is reported before `ActorLostError` is raised."""
         try:
-            return await actor.call(method, *args, title=title)
+            return await reply
         except ActorLostError as error:
             if "low on memory" in str(error):
                 what = "was killed by Ray because its node was running out of memory"

@@ -8,12 +8,12 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -31,8 +31,10 @@ from gpumuster_service.tasks import Threads
 T = TypeVar("T")
 
 _SLIVER = 0.01  # Of a slot's GPU. An actor that asked for all of it would leave no room for others.
+_LINGER_SECONDS = 0.02
 
 _ray_thread = ThreadPoolExecutor(1, "gpumuster-ray")
+_calling_threads = ThreadPoolExecutor(4, "gpumuster-ray-calls")
 _waiting_threads = Threads(64)
 
 
@@ -63,16 +65,8 @@ class Actor:
         """Raises `ActorLostError` if Ray knows no such actor."""
         return str((await self._found())._actor_id.hex())
 
-    async def call(self, method: str, *args: object, title: str | None = None) -> Any:
-        """`title` names the call in Ray's dashboard."""
-        remote = getattr(await self._found(), method)
-        try:
-            return await (remote.options(name=title) if title else remote).remote(*args)
-        except ray.exceptions.RayTaskError as error:
-            cause = error.cause
-            raise cause if isinstance(cause, Error) else Error(f"{type(cause).__name__}: {cause}") from None
-        except ray.exceptions.RayError as error:
-            raise ActorLostError(str(error).strip()) from None
+    async def call(self, method: str, *args: object) -> Any:
+        return await _reply_to(getattr(await self._found(), method).remote(*args))
 
     def send(self, method: str, *args: object) -> None:
         """A call whose end nobody waits for."""
@@ -86,6 +80,56 @@ class Actor:
             return await _result_of(self._handle)
         except ValueError as error:  # There is none of this name, or Ray has not yet freed the name for a new one.
             raise ActorLostError(f"Ray has no actor {self.name!r}: {error}") from None
+
+
+class Call(NamedTuple):
+    """`title` names it in Ray's dashboard."""
+
+    actor: Actor
+    method: str
+    args: tuple[object, ...]
+    title: str
+
+
+async def call_together(calls: Sequence[Call]) -> list[Any]:
+    """Each call's result if all are quick, and otherwise for each a `Pending`.
+
+    Awaiting a reply costs more than the call itself, because Ray hands each one over from a thread of its own.
+    """
+
+    def call_and_linger() -> list[Any]:
+        replies: list[Any] = []
+        for actor, method, args, title in calls:
+            try:
+                replies.append(getattr(actor._handle.result(), method)._remote(args, {}, name=title))
+            except ValueError as error:
+                replies.append(ActorLostError(f"Ray has no actor {actor.name!r}: {error}"))
+        if not any(isinstance(reply, Error) for reply in replies):
+            with suppress(ray.exceptions.RayError):
+                return list(ray.get(replies, timeout=_LINGER_SECONDS))
+        return list(map(Pending, replies))
+
+    return await asyncio.get_running_loop().run_in_executor(_calling_threads, call_and_linger)
+
+
+@dataclass(frozen=True)
+class Pending:
+    _reply: Any
+
+    async def result(self) -> Any:
+        if isinstance(self._reply, Error):
+            raise self._reply
+        return await _reply_to(self._reply)
+
+
+async def _reply_to(reference: Any) -> Any:
+    try:
+        return await reference
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        raise cause if isinstance(cause, Error) else Error(f"{type(cause).__name__}: {cause}") from None
+    except ray.exceptions.RayError as error:
+        raise ActorLostError(str(error).strip()) from None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ from gpumuster_service.telemetry.journal import log
 
 _RESTARTS = 5
 _WATCH_SECONDS = 0.5
+# Left to itself, glibc keeps freed blocks of up to 32 MiB for later, so a few large results would stay for good.
+_RETURN_LARGE_BLOCKS = {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(16 << 20)}
 
 
 class _Service:
@@ -92,7 +94,7 @@ def serve(here: Children) -> NoReturn:
     ray, ray_address, env = _find_ray(here, home, address, token)
     terminal = None if here.spec.private else os.dup(2)
     spec = launch.ServiceLaunchSpec(here.spec.settings, home.path, ray_address, listener.fileno(), terminal, token)
-    service = _Service(here, spec, env)
+    service = _Service(here, spec, _RETURN_LARGE_BLOCKS | env)
     here.stack.callback(service.stop)
     url = _publish(here, home, address, port, token)
     here.parent.tell(ready=Started(url, token, str(home.path / "token"), *service.found))
