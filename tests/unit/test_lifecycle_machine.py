@@ -16,8 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from gpumuster_core.errors import CancelledError, Error
 from gpumuster_service.groups.lifecycle import events, instructions
+from gpumuster_service.groups.lifecycle.all_groups import Lifecycle
 from gpumuster_service.groups.lifecycle.attempt import Stage
-from gpumuster_service.groups.lifecycle.cluster import Lifecycle
 from gpumuster_service.groups.lifecycle.context import Timeouts
 from gpumuster_service.groups.lifecycle.group import Phase
 from gpumuster_service.scheduler.numbering import lose

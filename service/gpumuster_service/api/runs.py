@@ -21,7 +21,7 @@ from gpumuster_service.groups import work
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.lifecycle.events import RunCancelled, RunSpec
-from gpumuster_service.groups.runs import Run, Work
+from gpumuster_service.groups.runs import RunRecord, Work
 from gpumuster_workers.jobs import Attempt, Code
 
 router = APIRouter(prefix="/groups/{group}/runs", tags=["runs"])
@@ -94,12 +94,12 @@ async def cancel_run(cluster: TheCluster, group: TheGroup, run: str) -> Response
     return json_response(found.info)
 
 
-async def _find(group: Group, id: str) -> Run:
+async def _find(group: Group, id: str) -> RunRecord:
     await group.await_adoption()
     return await group.runs.find(id)
 
 
-async def _submit(request: Request, cluster: Cluster, group: Group) -> Run:
+async def _submit(request: Request, cluster: Cluster, group: Group) -> RunRecord:
     """The request's body is let go of when this returns."""
     await group.await_adoption()
     announced = int(request.headers.get("Content-Length", 0))
@@ -143,11 +143,11 @@ def _work(body: RunRequest, frame: Frame | None) -> Work:
     return Work(Code(command, body.env, folder, bool(body.working_dir)), [payload])
 
 
-def _lines(group: Group, run: Run, after: int | None) -> tuple[LogLine, ...]:
+def _lines(group: Group, run: RunRecord, after: int | None) -> tuple[LogLine, ...]:
     return () if after is None else group.logs.after(max(after, run.lines_before), run.info.id)
 
 
-async def _await_news(cluster: Cluster, group: Group, run: Run, wait: float, after: int | None) -> None:
+async def _await_news(cluster: Cluster, group: Group, run: RunRecord, wait: float, after: int | None) -> None:
     run.watchers += 1
     try:
         with cluster.attending(group):
@@ -156,7 +156,7 @@ async def _await_news(cluster: Cluster, group: Group, run: Run, wait: float, aft
         run.watchers -= 1
 
 
-async def _report(request: Request, group: Group, run: Run, after: int | None) -> Response:
+async def _report(request: Request, group: Group, run: RunRecord, after: int | None) -> Response:
     """Pickled values are only for the SDK. Any other look at such a run leaves it unfetched."""
     info, wants_frame = replace(run.info, lines=_lines(group, run, after)), common.wants_frame(request)
     if not info.done or not (wants_frame or run.attempt.as_json):

@@ -19,7 +19,7 @@ from gpumuster_service.groups.controller import Controller
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.lifecycle import events
 from gpumuster_service.groups.ranks import Ranks, new_access
-from gpumuster_service.groups.runs import Run, Work
+from gpumuster_service.groups.runs import RunRecord, Work
 from gpumuster_service.groups.spool import Spool
 from gpumuster_service.groups.state_file import StateFile
 from gpumuster_service.ray_side.driver import Driver
@@ -114,7 +114,7 @@ class Cluster:
         finally:
             self.renew(group, -1)
 
-    def submit(self, group: Group, spec: events.RunSpec, work: Work) -> Run:
+    def submit(self, group: Group, spec: events.RunSpec, work: Work) -> RunRecord:
         group.life.require_working()
         queued, lines, made = not group.life.is_free, group.logs.count, []
         if spec.attempt.listed:

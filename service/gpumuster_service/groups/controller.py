@@ -14,7 +14,7 @@ from gpumuster_core.models import Rank
 from gpumuster_service.groups.execution import Execution
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.lifecycle import events, instructions
-from gpumuster_service.groups.lifecycle.cluster import Lifecycle
+from gpumuster_service.groups.lifecycle.all_groups import Lifecycle
 from gpumuster_service.groups.lifecycle.context import Timeouts
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.ray_side.driver import Driver

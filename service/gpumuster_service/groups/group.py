@@ -22,7 +22,7 @@ class Group:
     Its threads are its own, so that methods which block hold up neither other groups nor its own tensors.
     """
 
-    def __init__(self, life: lifecycle.Group, key: str | None, spool: Spool, first_line: int) -> None:
+    def __init__(self, life: lifecycle.GroupLife, key: str | None, spool: Spool, first_line: int) -> None:
         self.id = life.id
         self.name = life.name
         self.life = life

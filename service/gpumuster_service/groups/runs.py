@@ -37,7 +37,7 @@ class _SpooledResult:
 
 
 @dataclass(eq=False)
-class Run:
+class RunRecord:
     """`values` go by rank, and are None once they are not in memory. `watchers` are waiting for the run's end."""
 
     attempt: Attempt
@@ -57,8 +57,8 @@ class Runs:
     """The last runs are listed. An older one whose outcome nobody has fetched is still found, in the spool."""
 
     def __init__(self, group: str, name: str, spool: Spool) -> None:
-        self.listed: dict[str, Run] = {}
-        self.unfinished: dict[str, Run] = {}
+        self.listed: dict[str, RunRecord] = {}
+        self.unfinished: dict[str, RunRecord] = {}
         self._group = group
         self._name = name
         self._spool = spool
@@ -80,13 +80,13 @@ class Runs:
                 self._spool.remove(name)
         for result in sorted(results, key=lambda result: result.attempt.submitted):
             self._spool.remove(self._run_file(result.info.id))
-            self._list(Run(result.attempt, result.info, values=None))
+            self._list(RunRecord(result.attempt, result.info, values=None))
         waiting = sorted((run for run in runs if run.id not in self), key=lambda run: run.attempt.submitted)
         for spec in waiting:
             self._add(spec.attempt, lines_before)
         return tuple(waiting)
 
-    def add(self, spec: RunSpec, work: Work, lines_before: int, *, queued: bool) -> Run:
+    def add(self, spec: RunSpec, work: Work, lines_before: int, *, queued: bool) -> RunRecord:
         """A run that starts at once is spooled only if it may have to be sent again, and does not wait for that."""
         run = self._add(spec.attempt, lines_before)
         run.work = work
@@ -138,7 +138,7 @@ class Runs:
             self._spool_result(run)
         self._spool.remove(self._run_file(id))
 
-    async def find(self, id: str) -> Run:
+    async def find(self, id: str) -> RunRecord:
         if id in self.listed:
             return self.listed[id]
         if id not in self:
@@ -147,9 +147,9 @@ class Runs:
                 "outcome has not been fetched."
             )
         result = codec.decode(_SpooledResult, (await self._spool.get(self._result_file(id))).json())
-        return Run(result.attempt, result.info, values=None)
+        return RunRecord(result.attempt, result.info, values=None)
 
-    async def values_of(self, run: Run) -> Sequence[Buffer]:
+    async def values_of(self, run: RunRecord) -> Sequence[Buffer]:
         """By rank. Commands have none."""
         if run.info.state != "succeeded" or run.attempt.is_command:
             return []
@@ -159,7 +159,7 @@ class Runs:
             raise StateError(f"The results of {run.info.name} have been fetched already.")
         return (await self._spool.get(self._result_file(run.info.id))).buffers
 
-    def note_sent(self, run: Run) -> None:
+    def note_sent(self, run: RunRecord) -> None:
         """The outcome is on its way. Large values may not arrive, so only `discard_values` gives those up."""
         if not run.has_large_values:
             self._cancel_spooling(run)
@@ -170,7 +170,7 @@ class Runs:
                 self._spool_result(run)
             self._spool.mark_expendable(self._result_file(run.info.id))
 
-    def discard_values(self, run: Run) -> None:
+    def discard_values(self, run: RunRecord) -> None:
         if run.info.done:
             self._cancel_spooling(run)
             self._spool.remove(self._result_file(run.info.id))
@@ -187,20 +187,22 @@ class Runs:
             self._cancel_spooling(run)
         self._spool.remove_all(f"{self._group}.")
 
-    def _add(self, attempt: Attempt, lines_before: int) -> Run:
-        run = self.unfinished[attempt.run] = Run(attempt, RunInfo(attempt.run, attempt.name, "queued"), lines_before)
+    def _add(self, attempt: Attempt, lines_before: int) -> RunRecord:
+        run = self.unfinished[attempt.run] = RunRecord(
+            attempt, RunInfo(attempt.run, attempt.name, "queued"), lines_before
+        )
         if attempt.listed:
             self._list(run)
         return run
 
-    def _list(self, run: Run) -> None:
+    def _list(self, run: RunRecord) -> None:
         self.listed[run.info.id] = run
         if len(self.listed) > limits.RUNS_KEPT:
             oldest = next((old for old in self.listed.values() if old.info.done and not old.spooling), None)
             if oldest:
                 del self.listed[oldest.info.id]
 
-    def _spool_result(self, run: Run) -> None:
+    def _spool_result(self, run: RunRecord) -> None:
         self._cancel_spooling(run)
         values = run.values or {}
         frame = Frame.of_json(_SpooledResult(run.attempt, run.info), [values[rank] for rank in sorted(values)])
@@ -208,7 +210,7 @@ class Runs:
         if run.has_large_values:
             run.values = None
 
-    def _cancel_spooling(self, run: Run) -> None:
+    def _cancel_spooling(self, run: RunRecord) -> None:
         if run.spooling:
             run.spooling.cancel()
             run.spooling = None

@@ -22,7 +22,7 @@ from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.attempt import INSPECT_SECONDS, RunAttempt, Stage
 from gpumuster_service.groups.lifecycle.context import HOW_TO_WAIT_LONGER, Context, Health, Wait
 from gpumuster_service.groups.lifecycle.events import RunSpec
-from gpumuster_service.groups.lifecycle.runs import RunQueue
+from gpumuster_service.groups.lifecycle.run_queue import RunQueue
 from gpumuster_service.scheduler.request import ResourceRequest
 from gpumuster_workers.jobs import Attempt
 
@@ -49,15 +49,15 @@ class Phase(Enum):
 class Recovery:
     """A new process group, with new processes for the ranks in `replace`. Only a restart or a retry revives the dead.
 
-    `failure` is why a first try went wrong.
+    `first_error` is why a first try went wrong.
     """
 
     replace: set[int] = field(default_factory=set)
     revives: bool = False
-    failure: Error | None = None
+    first_error: Error | None = None
 
 
-class Group:
+class GroupLife:
     def __init__(self, context: Context, id: str, name: str, resources: ResourceRequest, ttl: float | None) -> None:
         self.id = id
         self.name = name
@@ -316,8 +316,8 @@ class Group:
         if not self.has_started:
             self._context.emit(instructions.Note(self.id, error, "start_failed"))
             self.release(error)
-        elif self.phase is Phase.FORMING and self._recovery and not self._recovery.failure:
-            self._recovery.failure = error  # A rank that cannot abort NCCL finds that out only while it forms.
+        elif self.phase is Phase.FORMING and self._recovery and not self._recovery.first_error:
+            self._recovery.first_error = error  # A rank that cannot abort NCCL finds that out only while it forms.
             self._check()
         else:
             self._fail(error)
@@ -429,12 +429,12 @@ class Group:
         if self._running:
             self._cancel(self._running, CancelledError("The run was cancelled because its group was restarted."))
         elif self._recovery and self.phase is not Phase.DRAINING:
-            is_covered = self._recovery.revives and chosen <= self._recovery.replace and not self._recovery.failure
+            is_covered = self._recovery.revives and chosen <= self._recovery.replace and not self._recovery.first_error
             if not is_covered:
                 self._recover(set(self._changing), revives=True)
 
     def _recover(self, replace: set[int], *, revives: bool) -> None:
-        if self.phase is Phase.CHECKING and self._recovery and not self._recovery.failure:
+        if self.phase is Phase.CHECKING and self._recovery and not self._recovery.first_error:
             replace = replace | self._recovery.replace
         self._recovery = Recovery(replace | (self._restart or set()), revives)
         self._check()
@@ -446,17 +446,17 @@ class Group:
     def _after_checking(self, faulty: set[int]) -> None:
         health, recovery = self.health, self._recovery
         assert recovery
-        if recovery.failure:
+        if recovery.first_error:
             recovery.replace = set()
         recovery.replace |= faulty
         if health.lost_nodes and self._restart is not None:
             lost = health.name_nodes(health.lost_nodes)
             self._answer_restart(StateError(f"Group {self.name!r} has lost {lost}. Release it and make a new one."))
         death = health.death_error()
-        if death and (health.lost_nodes or recovery.failure or not recovery.revives):
+        if death and (health.lost_nodes or recovery.first_error or not recovery.revives):
             self._fail(death)
-        elif recovery.failure and not faulty:
-            self._fail(recovery.failure)
+        elif recovery.first_error and not faulty:
+            self._fail(recovery.first_error)
         else:
             recovery.replace |= health.dead.keys()
             self._replace(tuple(sorted(recovery.replace)))
@@ -476,7 +476,7 @@ class Group:
         """Ranks that were to be replaced count as dead, so that the next restart replaces them."""
         planned = (
             self._recovery.replace
-            if self._recovery and self.phase is Phase.CHECKING and not self._recovery.failure
+            if self._recovery and self.phase is Phase.CHECKING and not self._recovery.first_error
             else ()
         )
         for rank in (*self._changing, *planned):

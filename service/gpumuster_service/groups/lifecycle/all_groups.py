@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpumuster_core.errors import CapacityError, NameTakenError, NotFoundError
 from gpumuster_service.groups.lifecycle import events
 from gpumuster_service.groups.lifecycle.context import Context, Timeouts
-from gpumuster_service.groups.lifecycle.group import Group, Phase
+from gpumuster_service.groups.lifecycle.group import GroupLife, Phase
 from gpumuster_service.groups.lifecycle.instructions import Instruction, Note, Save
 from gpumuster_service.scheduler.ledger import Expire, Refuse, Start
 
@@ -16,9 +16,9 @@ class Lifecycle:
     def __init__(self, timeouts: Timeouts) -> None:
         self._context = Context(timeouts)
         self.ledger = self._context.ledger
-        self.groups: dict[str, Group] = {}
-        self.named: dict[str, Group] = {}
-        self.touched: dict[str, Group] = {}
+        self.groups: dict[str, GroupLife] = {}
+        self.named: dict[str, GroupLife] = {}
+        self.touched: dict[str, GroupLife] = {}
 
     def handle(self, event: events.Event, now: float) -> list[Instruction]:
         context = self._context
@@ -52,12 +52,12 @@ class Lifecycle:
         if name in self.named or name in self.groups:
             raise NameTakenError(f"There is already a group named {name!r}. Choose another name, or release that one.")
 
-    def _add(self, event: events.GroupRequested | events.GroupAdopted) -> Group:
-        group = Group(self._context, event.group, event.name, event.resources, event.ttl)
+    def _add(self, event: events.GroupRequested | events.GroupAdopted) -> GroupLife:
+        group = GroupLife(self._context, event.group, event.name, event.resources, event.ttl)
         self.groups[group.id] = self.named[group.name] = group
         return self._touch(group.id)
 
-    def _touch(self, id: str) -> Group:
+    def _touch(self, id: str) -> GroupLife:
         return self.touched.setdefault(id, self.groups[id])
 
     def _take_in(self, event: events.ClusterChanged) -> None:
