@@ -93,6 +93,7 @@ def test_an_unfetched_result_outlasts_the_list_of_runs(group, http):
         group.run(int)
     assert early.id not in [run["id"] for run in http.get("/v1/groups/shared/runs").json()]
     assert early.result() == [0, 1, 2, 3]
+    assert http.get(f"/v1/groups/shared/runs/{early.id}").status_code == 404
 
 
 def test_the_service_keeps_no_descriptor_for_a_tensor_that_it_has_read(group, http):

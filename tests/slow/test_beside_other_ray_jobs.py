@@ -91,7 +91,7 @@ def test_a_selection_gets_exactly_its_gpus_while_another_job_holds_one(ray_env, 
         queued = cluster.request(gpus=[1], wait=600)
 
         def is_queued_behind_the_other_job():
-            """It is "starting" whenever the service finds out, by trying, which GPUs other jobs hold."""
+            """It is "starting" until the service has first found out, by trying, which GPUs other jobs hold."""
             info = queued.info()
             assert info.state in ("starting", "waiting")
             return (info.state, info.place) == ("waiting", 1) and "on node 0 (GPU 1)" in info.waiting_for

@@ -47,6 +47,7 @@ class Books:
     unended: dict = field(default_factory=dict)
     restarting: bool = False
     saved: bool = False
+    has_unsaved_ranks: bool = False
 
 
 class Service(RuleBasedStateMachine):
@@ -79,6 +80,7 @@ class Service(RuleBasedStateMachine):
                 if isinstance(step, instructions.Reserve):
                     assert not books.places
                     books.places = step.places
+                books.has_unsaved_ranks |= isinstance(step, instructions.StartRanks)
                 if isinstance(step, instructions.Form):
                     assert not books.busy, "A rank that is busy would never come to the new process group."
                     books.last_attempt = Attempt(f"form {next(self.ids)}", submitted=books.last_attempt.submitted)
@@ -102,6 +104,7 @@ class Service(RuleBasedStateMachine):
                 books.places = ()
             case instructions.Save():
                 life = self.lifecycle.groups.get(instruction.group)
+                books.has_unsaved_ranks = False
                 books.saved = bool(life and life.has_started and life.state != "releasing")
             case instructions.Forget():
                 assert (books.places, books.unended, books.restarting) == ((), {}, False)
@@ -287,12 +290,19 @@ class Service(RuleBasedStateMachine):
             if group.phase is Phase.QUEUED:
                 assert self.lifecycle.ledger.deadline <= self.now + 100
             elif group.phase is Phase.IDLE:
-                assert (books.unended, books.restarting, books.step) == ({}, False, None)
+                assert (books.unended, books.restarting, books.step, books.has_unsaved_ranks) == (
+                    {},
+                    False,
+                    None,
+                    False,
+                )
             elif not self.runs_users_code(group):
                 assert self.timers[id] <= self.now + TIMEOUTS.start
 
     def runs_users_code(self, group):
         """Which may take for ever, unless it is stopped."""
+        if group.phase is Phase.ADOPTING:  # It can keep the ranks from saying what they are doing.
+            return not (group.health.stopped or group.health.silent_nodes)
         is_executing = group.phase is Phase.RUNNING and group.attempt.stage is Stage.EXECUTING
         return is_executing and group.attempt.busy and not group.attempt.busy & group.health.stopped.keys()
 

@@ -142,7 +142,7 @@ def unpack_outcome(packed: bytes) -> tuple[Outcome, memoryview]:
 
 @dataclass(frozen=True)
 class GetLastAttempt(Request[Attempt]):
-    """Asks a rank, on its socket, which job it began last."""
+    """Asks a rank, on its socket, which job it began last. If that has ended, it comes without its time-out."""
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,11 @@ class Table:
         return bool(np.count_nonzero(sample[1:] == sample[:-1]) * 2 >= len(sample))
 
     def _gather(self, shares: Iterable[Share], cells: Array, home: int | None) -> None:
-        """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send."""
+        """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send.
+
+        The node `home` is read from shared memory, so its source has no connection. A share without `positions` is
+        the whole batch, and goes straight into `cells`.
+        """
         step, longest = self._chunk_rows, 0
         sources: list[tuple[PeerConnection | None, Share]] = []
         spoiled: list[Share] = []
@@ -107,7 +111,8 @@ class Table:
                     asked = exchange.take(self.holders[share.node])
                     asked.write(protocol.pack_gather(self.entry.generation, share.rows))
                     sources.append((asked, share))
-            chunk = np.empty(min(step, longest), self._cell) if len(sources) > 1 or home is None else cells
+            needs_chunk = len(sources) > 1 or home is None  # Otherwise the one share is the whole batch.
+            chunk = np.empty(min(step, longest), self._cell) if needs_chunk else cells
             for start in range(0, longest, step):
                 for connection, (node, positions, rows) in sources:
                     wanted = rows[start : start + step]

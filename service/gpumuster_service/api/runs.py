@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from gpumuster_core import limits, text
-from gpumuster_core.errors import CancelledError, InvalidError
+from gpumuster_core.errors import CancelledError, InvalidError, StateError
 from gpumuster_core.models import LogLine, RunInfo
 from gpumuster_core.serialization.shipping import require_same_python
 from gpumuster_core.wire.frames import Frame
@@ -95,7 +95,8 @@ async def cancel_run(cluster: TheCluster, group: TheGroup, run: str) -> Response
 
 
 async def _find(group: Group, id: str) -> RunRecord:
-    await group.await_adoption()
+    if not await group.await_adoption() and id not in group.runs:
+        raise StateError(f"The ranks of group {group.name!r} are too busy to tell the new service of {id}. Try again.")
     return await group.runs.find(id)
 
 
@@ -162,7 +163,8 @@ async def _report(request: Request, group: Group, run: RunRecord, after: int | N
     if not info.done or not (wants_frame or run.attempt.as_json):
         return common.frame_response(Frame.of_json(info)) if wants_frame else json_response(info)
     values = await group.runs.values_of(run)
-    group.runs.note_sent(run)
+    if request.method == "POST" or not await request.is_disconnected():  # As it is after Ctrl-C in a long wait.
+        group.runs.note_sent(run, values)
     if wants_frame:
         return common.frame_response(Frame.of_json(info, values))
     return json_response(replace(info, results=[Frame.view(value).json() for value in values] or None))

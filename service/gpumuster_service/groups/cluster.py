@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from gpumuster_core import text
 from gpumuster_core.config.settings import Settings
@@ -75,10 +76,8 @@ class Cluster:
     ) -> Group:
         id = id or f"g-{secrets.token_hex(6)}"
         event = events.GroupRequested(id, id if name is None else text.check_name(name, "group"), resources, wait, ttl)
-        made: list[Group] = []
         with metrics.failures.labels("no_capacity").count_exceptions(CapacityError):
-            self.controller.dispatch(event, lambda: made.append(self.add_group(id, key)))
-        return made[0]
+            return self.controller.dispatch_with(event, partial(self.add_group, id, key))
 
     def find(self, name_or_id: str) -> Group:
         named = self.controller.lifecycle.named.get(name_or_id)
@@ -116,20 +115,21 @@ class Cluster:
 
     def submit(self, group: Group, spec: events.RunSpec, work: Work) -> RunRecord:
         group.life.require_working()
-        queued, lines, made = not group.life.is_free, group.logs.count, []
+        queued = not group.life.is_free
         if spec.attempt.listed:
             size = sum(len(payload) for payload in work.payloads if payload is not None)
             self.spool.require_room(size if queued or spec.retries else 0)
-        event = events.RunSubmitted(group.id, spec)
-        self.controller.dispatch(event, lambda: made.append(group.runs.add(spec, work, lines, queued=queued)))
+        record = partial(group.runs.add, spec, work, group.logs.count, queued=queued)
+        run = self.controller.dispatch_with(events.RunSubmitted(group.id, spec), record)
         self.note_change(group, of_runs=True)
-        return made[0]
+        return run
 
     async def restart(self, group: Group, ranks: Sequence[int]) -> None:
         answer: asyncio.Future[Error | None] = asyncio.get_running_loop().create_future()
+        await group.await_adoption()
         group.life.require_started()
         event = events.RestartRequested(group.id, frozenset(ranks))
-        self.controller.dispatch(event, lambda: group.restarts.append(answer))
+        self.controller.dispatch_with(event, partial(group.restarts.append, answer))
         error = await asyncio.shield(answer)
         if error:
             raise Error.from_problem(error.to_problem())
@@ -259,8 +259,8 @@ class Cluster:
 
     def note_loss(self, machine: Machine) -> None:
         if self.unheard is None:
+            self.note_resources()  # First, or the queue would move on to the lost node's GPUs.
             self.controller.dispatch(events.NodeLost(machine.id))
-            self.note_resources()
 
     def note_silence(self) -> None:
         self.note_resources()

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol, assert_never
+from typing import Protocol, TypeVar, assert_never
 
 from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import CancelledError, Error
@@ -20,6 +20,8 @@ from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.ray_side.driver import Driver
 from gpumuster_service.tasks import in_background
 from gpumuster_service.telemetry import journal, metrics
+
+T = TypeVar("T")
 
 log = logging.getLogger("gpumuster")
 
@@ -50,11 +52,18 @@ class Controller:
         """Seconds since 1970, so that the next service can read them, on a clock that never jumps."""
         return self._epoch + time.monotonic()
 
-    def dispatch(self, event: events.Event, accepted: Callable[[], object] | None = None) -> None:
-        """Raises if the lifecycle refuses the event. Otherwise `accepted` is called, before any instruction is done."""
+    def dispatch(self, event: events.Event) -> None:
+        """Raises if the lifecycle refuses the event."""
+        self._follow(self.lifecycle.handle(event, self.now()))
+
+    def dispatch_with(self, event: events.Event, record: Callable[[], T]) -> T:
+        """If the lifecycle accepts the event, `record` makes what its instructions need, and that is returned."""
         todo = self.lifecycle.handle(event, self.now())
-        if accepted:
-            accepted()
+        recorded = record()
+        self._follow(todo)
+        return recorded
+
+    def _follow(self, todo: list[instructions.Instruction]) -> None:
         touched = [self._owner.groups[id] for id in self.lifecycle.touched]
         for instruction in todo:
             self._carry_out(self._owner.groups[instruction.group], instruction)
@@ -82,8 +91,8 @@ class Controller:
         ranks = group.ranks
         match instruction:
             case instructions.Execute(attempt=attempt, resumed=resumed) if ranks:
-                group.runs.begin(attempt, group.logs.count)
-                group.logs.current_run = attempt.run
+                group.logs.begin_run(attempt.run, resumed=resumed)
+                group.runs.begin(attempt, 0 if resumed else group.logs.count)
                 self._executions[group.id] = Execution(ranks, group.runs, self._driver, attempt, resumed=resumed)
                 self._owner.note_change(group, of_runs=True)
             case instructions.EndRun(run=run, error=error):

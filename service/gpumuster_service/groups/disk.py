@@ -44,6 +44,9 @@ class Writer:
             lambda: name in self._failed or (name not in self._pending and name != self._in_hand), seconds
         )
 
+    async def settle_all(self, seconds: float) -> None:
+        await self._changes.until(lambda: self._pending.keys() <= self._failed and not self._in_hand, seconds)
+
     async def _work(self) -> None:
         while self._pending:
             for name in list(self._pending):

@@ -14,6 +14,7 @@ from gpumuster_service.groups.spool import Spool
 from gpumuster_service.tasks import Changes, Threads
 
 _TENSOR_THREADS = 64
+_ADOPTION_SECONDS = 25
 
 
 class Group:
@@ -52,9 +53,9 @@ class Group:
         assert self.ranks
         return self.ranks
 
-    async def await_adoption(self) -> None:
-        """Just after a restart of the service, it is not yet known which run the ranks are in."""
-        await self.changes.until(lambda: self.life.phase is not lifecycle.Phase.ADOPTING)
+    async def await_adoption(self) -> bool:
+        """Just after a restart of the service, it is not yet known which run the ranks are in. False if it stays so."""
+        return await self.changes.until(lambda: self.life.phase is not lifecycle.Phase.ADOPTING, _ADOPTION_SECONDS)
 
     def info(self, standing: tuple[int, str] | None) -> GroupInfo:
         life = self.life

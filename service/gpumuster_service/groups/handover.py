@@ -51,17 +51,19 @@ async def take_over(cluster: Cluster, saved: state.State) -> None:
 
 
 async def hand_over(cluster: Cluster, *, keep_groups: bool) -> None:
+    cluster.controller.dispatch(events.ServiceStopping())
     cluster.slots.keep_warm = 0
     ending = [
         group for group in cluster.groups.values() if not (keep_groups and group.life.state in ("ready", "failed"))
     ]
     await asyncio.gather(*(cluster.release(group, NotFoundError("The server has been stopped.")) for group in ending))
     kept = [group.ranks for group in cluster.groups.values() if group.ranks]
-    await _clear_ray(cluster, kept, keep_node_actors=bool(kept))
     for group in cluster.groups.values():
-        group.runs.spool_results()
+        group.runs.spool_lingering()
     await cluster.state_file.settle()
     await cluster.spool.settle_all(cluster.settings.grace)
+    with suppress(TimeoutError):  # What is left in Ray is removed by the next service.
+        await asyncio.wait_for(_clear_ray(cluster, kept, keep_node_actors=bool(kept)), cluster.settings.grace)
 
 
 async def _find_ranks(cluster: Cluster, group: state.SavedGroup) -> Ranks | None:
@@ -87,7 +89,7 @@ def _adopt(cluster: Cluster, saved: state.SavedGroup, ranks: Ranks, spooled: dic
     runs = Runs(saved.id, saved.name, cluster.spool)
     waiting = runs.restore(spooled, cluster.first_line)
     event = events.GroupAdopted(saved.id, saved.name, saved.resources, saved.ttl, tuple(ranks.places), waiting)
-    cluster.controller.dispatch(event, partial(_register, cluster, saved, ranks, runs))
+    cluster.controller.dispatch_with(event, partial(_register, cluster, saved, ranks, runs))
 
 
 def _register(cluster: Cluster, saved: state.SavedGroup, ranks: Ranks, runs: Runs) -> None:

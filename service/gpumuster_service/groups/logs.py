@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 
 from gpumuster_core import limits
@@ -14,6 +15,12 @@ class Logs:
         self.count = count
         self.current_run: str | None = None
         self._lines: deque[LogLine] = deque(maxlen=limits.LOG_LINES)
+
+    def begin_run(self, run: str, *, resumed: bool) -> None:
+        """The lines so far belong to a run that is `resumed`, since it printed them while no service was there."""
+        self.current_run = run
+        if resumed:
+            self._lines = deque((replace(line, run=run) for line in self._lines), limits.LOG_LINES)
 
     def add(self, lines: Iterable[Line]) -> None:
         for line in lines:

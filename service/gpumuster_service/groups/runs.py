@@ -59,6 +59,7 @@ class Runs:
     def __init__(self, group: str, name: str, spool: Spool) -> None:
         self.listed: dict[str, RunRecord] = {}
         self.unfinished: dict[str, RunRecord] = {}
+        self._lingering: RunRecord | None = None
         self._group = group
         self._name = name
         self._spool = spool
@@ -88,6 +89,7 @@ class Runs:
 
     def add(self, spec: RunSpec, work: Work, lines_before: int, *, queued: bool) -> RunRecord:
         """A run that starts at once is spooled only if it may have to be sent again, and does not wait for that."""
+        self.spool_lingering()
         run = self._add(spec.attempt, lines_before)
         run.work = work
         if isinstance(work.job, Code) and (queued or spec.retries):
@@ -132,7 +134,8 @@ class Runs:
         )
         if error:
             run.values = {}
-        if run.attempt.listed and run.watchers:
+        if run.attempt.listed and run.watchers and not self.unfinished:
+            self._lingering = run
             run.spooling = asyncio.get_running_loop().call_later(_FETCH_SECONDS, self._spool_result, run)
         elif run.attempt.listed:
             self._spool_result(run)
@@ -159,13 +162,13 @@ class Runs:
             raise StateError(f"The results of {run.info.name} have been fetched already.")
         return (await self._spool.get(self._result_file(run.info.id))).buffers
 
-    def note_sent(self, run: RunRecord) -> None:
+    def note_sent(self, run: RunRecord, values: Sequence[Buffer]) -> None:
         """The outcome is on its way. Large values may not arrive, so only `discard_values` gives those up."""
-        if not run.has_large_values:
+        if sum(map(len, values)) <= limits.KEPT_RESULT_BYTES:
+            run.values = dict(enumerate(map(bytes, values)))
             self._cancel_spooling(run)
             self._spool.remove(self._result_file(run.info.id))
-        elif run.attempt.as_json or run.info.state != "succeeded" or run.attempt.is_command:
-            # Nobody will say that these have arrived.
+        elif run.attempt.as_json:  # Nobody will say that these have arrived.
             if run.spooling:
                 self._spool_result(run)
             self._spool.mark_expendable(self._result_file(run.info.id))
@@ -176,11 +179,11 @@ class Runs:
             self._spool.remove(self._result_file(run.info.id))
             run.values = None
 
-    def spool_results(self) -> None:
-        """Those that are still in memory for a waiting client. The service is about to stop."""
-        for run in self.listed.values():
-            if run.spooling:
-                self._spool_result(run)
+    def spool_lingering(self) -> None:
+        """A result lingers in memory for a waiting client only while the ranks have it too, as their last."""
+        run, self._lingering = self._lingering, None
+        if run and run.spooling:
+            self._spool_result(run)
 
     def close(self) -> None:
         for run in self.listed.values():

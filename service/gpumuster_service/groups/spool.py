@@ -85,8 +85,7 @@ class Spool:
         await self._writer.settle(name, seconds)
 
     async def settle_all(self, seconds: float) -> None:
-        for name in list(self._unwritten):
-            await self._writer.settle(name, seconds)
+        await self._writer.settle_all(seconds)
 
     def _count(self, name: str, size: int) -> None:
         size = max(size, _BLOCK_BYTES)

@@ -205,8 +205,11 @@ class Nodes:
     async def _follow(self, machine: Machine) -> None:
         """A broken stream is not yet a lost node, which would cost its tensors. Ray knows whether the process lives."""
         while True:
-            with suppress(OSError, EOFError, Error):
-                await machine.stream.follow()
+            try:
+                with suppress(OSError, EOFError, Error):
+                    await machine.stream.follow()
+            except Exception:
+                log.exception("The stream of node %d has failed, and is opened again.", machine.id)
             try:
                 await machine.actor.call("report")
             except ActorLostError:

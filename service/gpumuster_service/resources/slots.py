@@ -71,12 +71,12 @@ class Slots:
         """Slots for exactly these GPUs, or None if another job has one of them."""
         async with self._locks[machine.id]:
             # Ray hands out the lowest free GPU and lets nobody choose. So take as many as should reach the wanted
-            # ones, and if that was too few, all the rest.
-            for modest in (True, False):
+            # ones, and if that was too few, all the rest. Those that get no user go back at the next `sweep`.
+            for takes_all in (False, True):
                 missing = gpus - self._on(machine).keys()
                 if missing:
                     await self.survey()
-                    await self._reserve_gpus(machine, max(missing) if modest else None, len(missing))
+                    await self._reserve_gpus(machine, None if takes_all else max(missing), len(missing))
             held = self._on(machine)
             missing = gpus - held.keys()
             if missing:
@@ -145,6 +145,7 @@ class Slots:
         return {slot.gpu: slot for slot in self._slots[machine] if slot.gpu is not None}
 
     async def _reserve_gpus(self, machine: Machine, highest: int | None, least: int) -> None:
+        """As many as should reach the GPU `highest`, and no fewer than `least`. With None, all that are free."""
         foreign = self._foreign.get(machine.id, Foreign())
         ours = sum(slot.reservation.gpus for slot in self._slots[machine])
         count = int(machine.ray.gpus - ours - foreign.gpus)

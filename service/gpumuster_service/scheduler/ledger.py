@@ -85,6 +85,7 @@ class Ledger:
     nodes: Sequence[Node] = ()
     foreign: Mapping[int, Foreign] = field(default_factory=dict)
     slots: Set[int] = frozenset()  # GPUs that we hold in Ray, in use or not.
+    silent: Set[int] = frozenset()  # Nodes that show as lost and get no groups, but are worth waiting for.
     bookings: dict[str, Booking] = field(default_factory=dict)
     queue: dict[str, Booking] = field(default_factory=dict)
     served: dict[str, Booking] = field(default_factory=dict)
@@ -141,13 +142,13 @@ class Ledger:
         instructions: list[Instruction] = []
         if now >= self.deadline:
             instructions += self._expire(now)
-        if now >= self.deadline or self._tried_on != (self.nodes, self.foreign, self.slots):
+        if now >= self.deadline or self._tried_on != (self.nodes, self.foreign, self.slots, self.silent):
             self._stuck, self._untried = {}, dict(self.queue)
             self.deadline = min((booking.lease_end for booking in self.served.values()), default=math.inf)
         untried, self._untried = self._untried, {}
         for group, booking in untried.items():
             instructions += self._try(group, booking, now)
-        self._tried_on = self.nodes, self.foreign, self.slots
+        self._tried_on = self.nodes, self.foreign, self.slots, self.silent
         return instructions
 
     def propose(self, resources: ResourceRequest) -> Proposal:
@@ -181,7 +182,7 @@ class Ledger:
     def topology(self) -> Topology:
         taken, holders = self._taken(), self._holders()
         nodes = []
-        for node in self.nodes:
+        for node in self._answering_nodes():
             foreign = self.foreign.get(node.id, Foreign())
             unslotted = [gpu.id for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in taken]
             theirs = unslotted if foreign.gpus >= len(unslotted) else foreign.known
@@ -230,6 +231,12 @@ class Ledger:
             return list(self.queue.values())[: list(self.queue).index(group)]
         return [booking for booking in self.queue.values() if booking.asked < self.bookings[group].asked]
 
+    def _answering_nodes(self) -> Sequence[Node]:
+        """All nodes, with the silent ones as lost."""
+        if not self.silent:
+            return self.nodes
+        return [replace(node, alive=False) if node.id in self.silent else node for node in self.nodes]
+
     def _held(self) -> Iterable[tuple[Booking, Rank]]:
         return ((booking, rank) for booking in self.served.values() for rank in booking.ranks or ())
 
@@ -260,7 +267,7 @@ class Ledger:
                 unknown.sort(key=lambda gpu: (gpu.id in taken, resources.accepts(gpu)))
                 guessed = [gpu.id for gpu in unknown[: max(0, foreign.gpus - len(foreign.known))]]
                 taken.update(dict.fromkeys([*foreign.known, *guessed], WHOLE))
-        ranks = place(resources, self.nodes, Usage(taken, cpus, self.slots))
+        ranks = place(resources, self._answering_nodes(), Usage(taken, cpus, self.slots))
         if not (ranks and ahead):  # In a full cluster, the requests ahead need not be gone through.
             return ranks
         for node in self.nodes:
@@ -269,7 +276,7 @@ class Ledger:
                 taken.update(dict.fromkeys(usable, WHOLE))
                 if cpus_booked(earlier) and (usable or not earlier.width):
                     cpus[node.id] = node.cpus
-        return place(resources, self.nodes, Usage(taken, cpus, self.slots))
+        return place(resources, self._answering_nodes(), Usage(taken, cpus, self.slots))
 
     def _overdue(self, group: str, booking: Booking, now: float) -> str | None:
         if now < booking.asked + booking.wait:
@@ -283,7 +290,7 @@ class Ledger:
         """Who holds what a request could use."""
         usable = {gpu.id: node.id for node in self.nodes if node.alive for gpu in node.gpus if resources.accepts(gpu)}
         nodes = set(usable.values()) if resources.width else {node.id for node in self.nodes}
-        facts = []
+        facts = [f"node {node} does not answer" for node in sorted(nodes & self.silent)]
         for group, booking in self.served.items():
             ranks = [rank for rank in booking.ranks or () if rank.node in nodes and group != but]
             gpus = {gpu for rank in ranks for gpu in rank.gpus if gpu in usable}

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -141,7 +141,8 @@ class Publisher:
 
     def _keep_sending(self, session: Session) -> None:
         reading_due = 0.0
-        with suppress(OSError):
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(session.socket.shutdown, socket.SHUT_RDWR)  # After any failure, the service dials again.
             while self._session is session:
                 self._wake.clear()
                 is_due, is_first = time.monotonic() >= reading_due, not reading_due

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -120,7 +121,8 @@ class RankProcess:
 
     def execute(self, attempt: Attempt, job: Job, payload: Buffer | None) -> bytes:
         """Do a job. Whatever it raises is reported as text, which the service can read without unpickling."""
-        self._last_attempt, self._last_outcome, world = attempt, b"", self._world
+        self._last_outcome = b""
+        self._last_attempt, world = attempt, self._world
         self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
         here.begin_series(self._me, attempt.id)
         command = self._command = Command(self._inherited)
@@ -150,7 +152,8 @@ class RankProcess:
 
     @answers
     def last_attempt(self, session: Session, request: GetLastAttempt) -> Attempt:
-        return self._last_attempt
+        attempt = self._last_attempt
+        return replace(attempt, timeout=None) if self._last_outcome else attempt
 
     @answers
     def interrupt(self, session: Session, request: InterruptAttempt) -> None:

@@ -1,7 +1,5 @@
 """The lifecycle of all groups together. It passes each event to its groups, and then lets the scheduler decide."""
 
-from dataclasses import replace
-
 from gpumuster_core.errors import CapacityError, NameTakenError, NotFoundError
 from gpumuster_service.groups.lifecycle import events
 from gpumuster_service.groups.lifecycle.context import Context, Timeouts
@@ -43,6 +41,8 @@ class Lifecycle:
                     self._touch(id).lose_node(node)
             case events.ClusterChanged():
                 self._take_in(event)
+            case events.ServiceStopping():
+                context.is_stopping = True
         self._settle()
         while self._schedule():
             self._settle()
@@ -61,11 +61,8 @@ class Lifecycle:
         return self.touched.setdefault(id, self.groups[id])
 
     def _take_in(self, event: events.ClusterChanged) -> None:
-        """Nothing new is placed on a silent node, and the topology shows it as lost."""
-        nodes = event.nodes
-        if event.silent:
-            nodes = tuple(replace(node, alive=False) if node.id in event.silent else node for node in nodes)
-        self.ledger.nodes, self.ledger.foreign, self.ledger.slots = nodes, event.foreign, event.slots
+        self.ledger.nodes, self.ledger.foreign, self.ledger.slots = event.nodes, event.foreign, event.slots
+        self.ledger.silent = event.silent
         if event.silent != self._context.silent_nodes:
             self._context.silent_nodes = event.silent
             for id in self.ledger.served:

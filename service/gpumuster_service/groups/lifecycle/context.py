@@ -29,6 +29,7 @@ class Context:
     timeouts: Timeouts
     ledger: Ledger = field(default_factory=Ledger)
     silent_nodes: Set[int] = frozenset()
+    is_stopping: bool = False
     now: float = 0
     instructions: list[Instruction] = field(default_factory=list)
 

@@ -176,10 +176,15 @@ class NodeLost:
 
 
 @dataclass(frozen=True)
+class ServiceStopping:
+    """Queued runs are left for the next service."""
+
+
+@dataclass(frozen=True)
 class TimePassed:
     """The `deadline` of this group has come, or with None that of the queue or of a lease."""
 
     group: str | None = None
 
 
-Event = GroupEvent | ClusterChanged | NodeLost | TimePassed
+Event = GroupEvent | ClusterChanged | NodeLost | ServiceStopping | TimePassed

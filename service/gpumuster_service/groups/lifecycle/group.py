@@ -20,7 +20,7 @@ from gpumuster_core.errors import (
 from gpumuster_core.models import GroupState, Rank
 from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.attempt import INSPECT_SECONDS, RunAttempt, Stage
-from gpumuster_service.groups.lifecycle.context import HOW_TO_WAIT_LONGER, Context, Health, Wait
+from gpumuster_service.groups.lifecycle.context import Context, Health, Wait
 from gpumuster_service.groups.lifecycle.events import RunSpec
 from gpumuster_service.groups.lifecycle.run_queue import RunQueue
 from gpumuster_service.scheduler.request import ResourceRequest
@@ -99,13 +99,13 @@ class GroupLife:
     @property
     def is_free(self) -> bool:
         """Whether a run would start at once."""
-        return self.phase is Phase.IDLE
+        return self.phase is Phase.IDLE and not self._context.is_stopping
 
     @property
     def deadline(self) -> float:
         """When the group next has to be told that time has passed."""
         if self.phase is Phase.ADOPTING:  # Which of the runs have ended in time is not known yet.
-            return self._wait.deadline
+            return self.health.stop_deadline(self.health.ranks)
         return min(self._wait.deadline, self.queue.deadline, self.health.stop_deadline(self._awaited_ranks()))
 
     def require_started(self) -> None:
@@ -157,7 +157,8 @@ class GroupLife:
         self.health, self.has_started = Health(self._context, places), True
         for run in runs:
             self.queue.add(run)
-        self._begin(Phase.ADOPTING, instructions.FindAttempts(), self._context.timeouts.silence)
+        # The user's code can keep a rank from answering for any time. One that is stopped or dead ends the wait.
+        self._begin(Phase.ADOPTING, instructions.FindAttempts(), math.inf)
 
     def lose_node(self, node: int) -> None:
         for place in self.health.places:
@@ -219,7 +220,7 @@ class GroupLife:
             case Phase.ENDING | Phase.RELEASING if self._unanswered_nodes <= health.lost_nodes | health.silent_nodes:
                 self._end_step(None)
             case Phase.RESERVING | Phase.STARTING | Phase.FORMING | Phase.ADOPTING:
-                needs_nodes = self.phase in (Phase.RESERVING, Phase.STARTING)
+                needs_nodes = self.phase is not Phase.FORMING
                 death = health.death_error()
                 if death and (self.phase is not Phase.ADOPTING or len(health.dead) == len(health.ranks)):
                     self._give_up(death)
@@ -290,18 +291,13 @@ class GroupLife:
             waited = self._began - context.ledger.bookings[self.id].asked
             context.ledger.renew(self.id, context.now, waiting=-1)
             context.emit(instructions.NoteReady(self.id, waited, context.now - self._began))
-        if not self._recovery or self._recovery.replace:
-            context.emit(instructions.Save(self.id))
+        context.emit(instructions.Save(self.id))
         self.has_started, self._failure, self._recovery = True, None, None
         self._begin(Phase.IDLE, None, math.inf)
         self._answer_restart(None)
 
     def _overdue(self) -> Error:
         timeouts = self._context.timeouts
-        if self.phase is Phase.ADOPTING:
-            return UnavailableError(
-                f"No rank answered the new service within {timeouts.silence:g} s. {HOW_TO_WAIT_LONGER}"
-            )
         if self.phase is Phase.FORMING:
             what = f"The ranks did not form their process group within {timeouts.start:g} s."
             what += " Can the nodes reach each other?"
@@ -332,7 +328,7 @@ class GroupLife:
         """Those whose being stopped would hold the group up for ever, or until `start_timeout`."""
         if self.attempt and self.attempt.stage is Stage.EXECUTING:
             return self.attempt.busy
-        return self.health.ranks if self.phase in (Phase.STARTING, Phase.FORMING) else ()
+        return self.health.ranks if self.phase in (Phase.STARTING, Phase.FORMING, Phase.ADOPTING) else ()
 
     def _refusal(self) -> Error | None:
         error = self.error
@@ -351,12 +347,12 @@ class GroupLife:
             self._recover(set(), revives=True)
         elif refusal:
             self.queue.end_all(refusal)
-        elif run:
+        elif run and not self._context.is_stopping:
             self.phase, self.attempt = Phase.RUNNING, RunAttempt(run.attempt, self._wait, self.health)
 
     def _resume(self, attempts: Sequence[Attempt]) -> None:
         """Follow the newest attempt to its end. No run that may have begun is ever sent again."""
-        newest = max(attempts, key=lambda attempt: (attempt.submitted, attempt.listed))
+        newest = max(attempts, key=lambda attempt: (attempt.submitted, attempt.listed, bool(attempt.timeout)))
         under_way = {attempt.id for attempt in attempts}
         if len(under_way) > 1:  # It had reached only some of the ranks.
             for id in sorted(under_way):
@@ -369,8 +365,6 @@ class GroupLife:
         retries_left = int(newest.id.partition("/")[2] or (spooled.retries if spooled else 0))
         self.queue.put_first(RunSpec(newest, retries_left if spooled else 0))
         self.phase, self.attempt = Phase.RUNNING, RunAttempt(newest, self._wait, self.health, resumed=True)
-        if self._restart is not None:
-            self._ask_for_restart(set())
 
     def _cancel(self, id: str, why: Error) -> None:
         if self.attempt and id == self._running:
@@ -426,6 +420,9 @@ class GroupLife:
         if unknown:
             raise InvalidError(f"Group {self.name!r} has no {text.numbered('rank', unknown)}.")
         self._restart = {*(self._restart or ()), *chosen}
+        if self.phase is Phase.ADOPTING:  # Whatever the ranks are in has to be ended, without knowing what it is.
+            self.queue.end_all(CancelledError("The run was cancelled because its group was restarted."))
+            self._resume([Attempt("(unknown)")])
         if self._running:
             self._cancel(self._running, CancelledError("The run was cancelled because its group was restarted."))
         elif self._recovery and self.phase is not Phase.DRAINING:

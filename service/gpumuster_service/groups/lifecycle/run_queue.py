@@ -9,8 +9,6 @@ from gpumuster_service.groups.lifecycle.context import Context
 from gpumuster_service.groups.lifecycle.events import RunSpec
 from gpumuster_service.groups.lifecycle.instructions import EndRun
 
-_RESUME_SECONDS = 1
-
 
 class RunQueue:
     """Every rank sees the runs in this one order. The first stays here while it runs."""
@@ -39,11 +37,10 @@ class RunQueue:
             self._expiries[run.id] = run.attempt.submitted + run.attempt.timeout
 
     def put_first(self, run: RunSpec) -> None:
-        """A run that an earlier service began. It may have ended in time, so its ranks get a moment to say so."""
+        """A run that an earlier service began. Ranks that have finished it give it no time-out."""
         others, self.runs = self.runs, {}
+        self._expiries.pop(run.id, None)
         self.add(run)
-        if run.id in self._expiries:
-            self._expiries[run.id] = max(self._expiries[run.id], self._context.now + _RESUME_SECONDS)
         self.runs |= {id: other for id, other in others.items() if id != run.id}
 
     def prepare_retry(self, id: str) -> None:

@@ -1,0 +1,71 @@
+"""Orders of events that the lifecycle has to get right, each told from beginning to end."""
+
+import pytest
+
+from gpumuster_service.groups.lifecycle import events, instructions
+from gpumuster_service.groups.lifecycle.all_groups import Lifecycle
+from gpumuster_service.groups.lifecycle.context import Timeouts
+from gpumuster_service.scheduler.request import resource_request
+from gpumuster_workers.jobs import Attempt, Outcome
+from unit.made_up import cluster
+
+NODES = cluster(1)
+ONE_GPU = resource_request(NODES, gpus=1)
+RUNNING, QUEUED = (Attempt(name, name, submitted, 12, listed=True) for name, submitted in (("a", 1), ("b", 2)))
+
+
+@pytest.fixture
+def lifecycle():
+    lifecycle = Lifecycle(Timeouts(start=300, grace=10, silence=30))
+    lifecycle.handle(events.ClusterChanged(NODES, {}, set()), 0)
+    return lifecycle
+
+
+def adopt(lifecycle, *spooled, now=5):
+    """Returns the number of the step that asks the rank what it is doing."""
+    places = lifecycle.ledger.propose(ONE_GPU).ranks
+    (begin,) = lifecycle.handle(events.GroupAdopted("g", "g", ONE_GPU, None, places, spooled), now)
+    return begin.number
+
+
+def test_a_request_waits_for_a_silent_node(lifecycle):
+    lifecycle.handle(events.ClusterChanged(NODES, {}, set(), {0}), 0)
+    lifecycle.handle(events.GroupRequested("g", "g", ONE_GPU, 600, None), 0)
+    assert lifecycle.ledger.standing("g") == (1, "In the way: node 0 does not answer.")
+    lifecycle.handle(events.ClusterChanged(NODES, {}, set()), 100)
+    assert lifecycle.groups["g"].state == "starting"
+
+
+def test_a_request_that_has_met_another_job_waits_until_it_has_its_gpus(lifecycle):
+    *_, begin = lifecycle.handle(events.GroupRequested("g", "g", ONE_GPU, 600, None), 0)
+    *_, begin = lifecycle.handle(events.ReservationDenied("g", begin.number), 1)
+    assert (type(begin.step), lifecycle.groups["g"].state) == (instructions.Reserve, "waiting")
+    lifecycle.handle(events.StepDone("g", begin.number), 2)
+    assert lifecycle.groups["g"].state == "starting"
+
+
+def test_a_new_service_waits_for_a_rank_that_is_too_busy_to_answer(lifecycle):
+    step = adopt(lifecycle)
+    assert lifecycle.handle(events.TimePassed("g"), 1000) == []
+    attempt = Attempt("a", "a", 1, listed=True)
+    assert instructions.Execute("g", attempt, True) in lifecycle.handle(
+        events.AttemptsFound("g", step, [attempt]), 1001
+    )
+
+
+def test_a_run_that_ended_in_time_while_no_service_was_there_does_not_time_out(lifecycle):
+    step = adopt(lifecycle, events.RunSpec(RUNNING), now=100)
+    lifecycle.handle(events.AttemptsFound("g", step, [Attempt("a", "a", 1, None, listed=True)]), 100)
+    assert lifecycle.handle(events.TimePassed("g"), 200) == []
+    ended = lifecycle.handle(events.RankFinished("g", "a", 0, Outcome(silent=True)), 200)
+    assert ended == [instructions.EndRun("g", "a", None, (None,))]
+
+
+@pytest.mark.parametrize("is_stopping", [False, True])
+def test_a_service_that_is_stopping_leaves_queued_runs_for_the_next(lifecycle, is_stopping):
+    step = adopt(lifecycle, events.RunSpec(QUEUED))
+    lifecycle.handle(events.AttemptsFound("g", step, [RUNNING]), 5)
+    if is_stopping:
+        lifecycle.handle(events.ServiceStopping(), 6)
+    then = lifecycle.handle(events.RankFinished("g", "a", 0, Outcome(silent=True)), 7)
+    assert (instructions.Execute("g", QUEUED) in then) != is_stopping
