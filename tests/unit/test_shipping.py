@@ -201,3 +201,10 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", deny)
     with pytest.raises(FileError, match=r"notes\.txt: Permission denied"):
         folder_files(write(tmp_path, {"notes.txt": "1"}))
+
+
+def test_a_module_that_an_installed_one_hides_is_not_sent(project, tmp_path, monkeypatch):
+    source = "def work():\n import own_unrelated"
+    assert shipped(packed(script(source))) == {"own_unrelated.py"}
+    monkeypatch.syspath_prepend(write(tmp_path / "site-packages", {"own_unrelated.py": ""}))
+    assert shipped(packed(script(source))) == set()

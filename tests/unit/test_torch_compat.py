@@ -184,10 +184,10 @@ def test_a_socket_that_has_taken_over_a_descriptor_is_left_alone():
 def test_a_backend_counts_the_collectives_that_it_has_begun(debug):
     def count(rank, own, spawns):
         group = dist.group.WORLD
-        before = backends.collectives_begun(group)
+        before = own.collectives_begun()
         add_up(rank, group)
         wrapped = hasattr(group._get_backend(CPU), "wrapped_pg")
-        return backends.collectives_begun(group) > before, wrapped
+        return own.collectives_begun() > before, wrapped
 
     assert on_two_ranks(count, TORCH_DISTRIBUTED_DEBUG=debug) == [(True, debug == "DETAIL")] * 2
 

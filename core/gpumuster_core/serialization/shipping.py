@@ -9,14 +9,14 @@ import pickle
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import PathFinder
 from importlib.util import cache_from_source, resolve_name
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumuster_core import limits, text
 from gpumuster_core.errors import FileError, InvalidError, LimitError, NotFoundError, VersionError
@@ -33,6 +33,8 @@ _OURS = {"gpumuster", "gpumuster_core", "gpumuster_workers", "gpumuster_service"
 _NOT_SHIPPED = {"__main__", "__mp_main__", *_OURS, *sys.stdlib_module_names}
 _INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
 _SITES = {"site-packages", "dist-packages"}
+
+_as_path = lru_cache(4096)(Path)
 
 
 def require_same_python(client: str | None) -> None:
@@ -123,7 +125,7 @@ class Unpacker:
 
     def folder(self, root: str) -> Path:
         """Where a folder of the client is on this node."""
-        return self._folders.get(root, Path(root))
+        return self._folders.get(root) or _as_path(root)
 
     def _install(self, root: str, files: Files) -> None:
         known = self._known.get(root, {})
@@ -183,48 +185,68 @@ def _file_of(module: object) -> str | None:
 def _follow(modules: Iterable[str], search: list[str], *, loaded: bool = True) -> Trees:
     """The sources of those modules that are the user's own, and of all that they import in turn."""
     trees: Trees = {}
-    todo, seen = list(modules), set()
+    todo, seen, finder = list(modules), set(), _Finder(search, loaded=loaded)
     while todo:
         name = todo.pop()
-        top = name.partition(".")[0]
-        if (
-            name in seen
-            or top in _NOT_SHIPPED
-            or not name
-            or (loaded and _is_installed(_file_of(sys.modules.get(top))))
-        ):
+        if not name or name in seen or name.partition(".")[0] in _NOT_SHIPPED:
             continue
         seen.add(name)
-        todo.append(name.rpartition(".")[0])
-        path = _locate(name, search, loaded=loaded)
-        if path:
-            is_package = path.name == "__init__.py"
-            relative = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-            if path.as_posix().endswith("/" + relative):
-                with suppress(OSError):
-                    package = name if is_package else name.rpartition(".")[0]
-                    source, imported = _read(path, path.stat().st_mtime_ns, package)
-                    trees.setdefault(str(path.parents[relative.count("/")]), {})[relative] = source
-                    todo += imported
+        parent = name.rpartition(".")[0]
+        todo.append(parent)
+        file = finder.find(name).file
+        if not file:
+            continue
+        is_package = file.endswith("/__init__.py")
+        relative = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+        if file.endswith("/" + relative):
+            with suppress(OSError):
+                path = _as_path(file)
+                source, imported = _read(path, path.stat().st_mtime_ns, name if is_package else parent)
+                trees.setdefault(file.removesuffix("/" + relative) or "/", {})[relative] = source
+                todo += imported
     return trees
+
+
+class _Found(NamedTuple):
+    """A module's source file, and for a package the folders of its modules. Both are empty unless it is the user's."""
+
+    file: str | None = None
+    folders: Sequence[str] = ()
+
+
+class _Finder:
+    """Finds the user's modules without importing any. Every run does this, so it asks the disk as little as it can."""
+
+    def __init__(self, search: list[str], *, loaded: bool) -> None:
+        self._search = search
+        self._users_folders = [folder for folder in search if not _is_installed(f"{folder}{os.sep}")]
+        self._modules = sys.modules if loaded else {}
+        self._found: dict[str, _Found] = {}
+
+    def find(self, name: str) -> _Found:
+        if name not in self._found:
+            file, folders = self._look_up(name)
+            source = str(_as_path(file).absolute()) if file and file.endswith(".py") else None
+            self._found[name] = _Found() if _is_installed(file) else _Found(source, folders)
+        return self._found[name]
+
+    def _look_up(self, name: str) -> _Found:
+        parent, _, last = name.rpartition(".")
+        search = self.find(parent).folders if parent else self._search
+        if not search:
+            return _Found()
+        module = self._modules.get(name)
+        if _file_of(module):
+            return _Found(_file_of(module), list(vars(module).get("__path__", ())))
+        if not parent and not PathFinder.find_spec(last, self._users_folders):
+            return _Found()
+        spec = PathFinder.find_spec(last, search)
+        return _Found(spec.origin, list(spec.submodule_search_locations or ())) if spec else _Found()
 
 
 @lru_cache(4096)
 def _is_installed(file: str | None) -> bool:
     return bool(file and (file.startswith(_INSTALLED) or _SITES & set(Path(file).parts)))
-
-
-def _locate(name: str, search: list[str], *, loaded: bool) -> Path | None:
-    """A module's source file, unless it is installed. Nothing is imported to find it."""
-    file = _file_of(sys.modules.get(name)) if loaded else None
-    for part in [] if file else name.split("."):
-        spec = PathFinder.find_spec(part, search)
-        if not spec:
-            return None
-        file, search = spec.origin, list(spec.submodule_search_locations or [])
-    if not file or not file.endswith(".py") or _is_installed(file):
-        return None
-    return Path(file).absolute()
 
 
 @lru_cache(4096)

@@ -19,7 +19,7 @@ class Interruption:
         self._cancelled: deque[str] = deque(maxlen=16)
 
     def guard(self, attempt: str, job: Callable[[], T], unblock: Callable[[], None]) -> T:
-        """Run a job on the main thread. It raises `Interrupted` if its turn is called off, even beforehand.
+        """Run a job on the main thread. It raises `Interrupted` if its attempt is cancelled, even beforehand.
 
         No signal reaches a thread that waits in a collective, so the thread that interrupts also calls `unblock`.
         """

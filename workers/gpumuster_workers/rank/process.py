@@ -6,10 +6,9 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import FrameType
 
 import numpy as np
@@ -212,13 +211,16 @@ class RankProcess:
         if error:
             raise dist.DistBackendError(f"NCCL failed, so the result cannot be trusted: {error}.")
 
-    def _working_in(self, job: Code) -> chdir[Path]:
-        folder = self._unpacker.folder(job.folder) if job.folder else Path()
-        if not os.access(folder, os.X_OK) or not folder.is_dir():
-            if job.required:
-                raise NotFoundError(f"The working_dir {job.folder} is not a folder on {self._me.host}.")
-            folder = Path()
-        return chdir(folder)
+    @contextmanager
+    def _working_in(self, job: Code) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(chdir(self._unpacker.folder(job.folder) if job.folder else "."))
+            except OSError:
+                if job.required:
+                    raise NotFoundError(f"The working_dir {job.folder} is not a folder on {self._me.host}.") from None
+                stack.enter_context(chdir("."))
+            yield
 
     def _collect(self, job: CollectiveJob, payload: Buffer | None) -> list[Buffer]:
         plan, rank, tensor = job.plan, self._me.rank, None

@@ -40,11 +40,6 @@ def by_name(group: dist.ProcessGroup) -> dict[str, Any]:
     return {backend.name(): backend for backend in _backends(group).values()}
 
 
-def collectives_begun(group: dist.ProcessGroup) -> int:
-    """Each backend counts for itself."""
-    return sum(map(collectives_begun_by, by_name(group).values()))
-
-
 def collectives_begun_by(backend: Any) -> int:
     try:
         return int(backend._get_sequence_number_for_group())

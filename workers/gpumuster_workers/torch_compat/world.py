@@ -126,7 +126,8 @@ class World:
 
     def collectives_begun(self) -> int:
         """In the default group, in which every rank should begin the same number."""
-        return backends.collectives_begun(self._formed_as) if self._formed_as else 0
+        known = self._backends.get(self._formed_as.group_name, {}) if self._formed_as else {}
+        return sum(map(backends.collectives_begun_by, known.values()))
 
     def collectives_begun_by_backend(self) -> dict[str, int]:
         """For each backend of each group. Its key is the same on all ranks that are in that group."""
