@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import gpumuster as gm
 from support.disks import full, small_disk
-from support.servers import Serve, node_server, segments, stopped
+from support.peers import stopped
+from support.servers import Serve, node_server, segments
 from support.waiting import eventually, is_running
 
 SILENCE, MIB = 4, 1 << 20
@@ -66,7 +67,7 @@ def waiting_for(file):
 def test_a_run_that_is_merely_busy_is_not_cut_off_and_one_on_a_stopped_rank_names_it(group):
     assert group.run(lambda: time.sleep(SILENCE + 1)) == [None, None]
     pids = group.run(os.getpid)
-    with stopped(psutil.Process(pids[1])):
+    with stopped(pids[1]):
         expected = r"Rank 1 on \S+ has been stopped by a signal for 4 s. GPUMUSTER_SILENCE_TIMEOUT"
         with within(SILENCE + 4), pytest.raises(gm.RankError, match=expected):
             group.run(dist.barrier)
@@ -111,7 +112,7 @@ def test_a_recovery_that_a_stopped_rank_holds_up_names_it_and_the_group_can_be_c
 
 def test_a_stopped_node_server_fails_its_own_callers_by_name_and_stalls_nobody_else(server, group):
     cluster, table, named = server.cluster, group.put("table", torch.arange(4)), r"node 1 \(\S+\)"
-    with cluster.group(ranks=1) as other, stopped(node_server(server, group.ranks[1])):
+    with cluster.group(ranks=1) as other, stopped(node_server(server, group.ranks[1]).pid):
         assert other.ranks[0].node == 0
         for use in (lambda: table.index_add_([3], 0), lambda: group.zeros("zeros", 4)):
             with within(SILENCE + 3), pytest.raises(gm.UnavailableError, match=named):
@@ -124,7 +125,7 @@ def test_a_stopped_node_server_fails_its_own_callers_by_name_and_stalls_nobody_e
     assert table[:].tolist() == [0, 1, 2, 3]
 
     pids = group.run(os.getpid)
-    with stopped(node_server(server, group.ranks[1])):
+    with stopped(node_server(server, group.ranks[1]).pid):
         with within(SILENCE + 3), pytest.raises(gm.UnavailableError, match=f"{named}.*has been released"):
             group.close()
         assert cluster.groups() == []
@@ -240,7 +241,7 @@ def test_healthz_fails_while_ray_does_not_answer_and_the_other_routes_still_do(s
         return httpx.get(f"{server.url}/healthz", trust_env=False)
 
     assert health().status_code == 200
-    with stopped(server.member("gcs/gcs_server")):
+    with stopped(server.member("gcs/gcs_server").pid):
         eventually(lambda: health().status_code == 503, SILENCE + 5)
         assert "Ray's head has not answered" in health().json()["detail"]
         with within(SILENCE):

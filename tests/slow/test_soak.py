@@ -19,8 +19,9 @@ import torch
 
 import gpumuster as gm
 from support.disks import full, small_disk
+from support.peers import stopped
 from support.programs import pointing_at, script, start_python
-from support.servers import Serve, command_line, node_server, segments, stopped
+from support.servers import Serve, command_line, node_server, segments
 from support.waiting import eventually
 
 SECONDS, SEED = float(os.environ.get("SOAK_SECONDS", 45)), int(os.environ.get("SOAK_SEED", 0))
@@ -107,7 +108,7 @@ class Soak:
         """For less than the silence timeout, so its callers only wait."""
         rank = dice.choice(self.group.info().ranks)
         service = self.server.member("gpumuster_service.main")
-        with stopped(dice.choice([psutil.Process(rank.pid), node_server(self.server, rank), service])):
+        with stopped(dice.choice([rank.pid, node_server(self.server, rank).pid, service.pid])):
             time.sleep(dice.uniform(0.1, 2))
 
     def fill_the_disk(self, dice):

@@ -5,7 +5,7 @@ import secrets
 import signal
 import time
 import traceback
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
@@ -51,7 +51,8 @@ def stopped(*pids):
         yield
     finally:
         for pid in pids:
-            os.kill(pid, signal.SIGCONT)
+            with suppress(ProcessLookupError):  # The service kills some processes that do not answer.
+                os.kill(pid, signal.SIGCONT)
 
 
 @contextmanager

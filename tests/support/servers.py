@@ -139,13 +139,3 @@ def node_server(server, rank):
     raylet = psutil.Process(rank.pid).parent()
     (found,) = [p for p in server.family() if "NodeActor" in command_line(p) and p.parent() == raylet]
     return found
-
-
-@contextmanager
-def stopped(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            process.resume()
