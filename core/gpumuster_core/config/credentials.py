@@ -32,7 +32,10 @@ def read_connection(path: str | os.PathLike[str]) -> tuple[str, str]:
 
 def require_vacant(path: Path) -> None:
     """Only an empty file, or one that a dead server has left, may be replaced."""
-    if path.exists() and path.stat().st_size and is_listening(url := read_connection(path)[0]):
+    if not path.exists() or not path.stat().st_size:
+        return
+    url, _ = read_connection(path)
+    if is_listening(url):
         raise FileError(f"{path} belongs to the server at {url}, which is running. Choose another --connection-file.")
 
 

@@ -52,7 +52,10 @@ class Settings(BaseSettings):
     @field_validator("token")
     @classmethod
     def _check_token(cls, token: str | None) -> str | None:
-        if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
+        if token is None:
+            return None
+        token = token.strip()
+        if not re.fullmatch(r"[!-~]+", token):
             raise ValueError("use printable ASCII characters and no spaces")
         return token
 

@@ -16,7 +16,8 @@ def client_context(url: str) -> ssl.SSLContext | None:
     if not url.startswith("https:"):
         return None
     chosen = os.environ.get("GPUMUSTER_CA_FILE")
-    pinned = None if chosen or not (home := find_home(url)) else home.read(CERTIFICATE)
+    home = None if chosen else find_home(url)
+    pinned = home.read(CERTIFICATE) if home else None
     try:
         context = ssl.create_default_context(cafile=chosen or pinned)
     except OSError as error:

@@ -59,7 +59,8 @@ class Child:
             poll = select.poll()
             poll.register(pipe, select.POLLIN)
             while poll.poll(max(0, deadline - time.monotonic()) * 1000 if timeout < 10**6 else None):
-                if not (line := pipe.readline()):
+                line = pipe.readline()
+                if not line:
                     raise UnavailableError(f"{what} ended while it was starting.")
                 match json.loads(line):
                     case {"progress": message}:
@@ -118,7 +119,10 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
 def end_all(find: Callable[[], Iterable[psutil.Process]], timeout: float = 30) -> None:
     """Kill what `find` returns until none of it is left, which also catches processes forked meanwhile."""
     deadline = time.monotonic() + timeout
-    while (living := [process for process in find() if is_living(process)]) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        living = [process for process in find() if is_living(process)]
+        if not living:
+            return
         for process in living:
             with suppress(psutil.Error):
                 process.kill()

@@ -1,4 +1,4 @@
-"""Chooses the nodes and GPUs for a demand: all of it, or nothing."""
+"""Chooses the nodes and GPUs for a request: all of it, or nothing."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence, Set

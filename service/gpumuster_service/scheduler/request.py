@@ -59,7 +59,8 @@ class ResourceRequest:
             self.model and f"model {self.model!r}",
             self.min_memory and f"at least {text.size(self.min_memory)} of memory",
         ]
-        return gpus + (f" ({', '.join(map(str, given))})" if (given := list(filter(None, terms))) else "")
+        given = ", ".join(str(term) for term in terms if term)
+        return f"{gpus} ({given})" if given else gpus
 
 
 def resource_request(
@@ -97,7 +98,8 @@ def resource_request(
         assert count
         if ranks and max(count, ranks) % min(count, ranks):
             raise InvalidError(f"{text.count(count, 'GPU')} cannot be shared equally among {ranks} ranks.")
-        if ranks and ranks > count * (most := round(1 / SMALLEST_FRACTION)):
+        most = round(1 / SMALLEST_FRACTION)
+        if ranks and ranks > count * most:
             raise InvalidError(
                 f"Asked for {ranks} ranks on {text.count(count, 'GPU')}. At most {most} ranks can share a GPU."
             )
@@ -113,7 +115,8 @@ def resource_request(
             raise InvalidError(
                 f"{text.count(count, 'GPU')} cannot be divided into ranks of {width}. Ask for a multiple of {width}."
             )
-        if ranks not in (None, implied := count // width * together):
+        implied = count // width * together
+        if ranks not in (None, implied):
             raise InvalidError(
                 f"{text.count(count, 'GPU')} at {gpus_per_rank:g} for each rank make {text.count(implied, 'rank')}, "
                 f"not {ranks}. Leave out one of the three numbers."
@@ -147,7 +150,8 @@ def _choice(
     if isinstance(gpus, str):
         if gpus != "all":
             raise InvalidError(f'gpus is {gpus!r:.80}. Use a count, a list of ids or "all".')
-        if matching := sum(filters.accepts(gpu) for node in nodes if node.alive for gpu in node.gpus):
+        matching = sum(filters.accepts(gpu) for node in nodes if node.alive for gpu in node.gpus)
+        if matching:
             return matching, None
         refusal = f"Asked for all GPUs, and the cluster has {len(known)}."
         if known:
@@ -155,9 +159,11 @@ def _choice(
         raise CapacityError(explain_missing_gpus(refusal, nodes))
     if not gpus:
         raise InvalidError("The list of GPU ids is empty. Name at least one.")
-    if repeated := [gpu for gpu, times in Counter(gpus).items() if times > 1]:
+    repeated = [gpu for gpu, times in Counter(gpus).items() if times > 1]
+    if repeated:
         raise InvalidError(f"The list has {text.numbered('GPU', repeated)} more than once. Name each GPU once.")
-    if unknown := set(gpus) - known:
+    unknown = set(gpus) - known
+    if unknown:
         refusal = f"The cluster has no {text.numbered('GPU', unknown)}."
         if known:
             refusal += f" Its GPUs are 0 to {max(known)}."

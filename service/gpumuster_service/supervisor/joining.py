@@ -54,7 +54,8 @@ def _join_once(here: Children, client: Client) -> subprocess.Popen[bytes]:
     cluster = client.get(ClusterInfo, "/v1/cluster")
     if cluster.ray_address is None:
         raise StateError(f'{client.url} uses a Ray cluster that it did not start. Add machines with "ray start".')
-    if differing := {name: theirs for name, theirs in cluster.versions.items() if versions().get(name) != theirs}:
+    differing = {name: theirs for name, theirs in cluster.versions.items() if versions().get(name) != theirs}
+    if differing:
         facts = (f"{name} {theirs} there and {versions().get(name)} here" for name, theirs in differing.items())
         raise VersionError(f"Every node needs the same versions, but the cluster has {', '.join(facts)}.")
     if "host" in here.settings.model_fields_set:
@@ -70,7 +71,11 @@ def _join_once(here: Children, client: Client) -> subprocess.Popen[bytes]:
     here.parent.tell(progress="Finding the GPUs")
     deadline = time.monotonic() + here.settings.start_timeout
     others = set(before)
-    while len((alive := present().keys()) - others) < (len(here.settings.simulated_nodes) or 1):
+    expected = len(here.settings.simulated_nodes) or 1
+    while True:
+        alive = present().keys()
+        if len(alive - others) >= expected:
+            break
         others &= alive  # One that was still listed from this machine's last time comes back under its old id.
         if time.monotonic() > deadline or ray.poll() is not None:
             raise UnavailableError(f"Ray has started, but the service cannot reach this machine at {address}.")

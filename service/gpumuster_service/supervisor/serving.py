@@ -105,7 +105,8 @@ def serve(here: Children) -> NoReturn:
 
 
 def head(here: Children) -> NoReturn:
-    if not (token := here.given_token()):
+    token = here.given_token()
+    if not token:
         raise AuthError("Give the head and the service one token, in GPUMUSTER_TOKEN or with --token-file.")
     ray, address = here.start_ray(launch.own_address(here.settings.host), token)
     here.parent.tell(ready=Started(address, token))

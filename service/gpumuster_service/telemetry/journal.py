@@ -27,7 +27,9 @@ class _Formatter(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        about = {key: value for key in ("group", "rank", "cause") if (value := getattr(record, key, None)) is not None}
+        about = {
+            key: getattr(record, key) for key in ("group", "rank", "cause") if getattr(record, key, None) is not None
+        }
         when, message = datetime.fromtimestamp(record.created, UTC), super().format(record)
         if self._as_json:
             return json.dumps(
@@ -42,6 +44,7 @@ def write_to(stream: TextIO, *, as_json: bool) -> None:
     handler.setFormatter(_Formatter(as_json=as_json))
     log.setLevel(logging.INFO)
     log.addHandler(handler)
-    logging.getLogger("uvicorn.error").addHandler(errors := logging.StreamHandler(stream))
+    errors = logging.StreamHandler(stream)
+    logging.getLogger("uvicorn.error").addHandler(errors)
     errors.setLevel(logging.ERROR)
     errors.setFormatter(handler.formatter)

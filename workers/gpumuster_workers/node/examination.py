@@ -40,7 +40,8 @@ def examine(host: str, endpoint: Endpoint, found: probe.Inventory, peers: Sequen
 
 
 def _limit(kind: int) -> int | None:
-    return None if (soft := resource.getrlimit(kind)[0]) == resource.RLIM_INFINITY else soft
+    soft, _ = resource.getrlimit(kind)
+    return None if soft == resource.RLIM_INFINITY else soft
 
 
 def _torch_cuda() -> int | None:

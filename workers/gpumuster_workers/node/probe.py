@@ -63,7 +63,8 @@ def count_gpus() -> int:
         physical: int = _try(pynvml.nvmlDeviceGetCount) or 0
     finally:
         pynvml.nvmlShutdown()
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
         return physical
     # Like CUDA, stop at the first entry that names no device.
     valid = [

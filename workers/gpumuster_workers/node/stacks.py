@@ -66,7 +66,7 @@ def _users_part(stack: Stack) -> Stack:
 
 def _stack_dump(rank: int, stacks: Sequence[Stack], begun: int | None) -> StackDump:
     shown = sorted({"".join(StackSummary.from_list(stack).format()) for stack in stacks if stack})
-    waits = (name for stack in stacks for frame in stack if (name := _collective(frame)))
+    waits = filter(None, (_collective(frame) for stack in stacks for frame in stack))
     return StackDump(rank, "  and in another thread:\n".join(shown), next(waits, None), begun)
 
 

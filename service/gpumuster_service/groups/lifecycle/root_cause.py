@@ -30,7 +30,8 @@ def root_cause(ranks: Sequence[Rank], early: Mapping[int, Outcome], late: Mappin
     lines = [_sentence(ranks, alike[first.what], first)]
     if first.traceback:
         lines += ["", first.traceback]
-    if others := [other for other in others if not _is_lost_peer(other)]:
+    others = [other for other in others if not _is_lost_peer(other)]
+    if others:
         lines += ["", *(_sentence(ranks, alike[other.what], other) for other in others[:5])]
     return RankError("\n".join(lines), rank, ranks[rank].host, sorted(alike[first.what]), outcomes[rank].exit_code)
 
