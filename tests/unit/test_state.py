@@ -1,15 +1,17 @@
 """The state file: its formats, its damage, and the releases of the actors that it leads to."""
 
+import asyncio
 import json
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from gpumuster_core import codec
 from gpumuster_core.config.state_dir import StateDir
-from gpumuster_core.errors import FileError
-from gpumuster_service.groups import state
+from gpumuster_core.errors import FileError, VersionError
+from gpumuster_service.groups import handover, state
 from gpumuster_service.resources import releases
 from support.programs import ROOT
 
@@ -89,6 +91,15 @@ def test_actors_of_another_release_are_known_by_their_names():
     others = releases.other_releases(names)
     assert others == {"node-b": "0.1.0", "node-c": "9.0"}
     assert "on node-b, node-c run 0.1.0, 9.0" in str(releases.refusal(others, ["g"]))
+
+
+def test_a_service_that_finds_groups_on_another_release_touches_nothing(home):
+    async def actor_names():
+        return ["node node-b 0123abcd"]
+
+    can_only_look = SimpleNamespace(driver=SimpleNamespace(actor_names=actor_names))
+    with pytest.raises(VersionError, match=r"node-b run 0\.1\.0.*their groups: 'g'\. To upgrade"):
+        asyncio.run(handover.take_over(can_only_look, state.load(home)[0]))
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
