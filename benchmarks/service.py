@@ -49,7 +49,7 @@ def large_cluster() -> Row:
         for page in pages:
             page.join()
         assert all(gpu.groups and gpu.utilization is not None for gpu in cluster.topology().gpus)
-        assert fewest > NODES * GPUS * SECONDS * 0.75, "The pages have not kept up."
+        assert fewest > NODES * GPUS * SECONDS * 0.75, f"A page has got only {fewest} readings."
     work = f"The service with {NODES:,} stand-in nodes in use and {PAGES} open pages"
     return Row(work, f"{cores:.2f} of a core", "under 0.5", cores < 0.5)
 

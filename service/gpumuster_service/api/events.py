@@ -68,7 +68,8 @@ class Feed:
     async def _keep_publishing(self) -> None:
         cluster = self._cluster
         while self._readers:
-            await cluster.changes.until(lambda: cluster.revision != self._revision or cluster.active, _READING_SECONDS)
+            until_readings = self._readings_due - time.monotonic()
+            await cluster.changes.until(lambda: cluster.revision != self._revision or cluster.active, until_readings)
             began = time.monotonic()
             self._publish()
             await asyncio.sleep(max(_PAUSE_SECONDS, (time.monotonic() - began) / _BUSY_SHARE))
