@@ -55,7 +55,9 @@ def large_cluster() -> Row:
 
 
 def long_queue(cluster: gm.Cluster) -> Row:
-    (service,) = [p for p in psutil.Process().children(recursive=True) if "gpumuster_service.main" in p.cmdline()]
+    family = psutil.Process().children(recursive=True)
+    commands = {p: p.info["cmdline"] or [] for p in psutil.process_iter(["cmdline"]) if p in family}
+    (service,) = [process for process, command in commands.items() if "gpumuster_service.main" in command]
     costs: dict[int, list[float]] = {100: [], 1000: []}
     for count in [100, 1000] * 3:
         before = cpu_seconds(service)
