@@ -100,6 +100,16 @@ def test_a_function_runs_on_a_node_that_lacks_its_modules_and_no_others_are_sent
     assert unpacker.unpack(frame)() == result
 
 
+def test_a_module_is_sent_although_its_folder_has_left_the_search_path(project, unpacker):
+    work = script("from own_spaces.deep.leaf import name as work")
+    sys.path.remove(str(project))
+    frame = packed(work)
+    assert shipped(frame) == {"own_spaces/deep/leaf.py"}
+    forget_modules()
+    shutil.rmtree(project)
+    assert unpacker.unpack(frame)() == "leaf"
+
+
 def test_a_node_that_has_the_files_uses_them_in_place(project, unpacker):
     frame = packed(script("from own_helper import answer as work"))
     become_a_node(project, with_the_files=True)

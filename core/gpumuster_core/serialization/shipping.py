@@ -231,14 +231,12 @@ class _Finder:
         return self._found[name]
 
     def _look_up(self, name: str) -> _Found:
+        module = self._modules.get(name)
+        if _file_of(module):  # Its folder may have left the search path since.
+            return _Found(_file_of(module), list(vars(module).get("__path__", ())))
         parent, _, last = name.rpartition(".")
         search = self.find(parent).folders if parent else self._search
-        if not search:
-            return _Found()
-        module = self._modules.get(name)
-        if _file_of(module):
-            return _Found(_file_of(module), list(vars(module).get("__path__", ())))
-        if not parent and not PathFinder.find_spec(last, self._users_folders):
+        if not search or not (parent or PathFinder.find_spec(last, self._users_folders)):
             return _Found()
         spec = PathFinder.find_spec(last, search)
         return _Found(spec.origin, list(spec.submodule_search_locations or ())) if spec else _Found()
