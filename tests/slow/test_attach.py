@@ -108,11 +108,17 @@ def test_a_rank_that_fails_ends_the_job(tmp_path, ending):
 
 @pytest.mark.parametrize(
     ("ending", "failed"),
-    [("raise SystemExit(0)", False), ("raise SystemExit('why')", True), ("with suppress(SystemExit): exit(1)", False)],
+    [
+        ("raise SystemExit(0)", False),
+        ("raise SystemExit('why')", True),
+        ("sys.exit()", False),
+        ("sys.exit(1)", True),
+        ("with suppress(SystemExit): sys.exit(1)", False),
+    ],
 )
 def test_a_scripts_failure_is_told_from_its_success(ending, failed):
     source = (
-        "import atexit; from contextlib import suppress; from gpumuster_workers.attach import exit_status\n"
+        "import atexit, sys; from contextlib import suppress; from gpumuster_workers.attach import exit_status\n"
         f"has_failed = exit_status.watch(); atexit.register(lambda: print(has_failed()))\n{ending}"
     )
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
@@ -132,7 +138,7 @@ def test_a_collective_that_waits_for_a_rank_whose_script_has_ended_fails(tmp_pat
                 print("freed")
         """
     done = subprocess.run(torchrun(script(tmp_path, source), 2), capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout) == (0, "freed\n")
+    assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr
 
 
 def test_a_script_without_a_launcher_is_a_job_of_one_rank(tmp_path):

@@ -5,13 +5,16 @@ import gc
 import sys
 import threading
 from collections.abc import Callable
+from functools import wraps
+from typing import NoReturn
 
 
 def watch() -> Callable[[], bool]:
     """Returns a function that says, once the main thread has ended, whether the process will exit with an error.
 
     An uncaught exception is left in `sys.last_value`, but a `SystemExit` is left nowhere, and a script may raise one
-    without calling `sys.exit`. All that shows is that its `code` is read, so that attribute is watched.
+    without calling `sys.exit`. All that shows is that its `code` is read, so that attribute is watched. Python 3.11's
+    own `sys.exit` may end the script without ever making that object, so it is replaced by one that does.
     """
     codes: list[object] = [None]
     member = vars(SystemExit)["code"]
@@ -24,6 +27,11 @@ def watch() -> Callable[[], bool]:
             codes[0] = code
         return code
 
+    @wraps(sys.exit)
+    def exit(status: object = None, /) -> NoReturn:
+        raise SystemExit(status)
+
+    sys.exit = exit
     # A built-in class refuses `setattr`, so this writes to the dictionary behind `vars`.
     (members,) = gc.get_referents(vars(SystemExit))
     members["code"] = property(read_code, member.__set__, member.__delete__, member.__doc__)
