@@ -21,7 +21,7 @@ on_each_node() {
     [ "$SLURM_NODEID" = 0 ] || exec gpumuster join "$1" --wait 600
     # A free port and a folder of its own, since another job may have this node too.
     state=$(mktemp --directory)
-    trap 'wait; rm -rf "$state"' EXIT
+    trap 'trap "" TERM; wait; rm -rf "$state"' EXIT  # A second signal would cut the wait short.
     gpumuster serve --host "$2" --port 0 --state-dir "$state" --connection-file "$1" &
     trap 'kill $! 2> /dev/null; exit 0' TERM
     wait $!
