@@ -22,7 +22,8 @@ def small_disk(folder, size):
 @contextmanager
 def full(folder):
     with (folder / "filler").open("wb", 0) as filler:
-        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(folder).free - (1 << 20))
+        with suppress(OSError):  # It only saves time, and fails if the service has written meanwhile.
+            os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(folder).free - (1 << 20))
         filler.seek(0, os.SEEK_END)
         with suppress(OSError):
             while True:
