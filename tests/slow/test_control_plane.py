@@ -154,6 +154,15 @@ def test_a_time_out_a_queued_run_and_an_unfetched_result_outlive_the_service(ser
     assert (cancelled.status, (tmp_path / "notes").read_text()) == ("cancelled", "aabb")
 
 
+def test_a_large_result_that_has_been_fetched_is_not_kept_again_by_the_next_service(server, group):
+    run = group.submit(torch.ones, MIB)
+    assert [int(values.sum()) for values in run.result()] == [MIB] * 2
+    time.sleep(0.5)  # The ranks are told in the background, and any call to see that would take the result's place.
+    crash(server)
+    group.barrier()
+    assert run.id not in [listed["id"] for listed in server.cluster._client.get(list, f"/v1/groups/{group.id}/runs")]
+
+
 def test_a_stopped_service_is_started_again_and_its_events_go_on(server, group):
     events = server.cluster._client.events()
     assert [next(events)[0] for _ in range(2)] == ["nodes", "groups"]

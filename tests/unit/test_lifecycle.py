@@ -61,6 +61,12 @@ def test_a_run_that_ended_in_time_while_no_service_was_there_does_not_time_out(l
     assert ended == [instructions.EndRun("g", "a", None, (None,))]
 
 
+def test_a_run_whose_value_some_ranks_have_let_go_is_not_listed_with_the_rest(lifecycle):
+    kept, let_go = (Attempt("a", "a", 1, listed=listed) for listed in (True, False))
+    then = lifecycle.handle(events.AttemptsFound("g", adopt(lifecycle), [kept, let_go]), 5)
+    assert instructions.Execute("g", let_go, True) in then
+
+
 @pytest.mark.parametrize("is_stopping", [False, True])
 def test_a_service_that_is_stopping_leaves_queued_runs_for_the_next(lifecycle, is_stopping):
     step = adopt(lifecycle, events.RunSpec(QUEUED))

@@ -67,7 +67,10 @@ async def show_run(
 @router.delete("/{run}/results", status_code=204, include_in_schema=False)
 async def discard_results(group: TheGroup, run: str) -> None:
     """The SDK says that large results have arrived whole. Until then they are kept."""
-    group.runs.discard_values(await _find(group, run))
+    found = await _find(group, run)
+    group.runs.discard_values(found)
+    if found.info.done and group.ranks:
+        group.ranks.forget_values(found.attempt.id)
 
 
 @router.get("/{run}/logs", response_model=list[LogLine], responses={200: {"content": {"text/plain": {}}}})

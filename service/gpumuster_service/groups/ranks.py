@@ -117,6 +117,10 @@ class Ranks:
     def interrupt(self, attempt: str, ranks: Iterable[int]) -> None:
         in_background(self._ask_ranks(ranks, jobs.InterruptAttempt(attempt)))
 
+    def forget_values(self, attempt: str) -> None:
+        for actor in self.actors.values():
+            actor.send("forget_value", attempt)
+
     async def end_on(self, machine: Machine, ranks: Sequence[int] | None) -> None:
         """A node server that is stopped does this when it goes on."""
         with suppress(UnavailableError):

@@ -52,3 +52,6 @@ class GpuActor:
 
     def outcome_of(self, attempt: str) -> bytes:
         return self._rank.outcome_of(attempt)
+
+    def forget_value(self, attempt: str) -> None:
+        self._rank.forget_value(attempt)

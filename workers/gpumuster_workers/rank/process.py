@@ -47,6 +47,7 @@ from gpumuster_workers.jobs import (
     StoreAddress,
     forming_id,
     pack_outcome,
+    unpack_outcome,
 )
 from gpumuster_workers.node import stacks
 from gpumuster_workers.node.output import OutputGauge
@@ -148,6 +149,12 @@ class RankProcess:
         if attempt == self._last_attempt.id:
             return self._last_outcome
         return pack_outcome(Outcome(failure=Failure("never got the run, because the service crashed.")))
+
+    def forget_value(self, attempt: str) -> None:
+        """It has been fetched. So it takes no more memory here, and the next service does not keep it for anybody."""
+        if attempt == self._last_attempt.id:
+            self._last_attempt = replace(self._last_attempt, listed=False)
+            self._last_outcome = pack_outcome(unpack_outcome(self._last_outcome)[0])
 
     @answers
     def last_attempt(self, session: Session, request: GetLastAttempt) -> Attempt:

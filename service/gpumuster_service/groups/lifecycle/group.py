@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from gpumuster_core import text
@@ -353,6 +353,8 @@ class GroupLife:
     def _resume(self, attempts: Sequence[Attempt]) -> None:
         """Follow the newest attempt to its end. No run that may have begun is ever sent again."""
         newest = max(attempts, key=lambda attempt: (attempt.submitted, attempt.listed, bool(attempt.timeout)))
+        if any(attempt.id == newest.id and not attempt.listed for attempt in attempts):
+            newest = replace(newest, listed=False)  # Its results have been fetched, and some ranks have let theirs go.
         under_way = {attempt.id for attempt in attempts}
         if len(under_way) > 1:  # It had reached only some of the ranks.
             for id in sorted(under_way):
