@@ -3,7 +3,7 @@ from gpumuster_service.groups.lifecycle.root_cause import root_cause
 from gpumuster_workers.jobs import Failure, Outcome
 
 RANKS = [Rank(rank, rank % 2, 2, rank // 2, ("node-a", "node-b")[rank // 2], (rank,)) for rank in range(4)]
-FINE = Outcome(b"result")
+FINE = Outcome()
 BAD_VALUE = Outcome(failure=Failure("raised ValueError: bad batch", "Traceback of the bad batch"))
 BAD_KEY = Outcome(failure=Failure("raised KeyError: 'loss'", "Traceback of the missing key"))
 LOST_PEER = Outcome(failure=Failure("raised RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"))
