@@ -31,7 +31,9 @@ def test_stopping_leaves_no_process_and_no_shared_memory(tmp_path, how):
         cluster.group(gpus=1, detach=True).zeros("table", (64, 1 << 20), torch.uint8)
         started = server.family()
         assert segments()
-        assert server.stop(how) == 0
+        server.process.send_signal(how)
+        time.sleep(0.05)  # So that the next signal finds it in the middle of stopping.
+        assert server.stop(signal.SIGTERM) == 0
         assert (survivors(started), segments()) == ([], set())
 
 

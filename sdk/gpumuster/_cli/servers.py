@@ -4,7 +4,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 from urllib.parse import urlsplit
 
 import typer
@@ -120,11 +120,17 @@ def _start(settings: dict[str, Any], join: str | None = None, wait: float = 0, *
     from gpumuster_core.config.launch_spec import LaunchSpec
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(0))
+        signal.signal(number, _stop)
     given = {name: value for name, value in settings.items() if value is not None}
     return Server(
         LaunchSpec(given, False, join, wait, only_head), lambda doing: print(f"{doing}...", file=sys.stderr, flush=True)
     )
+
+
+def _stop(*_: object) -> NoReturn:
+    """SIGTERM often comes twice, from a launcher and from a script, and the second must not cut the clean-up short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(0)
 
 
 def _announce(started: "Started") -> None:
