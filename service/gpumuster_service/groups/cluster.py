@@ -116,6 +116,7 @@ class Cluster:
     def submit(self, group: Group, spec: events.RunSpec, work: Work) -> RunRecord:
         group.life.require_working()
         queued = not group.life.is_free
+        group.runs.spool_lingering()
         if spec.attempt.listed:
             size = sum(len(payload) for payload in work.payloads if payload is not None)
             self.spool.require_room(size if queued or spec.retries else 0)

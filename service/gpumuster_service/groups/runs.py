@@ -89,7 +89,6 @@ class Runs:
 
     def add(self, spec: RunSpec, work: Work, lines_before: int, *, queued: bool) -> RunRecord:
         """A run that starts at once is spooled only if it may have to be sent again, and does not wait for that."""
-        self.spool_lingering()
         run = self._add(spec.attempt, lines_before)
         run.work = work
         if isinstance(work.job, Code) and (queued or spec.retries):
