@@ -54,11 +54,12 @@ E = TypeVar("E", TensorEntry, ObjectEntry)
 @dataclass(frozen=True)
 class ClaimOutcome:
     """The name is the asker's under `number`, or it has a `holder`. With neither, somebody else's claim still stands,
-    and `rank` says whose if that is a rank's."""
+    and `rank` says whose if that is a rank's. The asker's entry will take the place of the tensor `replaces`."""
 
     number: int | None = None
     holder: Entry | None = None
     rank: int | None = None
+    replaces: TensorEntry | None = None
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,13 @@ class ClaimName(Request[ClaimOutcome]):
 
     A client loses its claim if another wants the name and it has not renewed it for `silence_timeout`. A `rank` does
     not, since a user's constructor may keep it from renewing. Those who wait for it ask its node if it is stopped.
+    With `replace`, a name that a tensor has can be reserved too.
     """
 
     name: str
     rank: int | None
     silence_timeout: float
+    replace: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,24 @@ class RenewClaim(Request[None]):
 
 @dataclass(frozen=True)
 class Publish(Request[None]):
-    """List an entry. The first node, which `decides`, checks that the claim still stands."""
+    """List an entry. The first node, which `decides`, checks that the claim still stands.
+
+    The others keep the rows of the tensor that it `replaces`, because the first node may yet refuse.
+    """
 
     is_long = True
     entry: Entry
     claim: int
     decides: bool
+    replaces: TensorEntry | None = None
+
+
+@dataclass(frozen=True)
+class Withdraw(Request[None]):
+    """Undo a `Publish` that the first node has not confirmed."""
+
+    is_long = True
+    entry: Entry
 
 
 @dataclass(frozen=True)
@@ -123,6 +138,7 @@ class Directory:
 
     def __init__(self, on_remove: Callable[[int], object]) -> None:
         self._entries: dict[str, Entry] = {}
+        self._displaced: dict[str, Entry] = {}  # Replaced here, while the first node may still list them.
         self._published_under: dict[str, int] = {}  # The number of each entry's claim.
         self._reservations: dict[str, _Reservation] = {}
         self._numbers = itertools.count(1)
@@ -130,22 +146,24 @@ class Directory:
         self._on_remove = on_remove
 
     def lists(self, entry: Entry) -> bool:
-        return self._entries.get(entry.name) == entry
+        return entry in (self._entries.get(entry.name), self._displaced.get(entry.name))
 
     @answers
     def claim(self, session: Session, request: ClaimName) -> ClaimOutcome:
         name = request.name
         with self._changed:
             self._changed.wait_for(lambda: name not in self._reservations, request.silence_timeout / LOOKS)
-            if name in self._entries:
-                return ClaimOutcome(holder=self._entries[name])
+            holder = self._entries.get(name)
+            replaces = holder if request.replace and isinstance(holder, TensorEntry) else None
+            if holder and not replaces:
+                return ClaimOutcome(holder=holder)
             standing = self._reservations.get(name)
             if standing and not standing.has_lapsed:
                 return ClaimOutcome(rank=standing.request.rank)
             number = next(self._numbers)
             self._reservations[name] = _Reservation(number, request)
             session.cleanup.callback(self._end_claim, name, number)
-            return ClaimOutcome(number)
+            return ClaimOutcome(number, replaces=replaces)
 
     @answers
     def renew(self, session: Session, request: RenewClaim) -> None:
@@ -160,8 +178,11 @@ class Directory:
             if request.claim < self._published_under.get(name, 0):
                 raise _claim_lost(name)
             # A creator that died half-way through publishing leaves an entry on nodes other than the first.
-            if name in self._entries:
-                self._on_remove(self._entries[name].generation)
+            for earlier in filter(None, [self._displaced.pop(name, None), self._entries.get(name)]):
+                if earlier == request.replaces and not request.decides:
+                    self._displaced[name] = earlier
+                else:
+                    self._on_remove(earlier.generation)
             self._entries[name], self._published_under[name] = request.entry, request.claim
             self._end_claim(name, request.claim)
 
@@ -170,9 +191,25 @@ class Directory:
         with self._changed:
             if not self.lists(request.entry):
                 return False
-            self._unlist(request.entry.name)
-            self._on_remove(request.entry.generation)
+            name = request.entry.name
+            if name in self._displaced:
+                self._on_remove(self._displaced.pop(name).generation)
+            if self._entries[name] == request.entry:
+                self._unlist(name)
+                self._on_remove(request.entry.generation)
             return True
+
+    @answers
+    def withdraw(self, session: Session, request: Withdraw) -> None:
+        name = request.entry.name
+        with self._changed:
+            if self._entries.get(name) != request.entry:
+                return
+            if name in self._displaced:
+                self._entries[name] = self._displaced.pop(name)
+            else:
+                self._unlist(name)
+            self._on_remove(request.entry.generation)
 
     @answers
     def entries(self, session: Session, request: ListEntries) -> list[Entry]:
@@ -209,25 +246,30 @@ class Directory:
 class Claim:
     """A name that is reserved, unless it has a `holder`. It belongs to its connections, so it outlives nobody."""
 
-    def __init__(self, link: Link, name: str, listers: Sequence[Peer], pinned: fanout.Pinned) -> None:
+    def __init__(self, link: Link, name: str, listers: Sequence[Peer], pinned: fanout.Pinned, replace: bool) -> None:
         self._link = link
-        self._name = name
+        self.name = name
         self._first, *self._others = listers
         self._pinned = pinned
-        outcome = self._await_outcome()
+        outcome = self._await_outcome(replace)
         self.holder = outcome.holder
+        self._replaces = outcome.replaces
         self._number = outcome.number or 0
 
     def ask_all(self, peers: Sequence[Peer], request: Request[Reply]) -> None:
         """What the peers tie to the session of this request lasts as long as the claim."""
         fanout.ask_all(self._link, dict.fromkeys(peers, request), pinned=self._pinned)
 
+    def exchange(self) -> Exchange:
+        """An exchange in the sessions that last as long as the claim."""
+        return Exchange(self._link, pinned=self._pinned)
+
     def renew(self) -> None:
-        self._link.ask(self._first, RenewClaim(self._name, self._number))
+        self._link.ask(self._first, RenewClaim(self.name, self._number))
 
     def publish(self, entry: Entry) -> None:
         """The first node comes last, so that whoever finds the name there finds it everywhere."""
-        copy = Publish(entry, self._number, decides=False)
+        copy = Publish(entry, self._number, decides=False, replaces=self._replaces)
         copied = fanout.ask_each(self._link, dict.fromkeys(self._others, copy), pinned=self._pinned)
         failures = [outcome for outcome in copied.values() if outcome is not None]
         try:
@@ -238,12 +280,16 @@ class Claim:
             # A first node that has not answered may yet list the entry, and then the copies must be there.
             if failures or not is_silence(error):
                 listing_it = [peer for peer, outcome in copied.items() if outcome is None]
-                fanout.ask_each(self._link, dict.fromkeys(listing_it, RemoveEntry(entry)))
+                fanout.ask_each(self._link, dict.fromkeys(listing_it, Withdraw(entry)))
             raise
+        if self._replaces:  # A peer that misses this frees the old rows when the name is next dropped or replaced.
+            fanout.ask_each(
+                self._link, dict.fromkeys(_listers(self._link, self._replaces), RemoveEntry(self._replaces))
+            )
 
-    def _await_outcome(self) -> ClaimOutcome:
+    def _await_outcome(self, replace: bool) -> ClaimOutcome:
         link, suspicion = self._link, Suspicion()
-        request = ClaimName(self._name, link.own_rank, link.access.silence_timeout)
+        request = ClaimName(self.name, link.own_rank, link.access.silence_timeout, replace)
         while True:
             outcome = fanout.ask_all(link, {self._first: request}, pinned=self._pinned)[self._first]
             if outcome.number or outcome.holder:
@@ -253,10 +299,10 @@ class Claim:
 
 
 @contextmanager
-def claiming(link: Link, name: str, holders: Sequence[Peer] = ()) -> Iterator[Claim]:
+def claiming(link: Link, name: str, holders: Sequence[Peer] = (), *, replace: bool = False) -> Iterator[Claim]:
     pinned: fanout.Pinned = {}
     try:
-        claim = Claim(link, name, list(dict.fromkeys([*link.nodes, *holders])), pinned)
+        claim = Claim(link, name, list(dict.fromkeys([*link.nodes, *holders])), pinned, replace)
         with threads.heartbeat(link.access.silence_timeout / LOOKS, claim.renew):
             yield claim
     finally:
@@ -295,9 +341,7 @@ def look_up(link: Link, kind: type[E], name: str) -> E:
 
 def remove(link: Link, entry: Entry) -> None:
     """Free a name, and a tensor's memory with it."""
-    on_gpus = isinstance(entry, TensorEntry) and entry.device == "cuda"
-    listers = link.nodes + link.shards if on_gpus else link.nodes
-    outcomes = fanout.ask_each(link, dict.fromkeys(listers, RemoveEntry(entry))).values()
+    outcomes = fanout.ask_each(link, dict.fromkeys(_listers(link, entry), RemoveEntry(entry))).values()
     failures = [outcome for outcome in outcomes if isinstance(outcome, Error)]
     for failure in failures:
         # A peer that is gone holds nothing. One that is stopped still does.
@@ -308,10 +352,14 @@ def remove(link: Link, entry: Entry) -> None:
         raise NotFoundError(f"The {entry.kind} {entry.name!r} has already been dropped.")
 
 
-def taken(link: Link, name: str, kind: str) -> NameTakenError:
+def _listers(link: Link, entry: Entry) -> list[Peer]:
+    return link.nodes + link.shards if isinstance(entry, TensorEntry) and entry.device == "cuda" else link.nodes
+
+
+def taken(link: Link, name: str, kind: str, *, can_replace: bool = False) -> NameTakenError:
     return NameTakenError(
         f"Group {link.access.name!r} already has {'a' if kind == 'tensor' else 'an'} {kind} named {name!r}. "
-        "Choose another name, or drop that one first."
+        f"Choose another name, {'pass replace=True, ' * can_replace}or drop that one first."
     )
 
 
