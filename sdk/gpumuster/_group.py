@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from gpumuster._collectives import Collectives
 from gpumuster._lease import Leases
 from gpumuster._run import Options, Run, command_request, function_request
-from gpumuster._tensors import Tensors
 from gpumuster_core import text
 from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import CancelledError, CapacityError, Error, NotFoundError, RankError
@@ -22,6 +21,7 @@ from gpumuster_core.link.pool import Link
 from gpumuster_core.models import GroupInfo, LogLine, Rank, rank_rows
 from gpumuster_core.objects import sharing
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
+from gpumuster_core.rows.tables import Tables
 from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.rest import Client
 
@@ -40,7 +40,7 @@ class _Shared:
     link: Link | None = None
 
 
-class Group(Collectives, Tensors, Objects):
+class Group(Collectives, Tables, Objects):
     """Ranks that form a torch process group, from `cluster.group`. Closing it releases their GPUs.
 
     Besides the errors that they list, methods raise `NotFoundError` once the group has been released, and
@@ -67,6 +67,10 @@ class Group(Collectives, Tensors, Objects):
         self._path = f"/v1/groups/{info.id}"
         self._shared = _Shared(info)
         self._options = Options()
+
+    @property
+    def _is_quiet(self) -> bool:
+        return self._options.quiet
 
     @property
     def ranks(self) -> tuple[Rank, ...]:

@@ -13,7 +13,7 @@ import torch
 
 import gpumuster as gm
 from gpumuster_core.rows import progress
-from gpumuster_core.rows.io import saving
+from gpumuster_core.rows.io import paths, saving
 from support.programs import ROOT
 from support.values import DTYPES, bits, counting, random_bits
 
@@ -78,8 +78,7 @@ def test_code_in_a_file_is_never_run(group, tmp_path):
 
     torch.save({"weight": counting(2), "trap": Trap()}, tmp_path / "trap.pt")
     np.save(tmp_path / "trap.npy", np.array([Trap()]))
-    with pytest.raises(gm.FileError, match="would run its code"):
-        group.load("table", tmp_path / "trap.pt")
+    assert loaded(group, tmp_path / "trap.pt") == bits(counting(2))
     with pytest.raises(gm.InvalidError, match="dtype object"):
         group.load("table", tmp_path / "trap.npy")
     assert not (tmp_path / "ran").exists()
@@ -103,8 +102,8 @@ def test_damaged_and_unknown_files_are_refused_with_the_cause(group, tmp_path):
     np.savez(tmp_path / "a.npz", counting(99).numpy())
     torch.save(counting(99), tmp_path / "a.pt")
     safetensors.torch.save_file({"a": counting(99)}, tmp_path / "a.safetensors")
-    cases = [((tmp_path / f"a.{kind}").read_bytes()[:-30], "cut short") for kind in ("npy", "pt", "safetensors")]
-    cases += [((tmp_path / "a.npz").read_bytes(), "npz"), (b"", "empty"), (b"version https://git-lfs", "LFS")]
+    cases = [((tmp_path / f"a.{kind}").read_bytes()[:-30], "cut short") for kind in ("npy", "npz", "pt", "safetensors")]
+    cases += [(b"", "empty"), (b"version https://git-lfs", "LFS")]
     cases += [(b"1,2\n3,4\n", r"safetensors.*\.npy.*\.pt"), (b'{"weight_map": {"a": "../a"}}', "outside its folder")]
     for content, said in cases:
         (tmp_path / "bad").write_bytes(content)
@@ -190,3 +189,29 @@ def test_a_part_that_is_cut_short_swapped_or_missing_is_detected(group, tmp_path
         last.write_bytes(content) if content else last.unlink()
         with pytest.raises(gm.FileError, match=f"{last.name}.*{said}"):
             group.load("table", tmp_path / "saved")
+
+
+def test_a_distributed_checkpoint_of_tensors_that_are_split_by_rows_and_columns_loads(group, tmp_path):
+    whole = counting(7, 5, 2).float()
+
+    def save():
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+        mesh = init_device_mesh("cpu", (2, 2))
+        splits = {"rows": [Shard(0), Shard(0)], "both": [Shard(1), Shard(0)], "copies": [Replicate(), Shard(2)]}
+        dcp.save({key: distribute_tensor(whole, mesh, split) for key, split in splits.items()}, checkpoint_id=tmp_path)
+
+    group.run(save)
+    for key in ("rows", "both", "copies"):
+        assert loaded(group, tmp_path, key) == bits(whole)
+        assert loaded(group, tmp_path, key, device="cuda", dtype="float16") == bits(whole.half())
+
+
+def test_files_that_only_the_nodes_see_are_loaded_by_them(group, tmp_path, monkeypatch, capsys):
+    for number, rows in enumerate(counting(12, 2).split(1)):
+        np.save(tmp_path / f"{number}.npy", rows.numpy())
+    monkeypatch.setattr(paths, "is_here", lambda path: False)
+    monkeypatch.setattr(progress, "SILENT_SECONDS", 0)
+    assert loaded(group, tmp_path / "*.npy") == bits(counting(12, 2))
+    assert "100% of 192 bytes" in capsys.readouterr().err

@@ -2,14 +2,17 @@
 
 import base64
 import io
+import pickle
 import re
 
 import cloudpickle
 import httpx
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint
 
 import gpumuster as gm
 from support.values import bits, counting, random_bits
@@ -192,3 +195,25 @@ def test_a_command_is_followed_and_cancelled(group, http):
         assert http.post(f"{run}/cancel").json()["exit_codes"] == [-15] * 4
         assert list(lines) == []
     assert http.get(run).json()["state"] == "cancelled"
+
+
+def test_every_format_loads_by_its_path_and_as_a_body(group, http, tmp_path):
+    whole, url = counting(6, 2), f"{GROUP}/tensors/table"
+    frame = pd.DataFrame(whole.numpy(), columns=["a", "b"]).assign(text="x")
+    np.savez_compressed(tmp_path / "npz", x=whole.numpy(), y=0)
+    torch.save({"x": whole, "y": counting(1)}, tmp_path / "a.pt")
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_feather(tmp_path / "a.arrow")
+    for name, key in (("npz.npz", "x"), ("a.pt", "x"), ("a.parquet", ["a", "b"]), ("a.arrow", ["a", "b"])):
+        terms = {"key": key, "dtype": "float16", "replace": True}
+        assert http.put(url, content=(tmp_path / name).read_bytes(), params=terms).status_code == 201
+        assert bits(group.tensor("table")[:]) == bits(whole.half())
+        paths = [str(tmp_path / name), f"{tmp_path / name}*"]
+        assert http.put(url, json={"path": paths, **terms}).status_code == 201
+        assert bits(group.tensor("table")[:]) == bits(whole.repeat(2, 1).half())
+    for body in ({"data": [1, 2, 3]}, {"shape": [3]}):
+        assert http.put(url, json={**body, "replace": True}).json()["shape"] == [3]
+    assert "list of paths" in refusal(http.put(url, json={"path": []}), 422)
+    assert "The body has columns" in refusal(http.put(url, content=(tmp_path / "a.parquet").read_bytes()), 422)
+    metadata = pickle.dumps(torch.distributed.checkpoint.Metadata({}))  # It would lead to the files beside the upload.
+    assert 'by its "path"' in refusal(http.put(url, content=metadata), 422)

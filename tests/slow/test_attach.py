@@ -156,3 +156,27 @@ def test_the_gather_rows_job_runs_under_srun(tmp_path_factory):
         )
     assert places == [f"rank {r}: node {r // 4}, local rank {r % 4} of 4, GPUs [{r}]" for r in range(8)]
     assert json.loads(rows) == counting(80, 5)[[0, 20, 30, 45, 75]].tolist()
+
+
+def test_a_job_of_two_ranks_saves_a_table_and_a_job_of_three_loads_it(tmp_path):
+    saving = """
+        import torch, gpumuster as gm
+
+        me = gm.attach()
+        table = me.put("table", iter(torch.arange(20).view(10, 2).split(3)))
+        if me.rank == 1:
+            table.save("saved")
+        """
+    loading = """
+        import json, torch, gpumuster as gm
+
+        me = gm.attach()
+        me.zeros("table", 1)
+        table = me.load("table", "saved", dtype=torch.int16, replace=True)
+        print(json.dumps([me.rank, table.local.tolist(), table[:].tolist()]) + "\\n", end="")
+        """
+    output_of(*torchrun(script(tmp_path, saving), 2), env=ENV, cwd=tmp_path)
+    lines = output_of(*torchrun(script(tmp_path, loading), 3), env=ENV, cwd=tmp_path).splitlines()
+    whole = counting(10, 2)
+    expected = [[rank, own.tolist(), whole.tolist()] for rank, own in enumerate(whole.tensor_split(3))]
+    assert sorted(map(json.loads, lines)) == expected

@@ -23,7 +23,7 @@ PROMISED = SILENCE + 2  # "About the silence timeout", with room for a busy mach
 
 
 @contextmanager
-def node_servers(count):
+def node_servers(count, silence=SILENCE):
     """A link to this many nodes with one rank's shard each, and their process ids. The first is this process's own."""
     group, secret, rank_nodes = secrets.token_hex(4), secrets.token_hex(8), tuple(range(count))
     with ExitStack() as stack:
@@ -34,7 +34,7 @@ def node_servers(count):
             stack.callback(child.process.terminate)
         endpoints = [codec.decode(Endpoint, child.await_ready("A node server", 120)) for child in children]
         nodes = tuple(NodeAccess(node, f"host-{node}", endpoint) for node, endpoint in enumerate(endpoints))
-        link = Link.to(Access(group, "test", secret, nodes, rank_nodes, silence_timeout=SILENCE))
+        link = Link.to(Access(group, "test", secret, nodes, rank_nodes, silence_timeout=silence))
         yield link, [child.process.pid for child in children]
 
 

@@ -132,7 +132,7 @@ def test_writes_over_the_row_limit_are_refused_before_memory_is_spent(link):
 def test_countless_empty_rows_are_saved_and_loaded(link, tmp_path):
     with little_memory():
         saving.save(zeros(link, 2**50, 0), tmp_path)
-        loaded = ShardedTensor(loading.load(link, "empty", str(tmp_path), None, "cpu"))
+        loaded = ShardedTensor(loading.load(link, loading.LoadSpec("empty", (str(tmp_path),))))
         assert (loaded.shape, next(iter(loaded)).shape) == ((2**50, 0), (0,))
 
 

@@ -49,7 +49,7 @@ def test_whatever_needs_a_stopped_node_fails_and_names_it(nodes, node, tmp_path)
         "large write": lambda: wide.write(np.array([node]), np.ones((1, 32 << 20), np.uint8)),
         "zeros": lambda: create.zeros(link, f"zeros-{node}", Spec((8,), "int8"), "cpu"),
         "put": lambda: put(link),
-        "load": lambda: loading.load(link, f"loaded-{node}", str(tmp_path / "rows.npy"), None, "cpu"),
+        "load": lambda: loading.load(link, loading.LoadSpec(f"loaded-{node}", (str(tmp_path / "rows.npy"),))),
         "save": lambda: saving.save(table, tmp_path / "saved"),
         "drop": lambda: names.remove(link, doomed.entry),
         "stitch": lambda: Participant(link, 0, f"series-{node}").swap(None),

@@ -106,13 +106,13 @@ class Participant:
         self.rank = rank
         self._keys = (f"{series}/{number}" for number in itertools.count())
 
-    def swap(self, value: object) -> list[Any]:
+    def swap(self, value: object, timeout: float | None = limits.SLOW_SECONDS) -> list[Any]:
         """Every rank's value, by rank. If any rank passes an `Error`, all raise it."""
         link = self.link
         offer = Offer(problem=value.to_problem()) if isinstance(value, Error) else Offer(value)
         request = Swap(next(self._keys), self.rank, offer)
         # The other ranks may be busy with the user's code for as long as torch would wait for them, but not stopped.
-        offers = Exchange(link, deadline_in(limits.SLOW_SECONDS)).ask(link.nodes[0], request, watched=link.ranks)
+        offers = Exchange(link, deadline_in(timeout)).ask(link.nodes[0], request, watched=link.ranks)
         problems = {rank: offer.problem for rank, offer in enumerate(offers) if offer.problem}
         if problems:
             first = problems[min(problems)]

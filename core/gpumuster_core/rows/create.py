@@ -1,4 +1,4 @@
-"""Making a sharded tensor. Nobody sees its name until all rows are in place, and a failure leaves nothing."""
+"""Making a sharded tensor. Nobody sees it until all rows are in place, and a failure changes nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,23 +16,53 @@ from gpumuster_core.serialization.arrays import Array, Spec
 
 @contextmanager
 def creating(
-    link: Link, name: str, spec: Spec, device: Device = "cpu", shard_rows: Sequence[int] | None = None
+    link: Link,
+    name: str,
+    spec: Spec,
+    device: Device = "cpu",
+    shard_rows: Sequence[int] | None = None,
+    *,
+    replace: bool = False,
 ) -> Iterator[Table]:
     """Yield a tensor of zeros to be filled, split evenly unless `shard_rows` says otherwise."""
+    check_spec(spec)
+    with claiming(link, name, device, replace=replace) as claim:
+        table = allocate(link, claim, spec, device, shard_rows)
+        yield table
+        claim.publish(table.entry)
+
+
+@contextmanager
+def claiming(link: Link, name: str, device: Device, *, replace: bool) -> Iterator[names.Claim]:
+    """Reserve a name for a new tensor. With `replace`, a tensor that has it stays until the new one is published."""
     text.check_name(name, "tensor")
+    with names.claiming(link, name, link.shards if device == "cuda" else (), replace=replace) as claim:
+        if claim.holder:
+            raise names.taken(link, name, claim.holder.kind, can_replace=claim.holder.kind == "tensor")
+        yield claim
+
+
+def allocate(
+    link: Link,
+    claim: names.Claim,
+    spec: Spec,
+    device: Device,
+    shard_rows: Sequence[int] | None = None,
+    *,
+    gradually: bool = False,
+) -> Table:
+    """The memory belongs to the claim until the tensor is published."""
+    shard_rows = tuple(shard_rows or split_evenly(spec.rows, len(link.access.rank_nodes)))
+    table = Table(link, names.TensorEntry(claim.name, names.new_generation(), spec, shard_rows, device))
+    claim.ask_all(table.holders, Allocate(table.entry, gradually))
+    return table
+
+
+def check_spec(spec: Spec) -> None:
     if not spec.shape:
         raise InvalidError("A sharded tensor is split by rows, and a scalar has none. Give it at least one dimension.")
     if spec.row_bytes > limits.ROW_BYTES:
         raise LimitError(f"A row of {spec} is {text.size(spec.row_bytes)}, and the limit is 2 GiB. Use more rows.")
-    shard_rows = tuple(shard_rows or split_evenly(spec.rows, len(link.access.rank_nodes)))
-    entry = names.TensorEntry(name, names.new_generation(), spec, shard_rows, device)
-    table = Table(link, entry)
-    with names.claiming(link, name, table.holders) as claim:
-        if claim.holder:
-            raise names.taken(link, name, claim.holder.kind)
-        claim.ask_all(table.holders, Allocate(entry))  # The memory belongs to the claim until it is published.
-        yield table
-        claim.publish(entry)
 
 
 def device_named(device: object) -> Device:
@@ -42,8 +72,8 @@ def device_named(device: object) -> Device:
     return "cuda" if name == "cuda" else "cpu"
 
 
-def zeros(link: Link, name: str, spec: Spec, device: Device) -> Table:
-    with creating(link, name, spec, device) as table:
+def zeros(link: Link, name: str, spec: Spec, device: Device, *, replace: bool = False) -> Table:
+    with creating(link, name, spec, device, replace=replace) as table:
         return table
 
 
@@ -54,8 +84,10 @@ def put(
     device: Device,
     read: Callable[[int, int], Array],
     progress: Progress | None = None,
+    *,
+    replace: bool = False,
 ) -> Table:
     """Make a tensor from a function that returns rows `start` to `stop`."""
-    with creating(link, name, spec, device) as table:
+    with creating(link, name, spec, device, replace=replace) as table:
         table.fill(read, progress)
     return table

@@ -11,7 +11,7 @@ import torch
 from gpumuster_core import text
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError, RankError
-from gpumuster_core.rows.holder import Store
+from gpumuster_core.rows.holder import Held, Store
 from gpumuster_core.rows.segment import cell_dtype
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
 from gpumuster_core.serialization.tensors import TORCH_DTYPES
@@ -139,7 +139,10 @@ class DeviceStore(Store):
             "that rank was replaced. Drop it if it is still listed, and make it again."
         )
 
-    def _make(self, entry: TensorEntry, spec: Spec) -> DeviceRows:
+    def make_room(self, held: Held, start: int, stop: int) -> None:
+        """A GPU's memory has all been taken at once."""
+
+    def _make(self, entry: TensorEntry, spec: Spec, gradually: bool) -> DeviceRows:
         if self.device is None:
             raise InvalidError(f'Rank {self.rank} has no GPU to keep {entry.name!r} on. Leave out device="cuda".')
         if self.device.type == "cpu":

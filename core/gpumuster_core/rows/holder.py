@@ -40,6 +40,16 @@ class Held:
     spans: list[Span]
     cell: np.dtype[np.void]
 
+    def own_number(self, row: int) -> int:
+        """Where one of the tensor's rows lies among the holder's own."""
+        span = next(span for span in self.spans if span.start <= row < span.stop)
+        return row - span.start + span.offset
+
+    def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
+        """Have these of the tensor's rows, which lie in one span, read into place."""
+        first = self.own_number(start)
+        self.rows.fill(first, first + stop - start, read)
+
 
 class Store(ABC):
     """Tensors by generation. `holders` says which holder has each rank's shard, and this one is `holder`."""
@@ -61,7 +71,8 @@ class Store(ABC):
         spec = entry.spec.with_rows(layout.node_rows[self._holder])
         if spec.nbytes:
             spans = [span for span in layout.spans if span.node == self._holder]
-            self.held[entry.generation] = Held(entry, self._make(entry, spec), spans, cell_dtype(spec.row_bytes))
+            rows = self._make(entry, spec, request.gradually)
+            self.held[entry.generation] = Held(entry, rows, spans, cell_dtype(spec.row_bytes))
             session.cleanup.callback(lambda: self.directory.lists(entry) or self._free(entry.generation))
 
     @answers
@@ -78,6 +89,10 @@ class Store(ABC):
         except KeyError:
             raise self.missing() from None
 
+    @abstractmethod
+    def make_room(self, held: Held, start: int, stop: int) -> None:
+        """Take the memory for these rows of a tensor that was allocated `gradually`."""
+
     def missing(self) -> NotFoundError:
         return NotFoundError(
             "The tensor has been dropped. If its name is in use again, ask the group for a new handle."
@@ -88,7 +103,7 @@ class Store(ABC):
             self._free(generation)
 
     @abstractmethod
-    def _make(self, entry: TensorEntry, spec: Spec) -> Rows:
+    def _make(self, entry: TensorEntry, spec: Spec, gradually: bool) -> Rows:
         """Zeros of this shape, which are this holder's part of the tensor."""
 
     def _free(self, generation: int) -> Held | None:
@@ -148,10 +163,18 @@ class NodeStore(Store):
                 raise self.missing()
             return Descriptors([os.dup(segment.descriptor)])
 
-    def _make(self, entry: TensorEntry, spec: Spec) -> Rows:
-        with self._budget.spending(spec.nbytes, f"The tensor {entry.name!r}"):
+    def make_room(self, held: Held, start: int, stop: int) -> None:
+        segment = held.rows
+        assert isinstance(segment, OwnedSegment)
+        with self._budget.spending((stop - start) * held.cell.itemsize, f"The rest of the tensor {held.entry.name!r}"):
+            first = held.own_number(start)
+            if not segment.reserve(first, first + stop - start):
+                raise self.missing()
+
+    def _make(self, entry: TensorEntry, spec: Spec, gradually: bool) -> Rows:
+        with self._budget.spending(0 if gradually else spec.nbytes, f"The tensor {entry.name!r}"):
             try:
-                return OwnedSegment(entry.generation, spec)
+                return OwnedSegment(entry.generation, spec, gradually=gradually)
             except OSError as error:
                 raise CapacityError(
                     f"The node server on {socket.gethostname()} cannot make {entry.name!r}: {error.strerror}. "
@@ -161,7 +184,8 @@ class NodeStore(Store):
     def _free(self, generation: int) -> Held | None:
         held = super()._free(generation)
         if held:
-            self._budget.refund(held.rows.spec.nbytes)
+            assert isinstance(held.rows, OwnedSegment)
+            self._budget.refund(held.rows.reserved)
         return held
 
 

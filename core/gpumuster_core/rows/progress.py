@@ -11,7 +11,7 @@ SILENT_SECONDS = 2.0
 
 
 @contextmanager
-def showing(doing: str, total: int, *, quiet: bool = False) -> Iterator[Callable[[int], None]]:
+def showing(doing: str, total: int | None, *, quiet: bool = False) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how many more bytes are done. A terminal gets one line that is redrawn."""
     redraws = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
     began = time.monotonic()
@@ -19,7 +19,8 @@ def showing(doing: str, total: int, *, quiet: bool = False) -> Iterator[Callable
 
     def show(end: str) -> None:
         speed = text.size(done / max(time.monotonic() - began, 1e-6))
-        line = f"{doing}: {done / (total or 1):.0%} of {text.size(total)}, {speed}/s"
+        amount = text.size(done) if total is None else f"{done / (total or 1):.0%} of {text.size(total)}"
+        line = f"{doing}: {amount}, {speed}/s"
         print(f"\r{line}   " if redraws else line, end=end, file=sys.stderr, flush=True)
 
     def advance(nbytes: int) -> None:

@@ -31,10 +31,14 @@ _NUMBER_BYTES = 8
 
 @dataclass(frozen=True)
 class Allocate(Request[None]):
-    """Make this holder's rows of a tensor, all zeros. They are freed again if the client goes before publishing."""
+    """Make this holder's rows of a tensor, all zeros. They are freed again if the client goes before publishing.
+
+    With `gradually`, a node takes the memory only as staged rows move in, so that it never has them twice.
+    """
 
     is_long = True
     entry: TensorEntry
+    gradually: bool = False
 
 
 @dataclass(frozen=True)

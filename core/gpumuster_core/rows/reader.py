@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,6 @@ from gpumuster_core import limits, text
 from gpumuster_core.coordination.names import TensorEntry, listing
 from gpumuster_core.errors import InvalidError, LimitError, NotFoundError, UnavailableError
 from gpumuster_core.link.connection import Lost, PeerConnection
-from gpumuster_core.link.membership import Peer
 from gpumuster_core.link.pool import Exchange, Link, Progress
 from gpumuster_core.models import Shard, TensorInfo
 from gpumuster_core.rows import protocol, recycling
@@ -184,19 +183,13 @@ class Table:
             for connection in connections:
                 protocol.receive_rows_head(connection)
 
-    def fill(
-        self,
-        read: Callable[[int, int], Array],
-        progress: Progress | None = None,
-        holders: Collection[Peer] | None = None,
-    ) -> None:
-        """Write every row of these holders, or of all, from a function that returns rows `start` to `stop`."""
+    def fill(self, read: Callable[[int, int], Array], progress: Progress | None = None) -> None:
+        """Write every row, from a function that returns rows `start` to `stop`."""
         for span in self.layout.spans if self._row_bytes else []:
-            if holders is None or self.holders[span.node] in holders:
-                for start, stop in steps(span.start, span.stop, self._row_bytes):
-                    self.write(np.arange(start, stop, dtype=np.int64), read(start, stop))
-                    if progress:
-                        progress((stop - start) * self._row_bytes)
+            for start, stop in steps(span.start, span.stop, self._row_bytes):
+                self.write(np.arange(start, stop, dtype=np.int64), read(start, stop))
+                if progress:
+                    progress((stop - start) * self._row_bytes)
 
     def shard(self, rank: int) -> Array:
         """A rank's shard as a writable view of the segment. Only for that rank, and for shards in host memory."""

@@ -26,9 +26,11 @@ def cell_dtype(row_bytes: int) -> np.dtype[np.void]:
 class Segment:
     """A mapping of a segment: a header page, then the rows."""
 
-    def __init__(self, descriptor: int, generation: int, row_bytes: int, *, writable: bool) -> None:
+    def __init__(
+        self, descriptor: int, generation: int, row_bytes: int, *, writable: bool, populate: bool = True
+    ) -> None:
         size = os.fstat(descriptor).st_size
-        memory = mappings.map_file(descriptor, size, writable=writable, populate=size <= _POPULATE_UP_TO)
+        memory = mappings.map_file(descriptor, size, writable=writable, populate=populate and size <= _POPULATE_UP_TO)
         self._header = memory[:16].data.cast("Q")
         self._generation = generation
         self._bytes = memory[_HEADER_BYTES:]
@@ -51,13 +53,15 @@ class Segment:
 class OwnedSegment(Segment):
     """The node server's mapping. Only it changes the header, so a client that dies blocks nobody."""
 
-    def __init__(self, generation: int, spec: Spec) -> None:
+    def __init__(self, generation: int, spec: Spec, *, gradually: bool = False) -> None:
         self.spec = spec
+        self.reserved = 0 if gradually else spec.nbytes
+        """For how many bytes of rows the memory has been taken."""
         self.descriptor = os.memfd_create(f"gpumuster-{generation}")
         try:
             os.ftruncate(self.descriptor, _HEADER_BYTES + spec.nbytes)
-            os.posix_fallocate(self.descriptor, 0, _HEADER_BYTES + spec.nbytes)
-            super().__init__(self.descriptor, generation, spec.row_bytes, writable=True)
+            os.posix_fallocate(self.descriptor, 0, _HEADER_BYTES + self.reserved)
+            super().__init__(self.descriptor, generation, spec.row_bytes, writable=True, populate=not gradually)
         except BaseException:
             os.close(self.descriptor)
             raise
@@ -88,10 +92,23 @@ class OwnedSegment(Segment):
         return True
 
     def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
-        """Have rows read straight into the segment, which nobody else knows yet."""
+        """Have rows read straight into the segment, which nobody else knows yet.
+
+        It takes no lock, so a slow disk delays no drop. What it writes after one is freed with this mapping.
+        """
+        if not self.dropped:
+            read(self._values[start:stop])
+
+    def reserve(self, start: int, stop: int) -> bool:
+        """Take the memory for these rows. False if the segment has been dropped."""
+        row_bytes = self.spec.row_bytes
         with self.lock:
-            if not self.dropped:
-                read(self._values[start:stop])
+            if self.dropped:
+                return False
+            os.posix_fallocate(self.descriptor, _HEADER_BYTES + start * row_bytes, (stop - start) * row_bytes)
+            self.reserved += (stop - start) * row_bytes
+        mappings.populate(self._bytes[start * row_bytes : stop * row_bytes])
+        return True
 
     def drop(self) -> None:
         """Free the memory. Closing would free nothing while anyone maps it, so a hole is punched."""

@@ -1,8 +1,8 @@
 """All ranks together make one tensor from the rows that each of them has."""
 
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,27 +10,19 @@ import torch
 from gpumuster_core import codec, text
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.coordination.rendezvous import Participant
-from gpumuster_core.errors import Error, InvalidError, MismatchError
+from gpumuster_core.errors import InvalidError, MismatchError
 from gpumuster_core.models import Device
 from gpumuster_core.rows.collectives import require_joinable
 from gpumuster_core.rows.create import creating, device_named
 from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.rows.together import require_one_call, step_together
 from gpumuster_core.serialization.arrays import Spec, dtype_name
 from gpumuster_core.serialization.tensors import as_tensor
 
 
-def stitch(me: Participant, name: str, rows: Any, device: object) -> Table:
-    """After each step the ranks swap outcomes, so an error on one is raised on all, and none is left waiting."""
-
-    def together(step: Callable[[], object]) -> list[Any]:
-        try:
-            outcome = step()
-        except Error as error:
-            outcome = error
-        except Exception as error:
-            outcome = Error(f"Stitching failed with {type(error).__name__}: {error}")
-        return me.swap(outcome)
+def stitch(me: Participant, name: str, rows: Any, device: object, *, replace: bool) -> Table:
+    together = partial(step_together, me, "Stitching")
 
     def describe() -> tuple[str, Spec, Device]:
         nonlocal rows
@@ -45,7 +37,7 @@ def stitch(me: Participant, name: str, rows: Any, device: object) -> Table:
             return None
         lengths = [spec.rows for spec in specs]
         return stack.enter_context(
-            creating(me.link, name, specs[0].with_rows(sum(lengths)), offers[0][2], lengths)
+            creating(me.link, name, specs[0].with_rows(sum(lengths)), offers[0][2], lengths, replace=replace)
         ).entry
 
     def copy() -> None:
@@ -53,7 +45,9 @@ def stitch(me: Participant, name: str, rows: Any, device: object) -> Table:
         if shard.is_cuda:
             torch.cuda.current_stream(shard.device).synchronize()
 
-    offers = codec.decode(list[tuple[str, Spec, Device]], together(describe))
+    described = together(describe)
+    require_one_call(described)
+    offers = codec.decode(list[tuple[str, Spec, Device]], described)
     asked = dict.fromkeys(name for name, _, _ in offers)
     if len(asked) > 1:
         raise MismatchError(f"The ranks are stitching different tensors at once: {text.some(map(repr, asked))}.")

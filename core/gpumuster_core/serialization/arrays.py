@@ -72,6 +72,9 @@ class Spec:
     def with_rows(self, rows: int) -> "Spec":
         return Spec((rows, *self.shape[1:]), self.dtype)
 
+    def empty(self) -> Array:
+        return np.empty(self.shape, DTYPES[self.dtype])
+
     def view(self, buffer: Any) -> Array:
         """A buffer seen as this tensor, without a copy."""
         given = memoryview(buffer).nbytes

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _FAILED = ctypes.c_void_p(-1).value
+_MADV_POPULATE_READ = 22
 
 
 class _Mapping:
@@ -27,6 +28,12 @@ def map_file(descriptor: int, size: int, *, writable: bool, populate: bool) -> N
     if address == _FAILED:
         raise _last_error()
     return np.asarray(_Mapping(address, size, writable=writable))
+
+
+def populate(memory: NDArray[np.uint8]) -> None:
+    """Map these pages in one go. Linux before 5.14 refuses, and then they are mapped as they are touched."""
+    before = memory.ctypes.data % mmap.PAGESIZE
+    _libc().madvise(memory.ctypes.data - before, memory.nbytes + before, _MADV_POPULATE_READ)
 
 
 def punch_hole(pages: NDArray[np.uint8]) -> None:

@@ -82,7 +82,7 @@ class Budget:
             room = available - int(total * (1 - _FILL_UP_TO))
             if self._limit is not None:
                 room = min(room, self._limit - self._spent)
-            if nbytes > room:
+            if nbytes > max(room, 0):
                 raise CapacityError(
                     f"{what} needs {text.size(nbytes)} on {self._host}, which has room for {text.size(max(room, 0))} "
                     f"(its memory is {text.size(total)}, and tensors hold {text.size(self._spent)}). "

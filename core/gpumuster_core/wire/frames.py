@@ -38,6 +38,8 @@ class Kind(enum.IntEnum):
     LEASE = 12  # Rank 0 grants a spawn's sequencer lease with it, and the caller gives the lease back.
     PATCH = 13  # Like WRITE, for single values: they are numbered through the segment.
     PROGRESS = 14  # Comes before the reply to a long request. The key is the number of bytes done since the last.
+    STAGE = 15  # See rows/staging.py. The key is the number of a block of rows.
+    UNSTAGE = 16
 
 
 class Frame(NamedTuple):

@@ -117,13 +117,19 @@ class CollectiveReply(BaseModel):
 
 
 class TensorRequest(Body):
-    """Give `data`, or `shape` for zeros, or the `path` of a file that the nodes can see."""
+    """Give `data`, or `shape` for zeros, or the `path` of files that the group's first node can see."""
 
     data: Any = None
     shape: list[int] | None = None
-    dtype: str | None = None
-    path: Text | None = None
-    key: str | None = None
+    dtype: str | None = Field(None, description="The values of files are converted to it.")
+    path: Annotated[
+        Text | Annotated[list[Text], Field(min_length=1)] | None,
+        _or_say("Give a path, or a list of paths, without NUL"),
+    ] = Field(None, description="A file, a folder, a URL, a pattern, or a list of these, whose rows are joined.")
+    key: Annotated[
+        str | Annotated[list[str], Field(min_length=1)] | None, _or_say("Give a key, or a list of columns")
+    ] = Field(None, description="Which tensor of a file. For Parquet and Arrow, a column or a list of columns.")
+    replace: bool = Field(False, description="Take the place of a tensor with this name, once the new one is whole.")
     device: Device = Field("cpu", description='"cuda" keeps each shard on the GPU of its rank.')
 
     @model_validator(mode="after")
@@ -132,8 +138,6 @@ class TensorRequest(Body):
             raise ValueError('Give one of "data", "shape" and "path"')
         if self.path is None and self.key is not None:
             raise ValueError('"key" chooses a tensor in a file, so it needs "path"')
-        if self.path is not None and self.dtype is not None:
-            raise ValueError('A file is loaded in its own dtype, so leave out "dtype"')
         return self
 
 

@@ -19,7 +19,10 @@ from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Device, TensorInfo
 from gpumuster_core.rows import create
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.io import formats, loading, saving
+from gpumuster_core.rows.io import formats, loading, paths, saving
+from gpumuster_core.rows.io.files import File
+from gpumuster_core.rows.io.formats import safetensors_files
+from gpumuster_core.rows.io.loading import LoadSpec
 from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, Spec, broadcast, dtype_name, raw
 from gpumuster_core.serialization.json_values import array_from_json, array_to_json, check_json_size
@@ -39,17 +42,21 @@ async def list_tensors(group: TheGroup) -> list[TensorInfo]:
     return [Table(link, entry).info for entry in await group.tensor_threads.run(names.listing, link, names.TensorEntry)]
 
 
-@router.put("/{name}", status_code=201, openapi_extra=common.documented_body(TensorRequest, NPY, SAFETENSORS))
+@router.put("/{name}", status_code=201, openapi_extra=common.documented_body(TensorRequest, NPY, SAFETENSORS, RAW))
 async def put_tensor(
     request: Request,
     cluster: TheCluster,
     group: TheGroup,
     name: str,
-    key: Annotated[str | None, Query(description="Which tensor of a safetensors body.")] = None,
+    key: Annotated[list[str] | None, Query(description="Which tensor of a binary body, or which columns.")] = None,
+    dtype: Annotated[str | None, Query(description="The values of a binary body are converted to it.")] = None,
     device: Annotated[Device, Query(description="Where the shards of a binary body go.")] = "cpu",
+    replace: Annotated[bool, Query(description="Take the place of a tensor with this name.")] = False,
 ) -> TensorInfo:
-    """Make a tensor, split evenly by rows: from JSON, a shape, a file's path, or a .npy or safetensors body."""
+    """Make a tensor, split evenly by rows: from JSON, a shape, the paths of files, or a file as the body."""
     link = group.link
+    columns = tuple(key) if key and len(key) > 1 else key[0] if key else None
+    asked = LoadSpec(name, (), columns, None if dtype is None else dtype_name(dtype), device, replace)
     if int(request.headers.get("Content-Length", 0)) > limits.UPLOAD_BYTES:
         raise too_large(limits.UPLOAD_BYTES)
     threads = group.tensor_threads
@@ -63,7 +70,7 @@ async def put_tensor(
                     raise too_large(limits.UPLOAD_BYTES)
                 await threads.run(partial(body.write, chunk))
             await threads.run(body.flush)
-            return (await threads.run(_from_body, link, name, Path(body.name), key, device)).info
+            return (await threads.run(_from_body, link, Path(body.name), asked)).info
         except Error:
             raise
         except OSError as error:
@@ -149,36 +156,43 @@ def _table(link: Link, name: str) -> Table:
     return Table(link, names.look_up(link, names.TensorEntry, name))
 
 
-def _from_body(link: Link, name: str, path: Path, key: str | None, device: Device) -> Table:
-    kind = formats.format_of(str(path))  # Told apart by content, since curl calls everything a form.
-    if kind in ("npy", "safetensors"):
-        return _from_upload(link, name, str(path), key, device)
-    if kind != "json":
-        raise FileError('The body must be a JSON object, .npy or safetensors. Load a .pt file by its "path".')
+def _from_body(link: Link, path: Path, asked: LoadSpec) -> Table:
+    with path.open("rb") as stream:
+        format = formats.format_of(stream)  # Told apart by content, since curl calls everything a form.
+    if format in formats.SELF_CONTAINED:
+        return _from_upload(link, str(path), asked)
+    if format is not formats.JSON:
+        raise FileError(
+            "The body must be a JSON object, .npy, .npz, safetensors, .pt, Parquet or Arrow. "
+            'Load a folder by its "path".'
+        )
     if path.stat().st_size > limits.JSON_BYTES:
         raise too_large(limits.JSON_BYTES)
-    return _from_json(link, name, path.read_bytes())
+    return _from_json(link, path.read_bytes(), asked)
 
 
-def _from_json(link: Link, name: str, content: bytes) -> Table:
+def _from_json(link: Link, content: bytes, asked: LoadSpec) -> Table:
     codec.check_depth(content)
     body = common.parse(TensorRequest, content)
+    name, replace = asked.name, asked.replace or body.replace
     if body.path is not None:
-        return loading.load_on_nodes(link, name, body.path, body.key, body.device)
+        key = tuple(body.key) if isinstance(body.key, list) else body.key
+        dtype = None if body.dtype is None else dtype_name(body.dtype)
+        return loading.load_on_nodes(link, LoadSpec(name, paths.as_texts(body.path), key, dtype, body.device, replace))
     if body.data is None:
-        return create.zeros(link, name, Spec(tuple(body.shape or ()), dtype_name(body.dtype or "float32")), body.device)
+        spec = Spec(tuple(body.shape or ()), dtype_name(body.dtype or "float32"))
+        return create.zeros(link, name, spec, body.device, replace=replace)
     array = array_from_json({"data": body.data, "shape": body.shape, "dtype": body.dtype})
-    return create.put(link, name, Spec.of(array), body.device, lambda start, stop: array[start:stop])
+    return create.put(link, name, Spec.of(array), body.device, lambda start, stop: array[start:stop], replace=replace)
 
 
-def _from_upload(link: Link, name: str, path: str, key: str | None, device: Device) -> Table:
+def _from_upload(link: Link, path: str, asked: LoadSpec) -> Table:
     try:
-        source = formats.inspect(path, key)
-        with create.creating(link, name, source.spec, device) as table:
-            loading.send(table, source, table.holders)
-        return table
+        source = formats.inspect([File.at(path)], asked.key, asked.dtype)
+        return loading.from_source(link, asked, source, lambda nbytes: None, ask_holders=False)
     except Error as error:
-        raise Error.from_problem(error.to_problem() | {"detail": str(error).replace(path, "The body")}) from None
+        detail = str(error).replace(path, "the body")
+        raise Error.from_problem(error.to_problem() | {"detail": detail[:1].upper() + detail[1:]}) from None
 
 
 def _as_npy(rows: Array) -> bytes:
@@ -190,7 +204,7 @@ def _as_npy(rows: Array) -> bytes:
 
 
 def _as_safetensors(rows: Array) -> bytes:
-    return b"".join((formats.safetensors_header("rows", Spec.of(rows)), raw(rows).data))
+    return b"".join((safetensors_files.header_for("rows", Spec.of(rows)), raw(rows).data))
 
 
 _ENCODERS: dict[str | None, Callable[[Array], bytes | memoryview]] = {

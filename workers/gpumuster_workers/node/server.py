@@ -12,6 +12,7 @@ from gpumuster_core.coordination.rendezvous import Rendezvous
 from gpumuster_core.rows.holder import NodeStore, Store
 from gpumuster_core.rows.io.loading import Loader
 from gpumuster_core.rows.io.saving import Saver
+from gpumuster_core.rows.staging import Fetcher, StagedBlocks
 from gpumuster_core.system.memory import Budget, tensor_memory
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.messages import Request, answers, dispatcher
@@ -30,7 +31,8 @@ class FindScratchFolder(Request[str]):
 
 def serving(store: Store, *others: object) -> dict[int, Handler]:
     """The handlers of a holder of rows, which also answers the requests of these others."""
-    return {Kind.JSON: dispatcher(store, store.directory, Loader(store), Saver(store), *others), **store.handlers()}
+    requests = dispatcher(store, store.directory, Loader(store), Saver(store), Fetcher(store), *others)
+    return {Kind.JSON: requests, **store.handlers()}
 
 
 class Tenant:
@@ -45,10 +47,11 @@ class Tenant:
         self._generations: list[int] = []
         self.rendezvous = Rendezvous(len(rank_nodes))
         self.store = NodeStore(node, rank_nodes, budget)
+        self._staged = StagedBlocks(budget)
         self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-", dir=os.environ.get(SCRATCH_VARIABLE)))
 
     def handlers(self) -> dict[int, Handler]:
-        return serving(self.store, self, self.roster, self.rendezvous)
+        return serving(self.store, self, self.roster, self.rendezvous) | self._staged.handlers()
 
     @answers
     def scratch_folder(self, session: Session, request: FindScratchFolder) -> str:

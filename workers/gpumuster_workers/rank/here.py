@@ -2,22 +2,24 @@
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gpumuster_core.coordination import names
 from gpumuster_core.coordination.rendezvous import Participant
 from gpumuster_core.errors import StateError
 from gpumuster_core.link.pool import Link
-from gpumuster_core.models import Rank
+from gpumuster_core.models import Device, Rank
 from gpumuster_core.objects.host import Host
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.rows import stitch
 from gpumuster_core.rows.device import DeviceStore, own_stores
 from gpumuster_core.rows.reader import Table
+from gpumuster_core.rows.tables import Plan, Tables
 from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.rows.together import make_together
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.wire.server import Endpoint
 from gpumuster_workers.node.roster import RegisterRank
@@ -26,7 +28,7 @@ from gpumuster_workers.node.server import FindScratchFolder
 _current: "Here | None" = None
 
 
-class Here(Objects):
+class Here(Tables, Objects):
     """One rank's view of its group, from `gm.here()` or `gm.attach()`. It cannot be sent to another process.
 
     Attributes:
@@ -62,7 +64,16 @@ class Here(Objects):
     def _link(self) -> Link:
         return self._own_link
 
-    def options(self, *, rank: int = 0, concurrent: bool = False, timeout: float | None = None) -> "Objects":
+    def _make_table(self, plan: Callable[[], Plan]) -> Table:
+        return make_together(self._participant, plan)
+
+    def _device_named(self, device: object) -> Device:
+        return "cuda" if self._is_own_gpu(device) else super()._device_named(device)
+
+    def _is_own_gpu(self, device: object) -> bool:
+        return str(device) == str(self.device) != "cpu"
+
+    def options(self, *, rank: int = 0, concurrent: bool = False, timeout: float | None = None) -> "Here":
         """Choose options for `share`, `object` and `objects`.
 
         Args:
@@ -80,7 +91,9 @@ class Here(Objects):
         chosen._object_options = ObjectOptions(rank, concurrent, timeout)
         return chosen
 
-    def stitch(self, name: str, rows: Any, device: torch.device | str | None = None) -> ShardedTensor:
+    def stitch(
+        self, name: str, rows: Any, device: torch.device | str | None = None, *, replace: bool = False
+    ) -> ShardedTensor:
         """Join every rank's rows into one tensor, in the order of the ranks. All ranks must call it.
 
         An error on one rank is raised on all.
@@ -89,35 +102,22 @@ class Here(Objects):
             name: The tensor's name, which all ranks must give alike.
             rows: This rank's rows, or a DTensor that is sharded by rows. They are copied.
             device: "cpu" or "cuda". By default the rows stay in GPU memory if they were there.
+            replace: Take the place of a tensor with this name. That one stays whole until the new one is.
 
         Returns:
             The whole tensor.
 
         Raises:
             MismatchError: The ranks differ in name, dtype, device, or shape after dimension 0.
-            NameTakenError: The name is in use.
+            NameTakenError: An object has this name, or a tensor and `replace` is false.
             CapacityError: The rows do not fit in memory.
             RankError: A rank has left without calling it.
 
         Example:
             >>> table = me.stitch("table", torch.rand(10, 5))
         """
-        own = str(device) == str(self.device) != "cpu"
-        return ShardedTensor(stitch.stitch(self._participant, name, rows, "cuda" if own else device))
-
-    def tensor(self, name: str) -> ShardedTensor:
-        """Get a tensor that the group has already.
-
-        Args:
-            name: Its name in the group.
-
-        Raises:
-            NotFoundError: The group has no tensor with this name.
-
-        Example:
-            >>> rows = me.tensor("table")[[0, 20]]
-        """
-        return ShardedTensor(Table(self._link, names.look_up(self._link, names.TensorEntry, name)))
+        place = "cuda" if self._is_own_gpu(device) else device
+        return ShardedTensor(stitch.stitch(self._participant, name, rows, place, replace=bool(replace)))
 
     def __copy__(self) -> "Here":
         other = object.__new__(Here)

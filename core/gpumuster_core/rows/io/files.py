@@ -1,104 +1,137 @@
-"""Reads ranges of rows from files, once `formats` has found where they lie."""
+"""Files on this machine and at URLs, each known together with its version.
 
+No file is ever mapped: a process that touches a mapped page of a file that has since been cut short is killed.
+"""
+
+import io
+import os
 import socket
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO, Literal
-
-import numpy as np
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 from gpumuster_core.errors import Error, FileError, NotFoundError
-from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
+from gpumuster_core.rows.io import urls
 
-Reader = Callable[[int, Array], None]
-"""Fills an array with the rows from a given one on."""
+Stream = IO[bytes]
 
 
 @dataclass(frozen=True)
-class Part:
-    """Rows `start` to `stop` lie from byte `offset` on. Size and time tell the file from another at the same path."""
+class File:
+    """One version of a file.
+
+    `size` and `version` are the same on every machine that has the file or a faithful copy. `identity` also tells it
+    from a replacement with the same size and time, but means something only on the machine that looked.
+    """
 
     path: str
-    start: int
-    stop: int
-    offset: int
     size: int
-    modified: int
+    version: str
+    identity: str = ""
 
     @classmethod
-    def of(cls, path: str, start: int, stop: int, offset: int) -> "Part":
-        about = Path(path).stat()
-        return cls(path, start, stop, offset, about.st_size, about.st_mtime_ns)
+    def at(cls, path: str) -> "File":
+        with explaining(path):
+            if urls.is_url(path):
+                return cls(path, *urls.size_and_version(path))
+            about = Path(path).stat()
+        if not stat.S_ISREG(about.st_mode):
+            raise FileError(f"{path} is not a regular file.")
+        return cls(path, about.st_size, str(about.st_mtime_ns), f"{about.st_ino} {about.st_ctime_ns}")
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.path).name
+
+    def beside(self, name: str) -> "File":
+        """A file that this one lists."""
+        if Path(name).is_absolute() or ".." in Path(name).parts or "::" in name:
+            raise FileError(f"{self.path} names the file {name!r}, which is outside its folder.")
+        folder = self.path.removesuffix(self.name)
+        try:
+            return File.at(folder + name)
+        except NotFoundError:
+            raise FileError(f"The part {name} is missing from {folder or '.'}. {self.name} lists it.") from None
 
     def is_here(self) -> bool:
+        """Whether this machine can read this version."""
         try:
-            with opened(self.path):
-                return self == Part.of(self.path, self.start, self.stop, self.offset)
+            with explaining(self.path), open_stream(self.path):
+                return self.is_current(exactly=False)
         except Error:
             return False
 
+    def require_unchanged(self, *, exactly: bool = False) -> None:
+        """Only the machine that made this object may ask `exactly`."""
+        if not self.is_current(exactly=exactly):
+            raise FileError(f"{self.path} changed while it was being loaded. Load it again when its writer is done.")
 
-@dataclass(frozen=True)
-class Source:
-    """Where the values of a tensor lie. In a file of torch's, only torch can find them, by `key`."""
-
-    spec: Spec
-    parts: tuple[Part, ...]
-    order: Literal["rows", "columns", "torch"] = "rows"
-    big_endian: bool = False
-    key: str = ""
-
-    def parts_for(self, start: int, stop: int) -> list[Part]:
-        return [part for part in self.parts if part.start < stop and start < part.stop]
-
-
-def reader(source: Source) -> Reader:
-    """For files in which the values lie as they are. `formats.reader` takes any."""
-
-    def read(start: int, out: Array) -> None:
-        for part in source.parts_for(start, start + len(out)):
-            first = max(start, part.start)
-            _read(source, part, first - part.start, out[first - start : part.stop - start])
-        if source.big_endian:
-            out.byteswap(inplace=True)
-
-    return read
-
-
-def _read(source: Source, part: Part, skipped: int, out: Array) -> None:
-    spec = source.spec
-    with opened(part.path) as file:
-        size = file.seek(0, 2)
-        if size != part.size:
-            raise FileError(
-                f"{part.path} has {size:,} bytes on {socket.gethostname()}, where {part.size:,} were expected. "
-                "It is being changed, or the nodes have different files under this name."
-            )
-        if source.order == "columns":
-            out[...] = np.memmap(file, DTYPES[spec.dtype], "r", part.offset, spec.shape, "F")[skipped:][: len(out)]
-        else:
-            file.seek(part.offset + skipped * spec.row_bytes)
-            if file.readinto(out.reshape(-1).view(np.uint8)) != out.nbytes:  # type: ignore[attr-defined]
-                raise FileError(f"{part.path} became shorter while it was being read.")
+    def is_current(self, *, exactly: bool) -> bool:
+        try:
+            now = File.at(self.path)
+        except NotFoundError:
+            return False
+        return now == self if exactly else (now.size, now.version) == (self.size, self.version)
 
 
 @contextmanager
-def opened(path: str) -> Iterator[BinaryIO]:
-    """Whatever goes wrong inside is told as an error that names the file."""
+def reading(file: File) -> Iterator[Stream]:
+    """Whatever goes wrong inside is told as an error that names the file. A change to it is the likeliest cause."""
     try:
-        if not stat.S_ISREG(Path(path).stat().st_mode):
-            raise FileError(f"{path} is not a regular file.")
-        with Path(path).open("rb") as file:
-            yield file
+        with explaining(file.path), open_stream(file.path) as stream:
+            yield stream
+    except Error:
+        file.require_unchanged()
+        raise
+    file.require_unchanged()
+
+
+def open_stream(path: str) -> Stream:
+    return urls.open_stream(path) if urls.is_url(path) else Path(path).open("rb")
+
+
+@contextmanager
+def explaining(path: str) -> Iterator[None]:
+    try:
+        yield
     except Error:
         raise
     except (FileNotFoundError, NotADirectoryError):
-        raise NotFoundError(f"There is no file {path} on {socket.gethostname()}. Check the path.") from None
-    except OSError as error:
-        raise FileError(f"Cannot read {path} on {socket.gethostname()}: {error.strerror or error}.") from None
-    except Exception as error:  # Parsers raise all kinds.
+        place = "" if urls.is_url(path) else f" on {socket.gethostname()}"
+        raise NotFoundError(f"There is no file {path}{place}. Check the path.") from None
+    except Exception as error:  # Parsers raise all kinds, and an OSError of theirs has no number.
+        if isinstance(error, OSError) and error.errno:
+            raise FileError(f"Cannot read {path} on {socket.gethostname()}: {error.strerror}.") from None
         reason = " ".join(str(error).split()) or type(error).__name__
         raise FileError(f"{path} is damaged or cut short: {reason:.300}") from None
+
+
+class Window(io.RawIOBase):
+    """A range of a stream, as a stream of its own."""
+
+    def __init__(self, stream: Stream, start: int, length: int) -> None:
+        self._stream = stream
+        self._start = start
+        self._length = length
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._length}
+        self._position = max(0, origins[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._stream.seek(self._start + self._position)
+        data = self._stream.read(max(0, min(len(buffer), self._length - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

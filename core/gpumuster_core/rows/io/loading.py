@@ -1,42 +1,67 @@
-"""Makes a tensor from a file. Each holder reads its own rows, and one that cannot see the file is sent them."""
+"""Makes a tensor from files. Each holder reads its own rows, and one that cannot see the files is sent them.
 
-import os
-from collections.abc import Collection
+One process leads a load: the client, or the first node if only the cluster has the files. It notes each file's version
+before reading anything from it, and publishes the tensor only if all are still the same afterwards.
+"""
+
+import importlib.util
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from gpumuster_core.coordination.names import TensorEntry
+from gpumuster_core.errors import FileError
 from gpumuster_core.link import fanout
-from gpumuster_core.link.membership import Peer
+from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
 from gpumuster_core.rows.create import creating
 from gpumuster_core.rows.holder import Store
-from gpumuster_core.rows.io import formats
-from gpumuster_core.rows.io.files import Source
+from gpumuster_core.rows.io import checksums, copying, formats, manifest, paths, save_locks
+from gpumuster_core.rows.io.copying import Band, Summed
+from gpumuster_core.rows.io.source import Columns, Key, Source
 from gpumuster_core.rows.progress import showing
-from gpumuster_core.rows.reader import Table, steps
-from gpumuster_core.serialization.arrays import DTYPES, Array
+from gpumuster_core.rows.reader import Table
+from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
 
+_TRIES_BESIDE_SAVES = 20
+
+Show = Callable[[int], AbstractContextManager[Progress]]
+"""Takes the size of the tensor."""
+
 
 @dataclass(frozen=True)
-class InspectFile(Request[Source]):
+class LoadSpec:
+    name: str
+    paths: tuple[str, ...]
+    key: Key = None
+    dtype: str | None = None
+    device: Device = "cpu"
+    replace: bool = False
+
+
+@dataclass(frozen=True)
+class LeadLoad(Request[TensorEntry]):
+    """Take the client's part. The first report of progress is the size of the tensor."""
+
     is_long = True
-    path: str
-    key: str | None
+    access: Access
+    spec: LoadSpec
 
 
 @dataclass(frozen=True)
-class LoadFile(Request[bool]):
-    """The reply is False if the client's very file was asked for, and the holder's machine does not have it."""
+class ReadBands(Request[list[Summed] | None]):
+    """The reply is None if the holder's machine cannot read these very files."""
 
     is_long = True
     generation: int
-    source: Source
-    only_the_same: bool
+    bands: list[Band]
 
 
 class Loader:
@@ -46,58 +71,90 @@ class Loader:
         self._store = store
 
     @answers
-    def inspect_file(self, session: Session, request: InspectFile) -> Source:
-        return formats.inspect(request.path, request.key)
+    def lead_load(self, session: Session, request: LeadLoad) -> TensorEntry:
+        def show(nbytes: int) -> AbstractContextManager[Progress]:
+            session.report(nbytes)
+            return nullcontext(session.report)
+
+        return _lead(Link.to(request.access), request.spec, show).entry
 
     @answers
-    def load_file(self, session: Session, request: LoadFile) -> bool:
-        held, source = self._store.held.get(request.generation), request.source
-        if held is None:
-            return True
-        parts = {part for span in held.spans for part in source.parts_for(span.start, span.stop)}
-        if request.only_the_same and not all(part.is_here() for part in parts):
-            return False
-        read, row_bytes = formats.reader(source), source.spec.row_bytes
-        for span in held.spans:
-            shift = span.start - span.offset
-            for start, stop in steps(span.start, span.stop, row_bytes):
-                held.rows.fill(start - shift, stop - shift, partial(read, start))
-                session.report((stop - start) * row_bytes)
-        return True
+    def read_bands(self, session: Session, request: ReadBands) -> list[Summed] | None:
+        held = self._store.find(request.generation)
+        parts = [part for band in request.bands for part in band.parts]
+        if any(isinstance(part.encoding, Columns) for part in parts) and not importlib.util.find_spec("pyarrow"):
+            return None
+        if not all(file.is_here() for file in dict.fromkeys(part.file for part in parts)):
+            return None
+        return copying.copy(request.bands, held.cell.itemsize, held.fill, session.report)
 
 
-def load(link: Link, name: str, path: str, key: str | None, device: Device, *, quiet: bool = False) -> Table:
-    """The file at this path here, or if there is none, the one that the nodes have."""
-    if not os.path.exists(path):  # noqa: PTH110 - this one accepts any text
-        return load_on_nodes(link, name, path, key, device, quiet=quiet)
-    return _load(link, name, formats.inspect(path, key), device, from_here=True, quiet=quiet)
+def load(link: Link, spec: LoadSpec, *, quiet: bool = False) -> Table:
+    """From the files at these paths here, or if there are none, from those that the first node has."""
+    if not any(map(paths.is_here, spec.paths)):
+        return load_on_nodes(link, spec, quiet=quiet)
+    return _lead(link, spec, partial(showing, f"Loading {spec.name!r}", quiet=quiet))
 
 
-def load_on_nodes(link: Link, name: str, path: str, key: str | None, device: Device, *, quiet: bool = True) -> Table:
-    source = link.ask(link.nodes[0], InspectFile(path, key))
-    return _load(link, name, source, device, from_here=False, quiet=quiet)
+def load_on_nodes(link: Link, spec: LoadSpec, *, quiet: bool = True) -> Table:
+    with ExitStack() as stack:
+        advance: Progress | None = None
+
+        def progress(nbytes: int) -> None:
+            nonlocal advance
+            if advance:
+                advance(nbytes)
+            else:
+                advance = stack.enter_context(showing(f"Loading {spec.name!r}", nbytes, quiet=quiet))
+
+        first = link.nodes[0]
+        return Table(link, fanout.ask_all(link, {first: LeadLoad(link.access, spec)}, progress=progress)[first])
 
 
-def send(table: Table, source: Source, holders: Collection[Peer], progress: Progress | None = None) -> None:
-    """Read rows here for holders that cannot."""
-    read = formats.reader(source)
-
-    def rows(start: int, stop: int) -> Array:
-        out = np.empty((stop - start, *source.spec.shape[1:]), DTYPES[source.spec.dtype])
-        read(start, out)
-        return out
-
-    table.fill(rows, progress, holders)
-
-
-def _load(link: Link, name: str, source: Source, device: Device, *, from_here: bool, quiet: bool) -> Table:
-    with (
-        creating(link, name, source.spec, device) as table,
-        showing(f"Loading {name!r}", source.spec.nbytes, quiet=quiet) as progress,
-    ):
-        request = LoadFile(table.entry.generation, source, only_the_same=from_here)
-        loaded = fanout.ask_all(link, dict.fromkeys(table.holders, request), progress=progress)
-        lacking = [holder for holder, done in loaded.items() if not done]
-        if lacking:
-            send(table, source, lacking, progress)
+def from_source(link: Link, spec: LoadSpec, source: Source, progress: Progress, *, ask_holders: bool = True) -> Table:
+    """Without `ask_holders`, all rows are read here."""
+    with creating(link, spec.name, source.spec, spec.device, replace=spec.replace) as table:
+        spans = table.layout.spans if source.spec.nbytes else []
+        wanted: defaultdict[Peer, list[Band]] = defaultdict(list)
+        for span, bands in zip(spans, copying.bands(source, spans), strict=True):
+            wanted[table.holders[span.node]] += bands
+        requests = {holder: ReadBands(table.entry.generation, bands) for holder, bands in wanted.items()}
+        replies = fanout.ask_all(link, requests if ask_holders else {}, progress=progress)
+        left = [band for holder, bands in wanted.items() if replies.get(holder) is None for band in bands]
+        summed = copying.copy(left, source.spec.row_bytes, partial(_send, table), progress)
+        _verify(source, [*summed, *(piece for reply in replies.values() for piece in reply or ())])
     return table
+
+
+def _lead(link: Link, spec: LoadSpec, show: Show) -> Table:
+    """A save that replaces the one being loaded is no error. The load begins again, with the later one."""
+    tries_left = _TRIES_BESIDE_SAVES
+    while True:
+        files = paths.find(spec.paths)
+        try:
+            source = formats.inspect(files, spec.key, spec.dtype)
+            with save_locks.keeping(source.files), show(source.spec.nbytes) as progress:
+                return from_source(link, spec, source, progress)
+        except FileError:
+            tries_left -= 1
+            if not tries_left or all(file.is_current(exactly=True) for file in files if file.name == manifest.FILE):
+                raise
+
+
+def _send(table: Table, start: int, stop: int, read: Callable[[Array], None]) -> None:
+    rows = table.entry.spec.with_rows(stop - start).empty()
+    read(rows)
+    table.write(np.arange(start, stop, dtype=np.int64), rows)
+
+
+def _verify(source: Source, summed: list[Summed]) -> None:
+    pieces = defaultdict(list)
+    for piece in summed:
+        pieces[piece.path].append(piece.checksum)
+    try:
+        for part in source.parts:
+            if part.checksum:
+                checksums.verify(part.file, part.checksum, pieces[part.file.path])
+    finally:
+        for file in source.files:
+            file.require_unchanged(exactly=True)

@@ -1,0 +1,65 @@
+"""JSON files that list the files beside them: the manifest of a save, and the index of a Hugging Face model."""
+
+import json
+from dataclasses import replace
+
+from gpumuster_core.errors import FileError
+from gpumuster_core.rows.io import manifest
+from gpumuster_core.rows.io.checksums import Checksum
+from gpumuster_core.rows.io.files import File, Stream, reading
+from gpumuster_core.rows.io.formats import safetensors_files, torch_files, unreadable
+from gpumuster_core.rows.io.manifest import ListedPart, Manifest
+from gpumuster_core.rows.io.source import Key, Part, Source, Strided, choose_key, require_no_key, row_major
+
+_MOST_BYTES = 256 << 20
+
+
+def recognises(start: bytes) -> bool:
+    return start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+
+
+def inspect(file: File, stream: Stream, key: Key) -> Source:
+    try:
+        content = json.loads(stream.read()) if file.size <= _MOST_BYTES else None
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise
+        content = None  # JSON Lines.
+    match content:
+        case {"format": manifest.FORMAT}:
+            require_no_key(file.path, key)
+            saved = manifest.parse(file.path, content)
+            # The manifest is left out of the source: parts never change, so they stay right when it is replaced.
+            return Source(saved.spec, tuple(_saved_part(file, saved, listed) for listed in saved.parts))
+        case {"weight_map": dict(places)}:
+            key = choose_key(file.path, places, key)
+            return replace(_model_part(file.beside(places[key]), key), indexes=(file,))
+    raise FileError(
+        f"{file.path} is JSON, but neither the manifest of a saved tensor nor the index of a model. "
+        "For values in JSON, pass pandas' DataFrame to put."
+    )
+
+
+def _model_part(file: File, key: str) -> Source:
+    with reading(file) as stream:
+        start = stream.read(1024)
+        stream.seek(0)
+        if safetensors_files.recognises(start):
+            return safetensors_files.inspect(file, stream, key)
+        if torch_files.recognises(start) or start.startswith(b"PK"):
+            return torch_files.inspect(file, stream, key)
+    raise unreadable.refusal(file.path, start)
+
+
+def _saved_part(index: File, saved: Manifest, listed: ListedPart) -> Part:
+    file, spec = index.beside(listed.file), saved.spec.with_rows(listed.stop - listed.start)
+    with reading(file) as stream:
+        (found,) = safetensors_files.inspect(file, stream, manifest.KEY).parts
+    if found.spec != manifest.stored_as(spec):
+        raise FileError(f"{file.path} holds {found.spec}, but {index.name} expects {manifest.stored_as(spec)}.")
+    assert isinstance(found.encoding, Strided)
+    offset = found.encoding.offset
+    checksum = None if listed.crc32 is None else Checksum(offset, offset + spec.nbytes, listed.crc32)
+    return Part(
+        file, (listed.start, *found.corner[1 : len(spec.shape)]), spec, Strided(offset, row_major(spec)), checksum
+    )

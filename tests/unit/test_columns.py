@@ -1,0 +1,173 @@
+"""Parquet, Arrow and DataFrames give the rows that pyarrow and pandas give, or are refused naming the row."""
+
+import sys
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import gpumuster as gm
+from gpumuster_core.rows import io
+from support.values import bits, counting
+
+ROWS = counting(50, 6).float()
+
+
+def write_arrow(table, path, new, compression=None):
+    with new(str(path), table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_table(table, max_chunksize=7)
+
+
+WRITERS = {
+    "parquet": pq.write_table,
+    "parquet in row groups": partial(pq.write_table, row_group_size=7, compression="zstd", data_page_version="2.0"),
+    "parquet, plain": partial(pq.write_table, compression=None, use_dictionary=False, write_page_checksum=True),
+    "arrow file": partial(write_arrow, new=pa.ipc.new_file),
+    "arrow file, lz4": partial(write_arrow, new=pa.ipc.new_file, compression="lz4"),
+    "arrow stream, zstd": partial(write_arrow, new=pa.ipc.new_stream, compression="zstd"),
+}
+
+
+def same(array):
+    return bits(torch.from_numpy(np.array(array)))
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_every_kind_of_list_column_and_of_number_loads(place, tmp_path, write):
+    lists, cube = ROWS.tolist(), ROWS.view(50, 3, 2)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(cube.numpy())
+    turned = pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.float32(), [3, 2], None, [1, 0]), tensors.storage)
+    columns = {
+        "list": (pa.array(lists, pa.list_(pa.float32())), ROWS),
+        "large": (pa.array(lists, pa.large_list(pa.float64())), ROWS.double()),
+        "fixed": (pa.array(lists, pa.list_(pa.float32(), 6)), ROWS),
+        "half": (pa.array(list(ROWS.half().numpy())), ROWS.half()),
+        "nested": (pa.array(cube.long().tolist()), cube.long()),
+        "flags": (pa.array((ROWS % 5 == 0).tolist()), ROWS % 5 == 0),
+        "tensors": (tensors, cube),
+        "turned": (turned, torch.tensor(turned.to_numpy_ndarray())),
+        "a.b": (pa.array(range(50), pa.uint16()), counting(50).to(torch.uint16)),
+        "category": (pa.array([7, 9] * 25).dictionary_encode(), torch.tensor([7, 9] * 25)),
+    }
+    write(pa.table({"text": ["x"] * 50} | {name: pair[0] for name, pair in columns.items()}), tmp_path / "a")
+    for name, (_, expected) in columns.items():
+        assert place.loaded(tmp_path / "a", name) == bits(expected), name
+    assert place.loaded(tmp_path / "a", "list", dtype=torch.bfloat16) == bits(ROWS.bfloat16())
+
+
+@pytest.mark.parametrize("write", [pd.DataFrame.to_parquet, pd.DataFrame.to_feather])
+def test_columns_of_numbers_stand_side_by_side_as_in_pandas(place, tmp_path, write):
+    frame = pd.DataFrame({"id": np.arange(50, dtype="i2"), "x": ROWS[:, 1].numpy(), "n": pd.array(range(50), "Int8")})
+    frame = frame.sample(frac=1, random_state=0)  # Its index is now stored as a column.
+    write(frame, tmp_path / "a")
+    assert place.loaded(tmp_path / "a") == place.sent(frame) == same(frame.to_numpy("float32"))
+    assert place.loaded(tmp_path / "a", ["x", "id"]) == same(frame[["x", "id"]].to_numpy())
+    assert place.loaded(tmp_path / "a", ["x"]) == place.sent(frame[["x"]]) == same(frame[["x"]].to_numpy())
+    assert place.loaded(tmp_path / "a", "x") == place.sent(frame["x"]) == same(frame["x"].to_numpy())
+
+
+def test_large_row_groups_are_read_in_steps(place, tmp_path):
+    whole = counting(900_000, 8).int()
+    lists = pa.FixedSizeListArray.from_arrays(whole.numpy().ravel(), 8)
+    table = pa.table({"list": lists} | {f"c{n}": whole[:, n].numpy() for n in range(8)})
+    pq.write_table(table, tmp_path / "a", row_group_size=700_000, use_dictionary=False, compression=None)
+    assert place.loaded(tmp_path / "a", "list") == place.loaded(tmp_path / "a", table.column_names[1:]) == bits(whole)
+
+
+def test_a_column_must_be_chosen_unless_there_is_only_one_way(place, tmp_path):
+    frame = pd.DataFrame({"id": range(50), "text": "x", "embedding": list(ROWS.numpy())})
+    frame[["text", "embedding"]].to_parquet(tmp_path / "clear")
+    assert place.loaded(tmp_path / "clear") == place.sent(frame[["text", "embedding"]]) == bits(ROWS)
+    frame.to_parquet(tmp_path / "a")
+    listing = r"'id' \(int64\), 'text' \(.*\), 'embedding' \("
+    for key, error, said in (
+        (None, gm.InvalidError, f"say which with key=.*{listing}"),
+        ("vector", gm.NotFoundError, f"no column 'vector'.*{listing}"),
+        ("text", gm.InvalidError, "does not hold numbers"),
+        (["id", "embedding"], gm.InvalidError, "only by itself"),
+    ):
+        with pytest.raises(error, match=f"{tmp_path}/a.*{said}"):
+            place.load("table", tmp_path / "a", key)
+    with pytest.raises(gm.InvalidError, match=f"select some first.*{listing}"):
+        place.put("table", frame)
+
+
+@pytest.mark.parametrize("row", [0, 23, 49])
+@pytest.mark.parametrize(
+    ("good", "bad", "said"),
+    [(1, None, "null"), ([1, 2], None, "null"), ([1, 2], [1, None], "null"), ([[1], [2]], [[1], None], "null|ragged")],
+)
+def test_a_null_is_refused_naming_its_row(place, tmp_path, row, good, bad, said):
+    cells = [bad if number == row else good for number in range(50)]
+    table, naming = pa.table({"x": cells}), f"row {row} of the column 'x' has .*({said})"
+    for write in WRITERS["parquet in row groups"], WRITERS["arrow file"]:
+        write(table, tmp_path / "a")
+        with pytest.raises(gm.FileError, match=f"{tmp_path}/a, {naming}"):
+            place.load("table", tmp_path / "a")
+    for values in (table, pd.DataFrame({"x": cells}, dtype=object)):
+        with pytest.raises(gm.InvalidError, match=naming):
+            place.put("table", values)
+
+
+def test_ragged_lists_are_refused_even_if_their_lengths_add_up(place, tmp_path):
+    cells = [[1, 2]] * 40 + [[1], [1, 2, 3]] + [[1, 2]] * 8
+    pq.write_table(pa.table({"x": cells}), tmp_path / "a")
+    for make in (partial(place.load, "t", tmp_path / "a"), partial(place.put, "t", pd.Series(cells, name="x"))):
+        with pytest.raises(gm.InvalidError, match=r"row 40 of the column 'x' has .*ragged"):
+            make()
+
+
+def test_nan_is_a_value_in_a_frame_and_a_missing_number_is_not(place):
+    assert place.sent(pd.DataFrame({"x": [1, np.nan]})) == same([[1], [np.nan]])
+    with pytest.raises(gm.InvalidError, match="row 1 of the column 'n' has a null"):
+        place.put("table", pd.DataFrame({"n": pd.array([1, None], "Int64")}))
+
+
+def test_put_takes_arrows_tables_and_columns(place):
+    column = pa.array(ROWS.tolist(), pa.list_(pa.float32()))
+    table = pa.table({"x": pa.chunked_array([column[:3], column[3:]])})
+    for values in (column, table, table["x"], table.to_reader(), table.to_pandas()):
+        assert place.sent(values) == bits(ROWS)
+
+
+def test_parts_are_matched_by_the_names_of_their_columns(place, tmp_path):
+    frame = pd.DataFrame(ROWS.numpy(), columns=list("abcdef"))
+    frame[:20].to_parquet(tmp_path / "part-2.parquet")
+    frame[20:][list("fedcba")].to_parquet(tmp_path / "part-10.parquet")
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / ".part-2.parquet.crc").touch()
+    assert place.loaded(tmp_path) == place.loaded(tmp_path / "*") == bits(ROWS)
+    frame.rename(columns={"a": "z"}).to_parquet(tmp_path / "part-11.parquet")
+    with pytest.raises(gm.MismatchError, match=r"part-11\.parquet has the columns 'z', 'b'"):
+        place.load("table", tmp_path)
+
+
+def test_parts_without_rows_do_no_harm(place, tmp_path):
+    frame = pd.DataFrame({"x": list(ROWS.numpy())})
+    frame[:0].to_parquet(tmp_path / "0.parquet")
+    frame.to_parquet(tmp_path / "1.parquet")
+    pq.write_table(pa.Table.from_pandas(frame)[:0], tmp_path / "2.parquet")
+    assert place.loaded(tmp_path) == place.loaded(tmp_path, "x") == bits(ROWS)
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_a_table_that_is_cut_short_is_refused(place, tmp_path, write):
+    write(pa.table({"x": ROWS.tolist()}), path := tmp_path / "a")
+    path.write_bytes(path.read_bytes()[:-50])
+    with pytest.raises(gm.FileError, match="damaged or cut short"):
+        place.load("table", path)
+
+
+def test_without_pyarrow_the_error_names_the_extra_and_frames_still_work(place, tmp_path, monkeypatch):
+    frame = pd.DataFrame(ROWS.numpy())
+    frame.to_parquet(tmp_path / "a")
+    monkeypatch.delattr(io, "arrow_columns", raising=False)
+    monkeypatch.delitem(sys.modules, "gpumuster_core.rows.io.arrow_columns", raising=False)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(gm.FileError, match=r'is Parquet, which needs pyarrow.*"gpumuster\[arrow\]"'):
+        place.load("table", tmp_path / "a")
+    assert place.sent(frame) == bits(ROWS)
