@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from gpumuster._cli import main
@@ -156,3 +157,17 @@ def test_bench_gives_bus_bandwidth_as_nccl_tests_does_and_every_pair_of_nodes(cl
     assert factors == {("all_reduce", 1.333), ("all_gather", 0.667)}
     assert len({(link["reader"], link["holder"]) for link in measured["links"]}) == 4
     assert empty_cluster.groups() == []
+
+
+def test_load_takes_patterns_lists_columns_and_a_dtype(cli, group, tmp_path):
+    for number in (2, 10):
+        pd.DataFrame({"a": [number], "b": [-number]}).to_parquet(tmp_path / f"part-{number}")
+    load = ("tensor", "load", "shared", "table")
+    cli(*load, tmp_path / "part-*", "--key", "b")
+    assert group.tensor("table")[:].tolist() == [-2, -10]
+    as_a_shell_expands_it = sorted(tmp_path.iterdir())
+    assert "(2, 2)  float16" in cli(
+        *load, *as_a_shell_expands_it, "--key", "b", "--key", "a", "--dtype", "float16", "--replace"
+    )
+    assert group.tensor("table")[:].tolist() == [[-2, 2], [-10, 10]]
+    assert "Protocol not known" in cli(*load, "nosuchstore://bucket/a.npy", code=2)

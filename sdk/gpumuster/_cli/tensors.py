@@ -20,15 +20,20 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The tensor's name.")]
 def load(
     group: GroupName,
     name: Name,
-    path: Annotated[Path, typer.Argument(help="safetensors, a Hugging Face index, .npy, .pt or a saved tensor.")],
-    key: Annotated[str | None, typer.Option(help="Which of the file's tensors.")] = None,
+    path: Annotated[list[str], typer.Argument(help="Files, folders, URLs or patterns, whose rows are joined.")],
+    key: Annotated[
+        list[str] | None, typer.Option(help="Which of a file's tensors. Repeat it for several columns.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Convert the values to this dtype.")] = None,
     device: Annotated[str, typer.Option(metavar="cpu|cuda", help="Where the shards are kept.")] = "cpu",
+    replace: Annotated[bool, typer.Option("--replace", help="Take the place of a tensor with this name.")] = False,
     as_json: Json = False,
     url: Url = None,
 ) -> None:
-    """Make a tensor from a file, split by rows over the ranks."""
+    """Make a tensor from files, split by rows over the ranks."""
+    chosen = key[0] if key and len(key) == 1 else key or None
     with gm.connect(url) as cluster:
-        info = cluster.find(group).load(name, path, key, device=device)._table.info
+        info = cluster.find(group).load(name, path, chosen, dtype=dtype, device=device, replace=replace)._table.info
     show(info, as_json, _table([info]))
 
 
