@@ -3,14 +3,16 @@
 import json
 import re
 import sys
+from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from playwright.sync_api import expect
 
 import gpumuster as gm
 from support.browser import browsing
 from support.programs import output_of, pointing_at
-from support.values import counting
+from support.values import bits, counting
 
 MARKUP = "<script>document.title = 'taken'</script><img src=x onerror=alert(1)>"
 
@@ -158,3 +160,29 @@ def test_128_nodes_can_be_filtered_and_picked_from(cluster, http, page):
     expect(page.locator(".tile")).to_have_count(8)
     page.get_by_role("button", name="GPU 1023,").click()
     expect(page.get_by_role("region", name="New group")).to_contain_text(re.compile(r"gpus=\[1023\]"))
+
+
+def test_the_page_loads_columns_of_several_files_and_replaces_a_tensor(cluster, group, page, tmp_path):
+    whole = counting(6, 3)
+    for name, rows in (("train, 'a'", whole[:4]), ("test", whole[4:])):
+        pd.DataFrame(rows.numpy(), columns=["a", "b b", "c"]).to_parquet(tmp_path / name)
+    group.zeros("table", 1)
+    page.goto(f"{cluster.url}/#/groups/{group.id}")
+    page.get_by_label("Token").fill(cluster.token)
+    page.keyboard.press("Enter")
+    form = page.get_by_role("region", name="Load a tensor")
+    form.get_by_label("Files").fill(f"{tmp_path}/train*\n{tmp_path}/test\n")
+    form.get_by_label("Key").fill("c\nb b")
+    form.get_by_label("Dtype").select_option("float16")
+    press(page, "Load")
+    expect(form.locator(".error")).to_contain_text("already has a tensor named 'table'")
+    form.get_by_label("If it exists").select_option("replace")
+    press(page, "Load")
+    expect(form.locator(".result")).to_have_text("Loaded table: (6, 2) float16")
+    expect(page.get_by_label("Shards of table").get_by_role("listitem")).to_have_count(4)
+    loaded = group.tensor("table")
+    assert bits(loaded[:]) == bits(whole[:, [2, 1]].half())
+
+    exec(form.locator("details pre").all_text_contents()[1], {"gm": SimpleNamespace(connect=lambda: cluster)})
+    assert group.tensor("table")._table.entry != loaded._table.entry
+    assert bits(group.tensor("table")[:]) == bits(whole[:, [2, 1]].half())

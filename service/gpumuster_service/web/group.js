@@ -1,6 +1,7 @@
 // One group: its ranks, tensors, objects, runs and logs.
 
 import { h } from "./dom.js";
+import { loadForm } from "./load.js";
 import { action, badge, code, colour, count, empty, field, quoted, section, table } from "./parts.js";
 import { parse, request, state } from "./state.js";
 
@@ -42,6 +43,7 @@ export function groupView(id) {
       h(
         "div.stack",
         detail ? section("Collective", collective(at)) : "",
+        detail ? section("Load a tensor", loadForm(at)) : "",
         detail ? section("Gather rows", gather(at, detail)) : "",
         section("Manage", manage(at)),
       ),
@@ -74,7 +76,7 @@ function tensors({ tensors }) {
     h("h3", tensor.name, " ", h("span.hint", `${tensor.shape.join(" × ")} ${tensor.dtype}`, tensor.device === "cuda" && " on GPUs")),
     h("ol.shards", { "aria-label": `Shards of ${tensor.name}` }, tensor.shards.filter((s) => s.stop > s.start).map(shard)),
   ]);
-  const none = empty("None yet. Keep the result of a collective, or use ", h("code", "group.put"), " or ", h("code", "group.load"), ".");
+  const none = empty("None yet. Load one, keep the result of a collective, or use ", h("code", "group.put"), ".");
   return section("Tensors", maps.length ? [maps, h("p.hint", "Shards of one colour are on one node.")] : none);
 }
 

@@ -33,7 +33,7 @@ export const table = (headings, rows) =>
     ),
   );
 
-/** A labelled input or, with `choices`, a menu. Its value is kept in `state.fields` once it has been edited. */
+/** A labelled input or, with `choices`, a menu, or with `rows`, a box for lines. Its value is kept in `state.fields` once it has been edited. */
 export function field(key, label, { initial = "", choices, ...attributes } = {}) {
   const edited = state.fields[key];
   const value = edited === undefined || (choices && !choices.includes(edited)) ? String(choices?.[0] ?? initial) : edited;
@@ -43,7 +43,7 @@ export function field(key, label, { initial = "", choices, ...attributes } = {})
   };
   const control = choices
     ? h("select", { id: key, value, oninput }, choices.map((choice) => h("option", choice)))
-    : h("input", { id: key, value, oninput, autocomplete: "off", spellcheck: "false", ...attributes });
+    : h(attributes.rows ? "textarea" : "input", { id: key, value, oninput, autocomplete: "off", spellcheck: "false", ...attributes });
   return { value: value.trim(), view: h("div.field", { key }, h("label", { for: key }, label), control) };
 }
 
