@@ -61,6 +61,7 @@ def indices(draw, shape):
 
 
 @on_both
+@pytest.mark.filterwarnings("ignore:A list that holds lists")
 @settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_random_reads_and_writes_equal_those_on_a_plain_tensor(group, device, data):
@@ -280,3 +281,27 @@ def test_rows_are_written_and_added_to_over_rest(group, http):
     for body in ({"rows": [0, 8], "values": 0}, {"rows": [0], "values": [1, 2, 3]}, {"rows": [0], "values": 0.5}):
         assert http.post(f"{path}/write", json=body).status_code == 422
     assert table[[0, 7]].tolist() == [[22, 42], [3, 3]]
+
+
+@on_both
+def test_a_comparison_reads_the_rows_wherever_they_are(group, device):
+    whole = counting(9, 2) % 5
+    table = group.put("table", whole, device=device)
+    assert torch.equal(table >= whole.flip(0), whole >= whole.flip(0))
+    assert group.run(lambda: table[table == 1].tolist()) == [[1] * 4] * 4
+    assert torch.equal(group.put("again", table)[:], whole)
+
+
+def test_a_write_may_take_its_values_from_the_shard_that_it_changes(group):
+    whole = counting(64, 1 << 14)  # A shard is several pieces of a write.
+    table = group.put("table", whole)
+
+    def shift():
+        if gm.here().rank == 1:
+            table[17:32] = table.local[:-1]
+            table.index_add_(range(17, 32), table.local[:-1])
+
+    group.run(shift)
+    whole[17:32] = whole[16:31].clone()
+    whole[17:32] += whole[16:31].clone()
+    assert torch.equal(table[:], whole)

@@ -39,6 +39,7 @@ def test_uneven_shards_look_like_one_tensor_to_every_reader(group):
 
 @pytest.mark.parametrize("lengths", [[0, 5, 0, 2], [0, 0, 7, 0], [7, 0, 0, 0]], ids=str)
 @pytest.mark.parametrize("trailing", [(), (3,), (2, 3, 2), (0,)], ids=str)
+@pytest.mark.filterwarnings("ignore:A list that holds lists")
 def test_shards_may_be_empty_and_rows_of_any_shape(group, lengths, trailing):
     whole = counting(7, *trailing)
     table = stitched(group, whole, lengths)

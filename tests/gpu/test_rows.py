@@ -128,3 +128,32 @@ def test_a_new_shard_loads_the_kernels_for_few_rows_and_for_many(nccl_group):
 
     both = {False, True}
     assert nccl_group.run(stitch)[0] == ({"index_select": both, "index_add_": both}, list(range(12)))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_operand_on_a_gpu_gets_its_result_there(group, device):
+    whole = counting(8, 3).float()
+    table, other, rows = group.put("table", whole, device=device), whole.flip(0), torch.tensor([7, 0, 2])
+    for found, expected in [
+        (table < other.cuda(), whole < other),
+        (other[0].cuda() == table, other[0] == whole),
+        (table >= torch.tensor(4, device="cuda"), whole >= 4),
+        (table.index_select(0, rows.cuda()), whole[rows]),
+        (torch.index_select(table, 1, rows[1:].cuda()), whole[:, [0, 2]]),
+        (torch.nn.functional.embedding(rows.cuda(), table), whole[rows]),
+    ]:
+        assert found.is_cuda
+        assert bits(found.cpu()) == bits(expected)
+    assert other[0].cuda() in table
+    assert bits(torch.as_tensor(table, device="cuda").cpu()) == bits(whole)
+
+
+def test_indices_and_values_may_be_on_a_gpu(group):
+    whole, rows = counting(4, 3), torch.tensor([3, 0])
+    table = group.put("table", whole, device="cuda")
+    assert bits(table[table > torch.tensor(7, device="cuda")]) == bits(whole[whole > 7])
+    assert bits(table[list(rows.cuda()), :]) == bits(whole[rows])
+    with pytest.warns(UserWarning, match="uint8 is a mask"):
+        assert bits(table[torch.tensor([1, 0, 0, 1], dtype=torch.uint8).cuda()]) == bits(whole[[0, 3]])
+    table.index_add_(0, rows.cuda(), whole[:2].cuda())
+    assert bits(table[:]) == bits(whole.index_add(0, rows, whole[:2]))

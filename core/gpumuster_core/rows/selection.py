@@ -9,33 +9,32 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpumuster_core import limits
 from gpumuster_core.errors import BadIndexError
 from gpumuster_core.rows.indexing import row_numbers
 from gpumuster_core.rows.reader import Table, check_row_count, check_size, steps
-from gpumuster_core.serialization.arrays import DTYPES, Array, Spec, broadcast
-from gpumuster_core.serialization.tensors import as_tensor, to_array, to_tensor
+from gpumuster_core.rows.writing import fitted
+from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
+from gpumuster_core.serialization.tensors import to_tensor
+
+_PLACE_BYTES = 32  # What it takes to say where one value is, and to sort by that.
+_AT_ONCE_BYTES = 8 << 20  # Up to here, it is not worth saving room.
 
 
-def numbers_in(index: Any, table: Table) -> Array | None:
+def whole_rows(items: tuple[Any, ...], table: Table) -> Array | None:
     """The row numbers of an index that chooses whole rows and does nothing else. Otherwise None."""
-    kind = type(index)
-    if kind is list:
-        return None if _is_wide_mask(index) else row_numbers(index, table)
-    if isinstance(index, torch.Tensor):
-        if index.dtype is torch.int64 and not index.is_sparse:
-            return index.cpu().numpy(force=True)  # `to_array` says why `cpu()` comes first.
-        index = to_array(as_tensor(index))
-    elif index is ...:
-        index = slice(None)
-    elif isinstance(index, tuple):
-        rest = [item for item in index[1:] if item is not ...]
-        whole = all(isinstance(item, slice) and item == slice(None) for item in rest)
-        return numbers_in(index[0], table) if index and whole and len(rest) < len(table.entry.spec.shape) else None
-    elif isinstance(index, bool | np.bool_) or index is None:
+    first = items[0] if items else ...
+    if len(items) > 1:
+        slices = [item for item in items[1:] if item is not ...]
+        if len(slices) >= len(table.entry.spec.shape) or not all(map(_is_everything, slices)):
+            return None
+        if sum(item is ... for item in items) > 1:
+            return None
+    if first is None or isinstance(first, bool | np.bool_):
         return None
-    if isinstance(index, np.ndarray) and index.dtype == bool and index.ndim != 1:
+    if isinstance(first, np.ndarray) and first.dtype == bool and first.ndim != 1:
         return None
-    return row_numbers(index, table)
+    return row_numbers(slice(None) if first is ... else first, table)
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,18 @@ class Selection:
     separable: bool
 
     @classmethod
-    def of(cls, index: Any, table: Table) -> "Selection":
+    def of(cls, index: tuple[Any, ...], table: Table) -> "Selection":
+        """From the items of an index, with arrays in the place of tensors."""
         shape = table.entry.spec.shape
         with _as_index_errors():
-            items = [_plain(item) for item in (index if isinstance(index, tuple) else (index,))]
+            items = [_standard(item) for item in index]
         taken = sum(map(_dimensions, items))
         if taken > len(shape):
             raise BadIndexError(f"The tensor has {len(shape)} dimensions, and the index is for {taken}.")
         spare = taken < len(shape)
+        ellipses = [at for at, item in enumerate(items) if item is ...]
+        if spare and len(ellipses) > 1 and any(item is not ... for item in items[ellipses[1] :]):
+            raise BadIndexError("With more than one ... in an index, it is unclear what each stands for. Use one.")
         at = next((at for at, item in enumerate(items) if _dimensions(item) or (item is ... and spare)), len(items))
         if at == len(items) or items[at] is ...:
             items.insert(at, slice(None))
@@ -64,6 +67,7 @@ class Selection:
             mask = items[at]
             if mask.shape != shape[:width]:
                 raise BadIndexError(f"A mask of shape {mask.shape} does not fit a tensor of shape {shape}.")
+            check_row_count(int(np.count_nonzero(mask)))
             items[at : at + 1] = map(np.ascontiguousarray, mask.nonzero())
         rows = row_numbers(items[at], table)
         # Two arrays in an index act together, and may move their dimension to the front.
@@ -81,23 +85,72 @@ class Selection:
         """One column of a huge tensor needs room for that column only."""
         table, spec = self.table, self.table.entry.spec
         if not (self.separable and len(self.rows)):
+            whole_bytes = len(self.rows) * spec.row_bytes
+            if self._may_be_large():
+                count = self._count()
+                self._check_size(count)
+                if whole_bytes > min(max(count * _PLACE_BYTES, _AT_ONCE_BYTES), limits.RESULT_BYTES):
+                    return self._read_by_value()
             return self._pick(to_tensor(table.gather(self.rows))).clone(memory_format=torch.contiguous_format)
         picked = Spec((len(self.rows), *self._columns(1).shape[1:]), spec.dtype)
-        check_size(picked.nbytes, f"This selection of {table.entry.name!r}")
+        self._check_size(math.prod(picked.shape))
         out = to_tensor(np.empty(picked.shape, DTYPES[spec.dtype]))
         for start, stop in steps(0, len(self.rows), max(spec.row_bytes, picked.row_bytes)):
             out[start:stop] = self._pick(to_tensor(table.gather(self.rows[start:stop])))
         return out
 
+    def _read_by_value(self) -> torch.Tensor:
+        """For few values from many rows, as with a mask of the tensor's shape. Each row is fetched once, in turn."""
+        table, spec = self.table, self.table.entry.spec
+        columns = self._columns(len(self.rows))
+        rows = table.layout.wrap(self.rows)[self._places().ravel()]
+        order = rows.argsort(kind="stable")
+        distinct, places = np.unique(rows[order], return_inverse=True)
+        within, out = columns.ravel()[order], np.empty(len(rows), DTYPES[spec.dtype])
+        if not len(rows):
+            table.require_listed()
+        for start, stop in steps(0, len(distinct), spec.row_bytes):
+            block = table.gather(distinct[start:stop]).reshape(stop - start, -1)
+            part = slice(*places.searchsorted([start, stop]))
+            out[order[part]] = block[places[part] - start, within[part]]
+        return to_tensor(out.reshape(columns.shape))
+
+    def _may_be_large(self) -> bool:
+        """A quick bound, which spares `table[3, 2]` the counting. Each array multiplies by its size at most."""
+        arrays = math.prod(pick.numel() or 1 for pick in self.picks if isinstance(pick, torch.Tensor))
+        return len(self.rows) * self.table.entry.spec.row_bytes * arrays > min(_AT_ONCE_BYTES, limits.RESULT_BYTES)
+
+    def _check_size(self, values: int) -> None:
+        entry = self.table.entry
+        check_size(values * DTYPES[entry.spec.dtype].itemsize, f"This selection of {entry.name!r}")
+
+    def _count(self) -> int:
+        """How many values are picked, found without making room for them."""
+        shapes: list[tuple[int, ...]] = []
+        one_of_each: list[Any] = []  # The index, with a single place wherever an array has many.
+        for pick in self.picks:
+            if isinstance(pick, torch.Tensor):
+                is_mask = pick.dtype is torch.bool
+                shapes.append((int(pick.count_nonzero()),) if is_mask else tuple(pick.shape))
+                one_of_each += [slice(1)] * (pick.ndim if is_mask else 1)
+            elif isinstance(pick, bool):
+                shapes.append((int(pick),))
+            else:
+                one_of_each.append(pick)
+        rows = _counting(1).view(()).expand(len(self.rows), *self.table.entry.spec.shape[1:])
+        with _as_index_errors():
+            return rows[tuple(one_of_each)].numel() * math.prod(np.broadcast_shapes(*shapes))
+
     def write(self, values: Array) -> None:
         """Each value is sent with its place, which takes more room than it does. So large writes go in blocks."""
         if not (self.separable and len(self.rows)):
-            self.table.check_count(len(self.rows))
+            if self._may_be_large():
+                self._check_size(self._count())
             columns = self._columns(len(self.rows))
             rows = np.asarray(self.rows[self._places()])
-            return self.table.write(rows, broadcast(values, columns.shape), columns=columns)
+            return self.table.write(rows, fitted(values, columns.shape), columns=columns)
         columns = self._columns(1)
-        values = broadcast(values, (len(self.rows), *columns.shape[1:]))
+        values = fitted(values, (len(self.rows), *columns.shape[1:]))
         for start, stop in steps(0, len(self.rows), 64 * columns.size):
             rows = self.rows[start:stop]
             self.table.write(rows.repeat(columns.size), values[start:stop], columns=np.tile(columns.ravel(), len(rows)))
@@ -122,18 +175,15 @@ def _counting(count: int) -> torch.Tensor:
     return torch.arange(count, device="cpu")
 
 
-def _is_wide_mask(index: list[Any]) -> bool:
-    inner: Any = index
-    while type(inner) is list and inner:
-        inner = inner[0]
-    return type(inner) is bool and type(index[0]) is list
+def _is_everything(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is None and item.stop is None and item.step is None
 
 
-def _plain(item: Any) -> Any:
+def _standard(item: Any) -> Any:
     """Every kind of list and array as an array of bool or int64."""
     if item is None or item is ... or isinstance(item, slice | int):
         return item
-    array = to_array(item) if isinstance(item, torch.Tensor) else np.asarray(item)
+    array = np.asarray(item)
     if array.dtype.kind not in "biu" and (array.size or hasattr(item, "dtype")):
         raise BadIndexError(f"An index must be integers or a mask, but got {item!r:.80}.")
     if array.dtype != bool:

@@ -16,25 +16,33 @@ from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Device, Shard
 from gpumuster_core.objects.futures import in_background
+from gpumuster_core.rows.brackets import chosen_by, rows_argument
 from gpumuster_core.rows.device import DeviceStore, own_stores
 from gpumuster_core.rows.exchange import Select, exchange
 from gpumuster_core.rows.io import saving
+from gpumuster_core.rows.like_a_tensor import LikeATensor
+from gpumuster_core.rows.operators import real
 from gpumuster_core.rows.reader import Table, check_row_count, steps
-from gpumuster_core.rows.selection import Selection, numbers_in
-from gpumuster_core.serialization.arrays import Array, Spec, broadcast, raw
+from gpumuster_core.rows.selection import Selection
+from gpumuster_core.rows.writing import apart_from, converted, fitted, note_view, scaled
+from gpumuster_core.serialization.arrays import Array, Spec, raw
 from gpumuster_core.serialization.tensors import TORCH_DTYPES, as_tensor, to_array, to_tensor
 from gpumuster_core.system import streams
 
 Where = torch.device | str | int | None
 
 _TENSOR_OBJECT_BYTES = 512  # About what a row costs as a tensor of its own, however few values it has.
+_ABSENT: Any = object()
 
 
-class ShardedTensor:
+class ShardedTensor(LikeATensor):
     """A tensor whose rows are spread over the ranks of a group. Any process can index it, without the others' help.
 
     Reading and assigning take torch's indices, and a read gives a copy in host memory. It is also a dataset, from
     which a `DataLoader` takes each batch in one gather. The handle can be pickled, and holds no rows.
+
+    It is not a `torch.Tensor`. Comparisons and a few of torch's methods work on it, and give torch's results. For
+    anything else, read a real tensor with `table[rows]` or `table[:]`.
 
     Attributes:
         name: Its name in the group.
@@ -85,7 +93,9 @@ class ShardedTensor:
         """
         table, store = self._table, self._store("have a shard of")
         if not table.on_gpus:
-            return to_tensor(table.shard(store.rank))
+            shard = table.shard(store.rank)
+            note_view(table, shard)
+            return to_tensor(shard)
         spec = table.entry.spec.with_rows(table.entry.shard_rows[store.rank])
         if spec.nbytes:
             return store.rows_of(table.entry.generation).values
@@ -95,21 +105,23 @@ class ShardedTensor:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        numbers = numbers_in(index, self._table)
-        if numbers is None:
-            return Selection.of(index, self._table).read()
-        return to_tensor(self._table.gather(numbers))
+        chosen = chosen_by(index, self._table)
+        return chosen.read() if isinstance(chosen, Selection) else to_tensor(self._table.gather(chosen))
 
     def __getitems__(self, rows: Sequence[Any]) -> list[torch.Tensor]:
-        return list(self[rows if isinstance(rows, torch.Tensor | np.ndarray) else list(rows)])
+        numbers = self._numbers(rows if isinstance(rows, torch.Tensor | np.ndarray) else list(rows))
+        return list(to_tensor(self._table.gather(numbers)))
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        row_bytes = max(self._table.entry.spec.row_bytes, _TENSOR_OBJECT_BYTES)
-        for start, stop in steps(0, len(self), row_bytes):
+        for start, stop in self._steps():
             yield from self[start:stop]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self[:], dtype)
+    def __reversed__(self) -> Iterator[torch.Tensor]:
+        for start, stop in self._steps():
+            yield from reversed(self[len(self) - stop : len(self) - start].unbind())
+
+    def _steps(self) -> Iterator[tuple[int, int]]:
+        return steps(0, len(self), max(self._table.entry.spec.row_bytes, _TENSOR_OBJECT_BYTES))
 
     def gather(self, rows: Any, out: torch.Tensor | None = None, device: Where = None) -> torch.Tensor:
         """Copy rows into memory of the caller's own.
@@ -218,41 +230,67 @@ class ShardedTensor:
         return self._typed(found, shape)
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        numbers = numbers_in(index, self._table)
-        if numbers is None:
-            Selection.of(index, self._table).write(to_array(self._converted(values)))
+        chosen = chosen_by(index, self._table)
+        if isinstance(chosen, Selection):
+            chosen.write(self._values(values))
         else:
-            check_row_count(numbers.size)
-            self._table.write(numbers, self._values(values, (*numbers.shape, *self.shape[1:])))
+            check_row_count(chosen.size)
+            self._write(chosen, values, add=False)
 
-    def index_add_(self, rows: Any, values: Any, *, alpha: float = 1) -> Self:
+    def index_add_(self, rows: Any, values: Any, source: Any = _ABSENT, *, alpha: float = 1) -> Self:
         """Add `alpha * values` to rows. Every addition counts, from repeated rows and from other writers.
 
+        With three arguments this is torch's `index_add_(0, index, source)`, and has torch's rules: the index is flat
+        and not negative, and `source` is not broadcast.
+
         Args:
-            rows: As for `gather`.
-            values: One row for each of `rows`, or anything that broadcasts to that.
+            rows: As for `gather`. In torch's form, the dimension, which must be 0.
+            values: One row for each of `rows`, or anything that broadcasts to that. In torch's form, the row numbers.
+            source: Only in torch's form: one row for each row number.
             alpha: A factor for the values.
 
         Returns:
             This tensor.
 
         Raises:
-            BadIndexError: A row is out of range. Nothing has been added.
+            BadIndexError: A row is out of range, or the dimension is not 0. Nothing has been added.
             MismatchError: The values have the wrong shape, or a dtype that cannot be cast to the tensor's.
             LimitError: There are too many rows for one write.
 
         Example:
             >>> table.index_add_([3, 3, 7], gradients, alpha=-0.1)
+            >>> table.index_add_(0, torch.tensor([3, 3, 7]), gradients)
         """
-        numbers = self._numbers(rows)
+        if source is _ABSENT:
+            numbers = self._numbers(rows)
+        else:
+            source = real(source)
+            numbers, values = self._rows_to_add_to(rows, values, as_tensor(source).shape), source
         check_row_count(numbers.size)
-        given = as_tensor(values)
-        if not all(torch.can_cast(term.dtype, self.dtype) for term in [given, *[as_tensor(alpha)] * (alpha != 1)]):
-            raise MismatchError(f"{alpha} times {given.dtype} cannot be added to {self.dtype}. Convert the values.")
-        wide = torch.complex128 if given.is_complex() else torch.float64 if "float" in str(given.dtype) else torch.int64
-        scaled = values if alpha == 1 else as_tensor(values, wide) * alpha
-        self._table.write(numbers, self._values(scaled, (*numbers.shape, *self.shape[1:])), add=True)
+        self._write(numbers, scaled(values, alpha, self.dtype), add=True)
         return self
+
+    def _rows_to_add_to(self, dim: Any, index: Any, given: torch.Size) -> Array:
+        """Checks the arguments of torch's form of `index_add_`."""
+        if not isinstance(dim, int | np.integer) or self._dimension(dim):
+            raise BadIndexError(
+                f"index_add_(dim, index, source) adds whole rows, so dim must be 0, not {dim!r:.80}. "
+                "For another dimension, change a real tensor from table[:] and assign it back."
+            )
+        numbers = self._positions(0, index, "index_add_(0, index, source)")
+        needed = (len(numbers), *self.shape[1:])
+        if given != needed:
+            raise MismatchError(
+                f"source must have shape {needed}, but has {tuple(given)}. To broadcast, use index_add_(rows, values)."
+            )
+        return numbers
+
+    def _write(self, numbers: Array, values: Any, *, add: bool) -> None:
+        rows = fitted(self._values(values), (*numbers.shape, *self.shape[1:]))
+        self._table.write(apart_from(self._table, numbers), rows, add=add)
+
+    def _values(self, values: Any) -> Array:
+        return apart_from(self._table, converted(values, self.dtype))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `group.load` reopens on any number of ranks.
@@ -278,16 +316,15 @@ class ShardedTensor:
         return store
 
     def _numbers(self, rows: Any) -> Array:
-        numbers = numbers_in(list(rows) if isinstance(rows, tuple) else rows, self._table)
-        if numbers is None:
-            raise BadIndexError(f"This takes whole rows: integers, a slice or a flat mask, and not {rows!r:.80}.")
-        return numbers
+        return rows_argument(rows, self._table)
 
     def _check_out(self, numbers: Array, out: torch.Tensor | None) -> None:
         shape = (*numbers.shape, *self.shape[1:])
         if out is not None and (out.shape != shape or out.dtype != self.dtype or out.requires_grad):
+            like_torchs = not numbers.ndim and out.dtype is torch.int64 and out.ndim == self.ndim
             raise MismatchError(
                 f"out must be {shape} {self.dtype} without a gradient, but is {tuple(out.shape)} {out.dtype}."
+                + (" For torch's gather(dim, index), get a real tensor with table[:]." if like_torchs else "")
             )
 
     def _pinned(self, numbers: Array) -> torch.Tensor:
@@ -328,17 +365,6 @@ class ShardedTensor:
     def _typed(self, rows: torch.Tensor, index: torch.Size) -> torch.Tensor:
         shape = (*index, *self.shape[1:])
         return rows.view(self.dtype).view(shape) if rows.numel() else rows.new_empty(shape, dtype=self.dtype)
-
-    def _converted(self, values: Any) -> torch.Tensor:
-        """Python's numbers go straight to the dtype. By way of float32 they would lose digits."""
-        given = as_tensor(values, None if isinstance(values, torch.Tensor | np.ndarray | np.generic) else self.dtype)
-        if given.is_complex() and not self.dtype.is_complex:
-            raise MismatchError(f"{given.dtype} values do not fit a tensor of {self.dtype}.")
-        return given.to("cpu", self.dtype)
-
-    def _values(self, values: Any, shape: tuple[int, ...]) -> Array:
-        ready = type(values) is torch.Tensor and values.dtype is self.dtype and values.layout is torch.strided
-        return broadcast(to_array(values if ready else self._converted(values)), shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         entry = self._table.entry

@@ -1,0 +1,19 @@
+"""Warnings about the use of a handle, shown at the line of the program that used it."""
+
+import sys
+import warnings
+from types import FrameType
+
+# They stand between a program and a handle. Python shows a warning once for each line, so it must not be theirs.
+_LIBRARIES = frozenset(["gpumuster_core", "torch", "numpy", "copy", "copyreg", "pickle", "cloudpickle", "dill"])
+
+
+def warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and module_of(frame).partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
