@@ -1,11 +1,16 @@
 """What a handle shares with a torch tensor gives torch's result, and the rest says how to get a real tensor."""
 
 import copy
+import io
 import operator
+import pickle
+import warnings
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.nn import functional
 from torch.utils import data
 
@@ -13,6 +18,7 @@ import gpumuster as gm
 from gpumuster_core import limits
 from gpumuster_core.rows import create, reader
 from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.arrays import Spec
 from support.peers import node_servers
 from support.handles import sharded
@@ -322,3 +328,34 @@ def test_a_copy_of_a_handle_leads_to_the_same_rows(table):
     copy.copy(table)[0] = 7
     copy.deepcopy({"table": table})["table"][1] = 8
     assert table[:2].tolist() == [[7, 7], [8, 8]]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 5}, {"pickle_module": cloudpickle}]
+)
+def test_torch_save_warns_that_it_holds_no_rows(table, plain, options):
+    file = io.BytesIO()
+    with pytest.warns(UserWarning, match=rf"holds no rows.*{table.name}.*table\.save\(folder\)") as caught:
+        torch.save({"w": table}, file, **options)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)["w"][:], plain)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_warns_in_the_thread_that_asks_for_it(table, tmp_path):
+    def warned(save):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            save({"w": table, "step": torch.ones(1)})
+        return __file__ in [warning.filename for warning in caught if "holds no rows" in str(warning.message)]
+
+    stager = dcp.staging.DefaultStager(dcp.staging.StagingOptions(False, False, False, False))
+    assert warned(lambda state: dcp.save(state, checkpoint_id=tmp_path / "sync"))
+    assert warned(lambda state: dcp.async_save(state, checkpoint_id=tmp_path / "async").result())
+    assert warned(lambda state: dcp.async_save(state, checkpoint_id=tmp_path / "own", async_stager=stager).result())
+
+
+def test_other_pickling_is_silent(table, plain):
+    frame = pickling.dump(table, "The handle")
+    for again in (pickling.load(frame), *(pickle.loads(module.dumps(table)) for module in (pickle, cloudpickle))):
+        assert torch.equal(again[:], plain)

@@ -1,6 +1,7 @@
 """The handle to a sharded tensor that users hold."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -17,6 +18,7 @@ from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Device, Shard
 from gpumuster_core.objects.futures import in_background
 from gpumuster_core.rows.brackets import chosen_by, rows_argument
+from gpumuster_core.rows.checkpoints import warn_if_saving
 from gpumuster_core.rows.device import DeviceStore, own_stores
 from gpumuster_core.rows.exchange import Select, exchange
 from gpumuster_core.rows.io import saving
@@ -367,6 +369,7 @@ class ShardedTensor(LikeATensor):
         return rows.view(self.dtype).view(shape) if rows.numel() else rows.new_empty(shape, dtype=self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        warn_if_saving(self.name, sys._getframe().f_back)
         entry = self._table.entry
         fields = {
             "group": self._table.link.access.to_fields(),
