@@ -1,5 +1,6 @@
 """The table API on real node servers, for tests that need no ranks."""
 
+import secrets
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,3 +44,8 @@ class Place(Tables):
 def place_on_nodes(count=3):
     with node_servers(count, silence=30) as started:
         yield Place(*started)
+
+
+def sharded(link, tensor):
+    """A handle to a copy of the tensor, under a name of its own."""
+    return Place(link, []).put(secrets.token_hex(8), tensor)

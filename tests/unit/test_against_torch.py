@@ -19,7 +19,7 @@ from gpumuster_core.coordination import names
 from gpumuster_core.rows import reader, selection
 from support.indices import random_index
 from support.peers import node_servers
-from support.handles import sharded
+from support.tables import sharded
 from support.values import bits, counting
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -21,7 +21,7 @@ from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.arrays import Spec
 from support.peers import node_servers
-from support.handles import sharded
+from support.tables import sharded
 from support.values import DTYPES, bits, counting, random_bits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # So each test also says what must be silent.
