@@ -1,16 +1,14 @@
 """Loading a 4 GiB table on 2 simulated nodes of 2 ranks: the memory that it takes, and what its size costs a gather."""
 
 import tempfile
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 import gpumuster as gm
+from benchmarks.memory import watching
 from benchmarks.report import Row, within
 from benchmarks.timing import OURS, race
 
@@ -22,30 +20,12 @@ def write_table(path: Path, rows: int) -> None:
     np.lib.format.open_memmap(path, "w+", np.float32, (rows, COLUMNS))[:] = np.arange(rows, dtype=np.float32)[:, None]
 
 
-def memory_in_use() -> int:
-    """The private memory and page tables of this process and all below it, and the machine's shared memory."""
-    total = psutil.virtual_memory().shared
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with suppress(OSError):
-            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            total += sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "VmPTE")))
-    return total
-
-
 def load_watched(group: gm.Group, path: Path) -> tuple[gm.ShardedTensor, Row]:
-    samples, done = [memory_in_use()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.02):
-            samples.append(memory_in_use())
-
-    (watcher := threading.Thread(target=watch)).start()
-    table = group.options(quiet=True).load("large", path)
-    group.run(lambda: table[[0, -1]])  # Every rank maps its node's half.
-    done.set()
-    watcher.join()
-    ratio = (max(*samples, memory_in_use()) - samples[0]) / table.nbytes
-    result = f"{ratio:.3f}× the table, above the idle cluster's {samples[0] / 2**30:.1f} GiB"
+    with watching() as use:
+        table = group.options(quiet=True).load("large", path)
+        group.run(lambda: table[[0, -1]])  # Every rank maps its node's half.
+    ratio = (use.peak - use.before) / table.nbytes
+    result = f"{ratio:.3f}× the table, above the idle cluster's {use.before / 2**30:.1f} GiB"
     return table, Row("Peak memory while loading 4 GiB", result, "under 1.2×", ratio < 1.2)
 
 
