@@ -12,6 +12,8 @@ import torch
 
 import gpumuster as gm
 from gpumuster_core.rows import io
+from gpumuster_core.rows.io import copying, formats, loading
+from gpumuster_core.rows.io.files import File
 from support.values import bits, counting
 
 ROWS = counting(50, 6).float()
@@ -171,3 +173,19 @@ def test_without_pyarrow_the_error_names_the_extra_and_frames_still_work(place, 
     with pytest.raises(gm.FileError, match=r'is Parquet, which needs pyarrow.*"gpumuster\[arrow\]"'):
         place.load("table", tmp_path / "a")
     assert place.sent(frame) == bits(ROWS)
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_many_columns_keep_their_order_in_one_step_and_in_several(place, tmp_path, write, monkeypatch):
+    whole = counting(50, 37).int()
+    columns = {f"c{number}": whole[:, number].numpy() for number in range(37)}
+    write(pa.table(columns), tmp_path / "a")
+    assert place.loaded(tmp_path / "a") == place.sent(pa.table(columns)) == bits(whole)
+    assert place.loaded(tmp_path / "a", list(columns)[::-1], dtype="float64") == bits(whole.flip(1).double())
+    monkeypatch.setattr(copying, "_STEP_BYTES", 3 * whole[0].nbytes)
+    source = formats.inspect([File.at(str(tmp_path / "a"))], None, None)
+    sent = loading.from_source(place._link, loading.LoadSpec("sent", ()), source, lambda _: None, ask_holders=False)
+    assert sent.gather(np.arange(50)).tolist() == whole.tolist()
+    write(pa.table(columns | {"c33": [1] * 41 + [None] * 9}), tmp_path / "a")
+    with pytest.raises(gm.FileError, match="row 41 of the column 'c33' has a null"):
+        place.load("table", tmp_path / "a")

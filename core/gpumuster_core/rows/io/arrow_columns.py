@@ -11,12 +11,13 @@ import pyarrow as pa
 from gpumuster_core.errors import FileError, InvalidError
 from gpumuster_core.rows.conversion import convert_into
 from gpumuster_core.rows.io import columns
-from gpumuster_core.rows.io.columns import Column
+from gpumuster_core.rows.io.columns import COLUMNS_AT_ONCE, Column
 from gpumuster_core.rows.io.source import Key
 from gpumuster_core.serialization.arrays import Array, Spec, dtype_name
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_TILE_BYTES = 128 << 10  # Columns are turned into rows in tiles that stay in the cache.
+_TILE_ROWS = 1 << 14
+_PADDING = 16  # Columns that lie a power of two apart push each other out of the cache.
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,10 @@ def copy_rows(
     if lengths is not None:
         column = batch.column(names[0])
         return convert_into(out, _shaped(_values(column, lengths, _Place(what, names[0], first_row)), column.type))
-    stacked = np.empty(out.shape[::-1], out.dtype)
-    for name, line in zip(names, stacked, strict=True):
-        convert_into(line, _values(batch.column(name), (), _Place(what, name, first_row)))
-    tile = max(_TILE_BYTES // stacked[:, :1].nbytes, 16)
-    for start in range(0, len(out), tile):
-        out[start : start + tile] = stacked[:, start : start + tile].T
+    for first in range(0, len(names), COLUMNS_AT_ONCE):
+        some = names[first : first + COLUMNS_AT_ONCE]
+        found = [_values(batch.column(name), (), _Place(what, name, first_row)) for name in some]
+        _side_by_side(found, out[:, first : first + len(some)])
     return None
 
 
@@ -94,6 +93,16 @@ def rows_of(given: Any) -> tuple[Spec, Callable[[int, int], Array]]:
         return out
 
     return spec, read
+
+
+def _side_by_side(found: list[Array], out: Array) -> None:
+    """`np.stack`, by way of a tile that stays in the cache."""
+    tile = np.empty((len(found), _TILE_ROWS + _PADDING), out.dtype)
+    for start in range(0, len(out), _TILE_ROWS):
+        rows = out[start : start + _TILE_ROWS]
+        for line, column in zip(tile, found, strict=True):
+            convert_into(line[: len(rows)], column[start : start + _TILE_ROWS])
+        rows[...] = tile[:, : len(rows)].T
 
 
 def _plain(kind: Any) -> Any:

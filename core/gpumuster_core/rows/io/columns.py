@@ -11,6 +11,9 @@ from gpumuster_core import text
 from gpumuster_core.errors import InvalidError, NotFoundError
 from gpumuster_core.rows.io.source import Key
 
+COLUMNS_AT_ONCE = 16
+"""So many columns are turned into rows together. That is a cache line of float32, and faster than 8 or 32."""
+
 
 @dataclass(frozen=True)
 class Column:

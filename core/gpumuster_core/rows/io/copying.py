@@ -14,12 +14,14 @@ from typing import Protocol
 from gpumuster_core.link.pool import Progress
 from gpumuster_core.rows.io.checksums import Checksum
 from gpumuster_core.rows.io.files import Stream, explaining, reading
+from gpumuster_core.rows.io.formats.arrow_files import ColumnReader, has_many_columns
 from gpumuster_core.rows.io.source import Part, Source, Strided
 from gpumuster_core.rows.io.strided import StridedReader, least_rows_at_once
 from gpumuster_core.rows.layout import Span
 from gpumuster_core.serialization.arrays import Array
 
 _STEP_BYTES = 8 << 20
+_LONG_STEP_BYTES = 1 << 30
 _MOST_THREADS = 8
 
 Fill = Callable[[int, int, Callable[[Array], None]], None]
@@ -62,8 +64,11 @@ def bands(source: Source, spans: Iterable[Span]) -> list[list[Band]]:
     return [found[bisect_left(cuts, span.start) : bisect_left(cuts, span.stop)] for span in spans]
 
 
-def copy(wanted: list[Band], row_bytes: int, fill: Fill, progress: Progress) -> list[Summed]:
-    """Returns the checksums of what it has read. After a failure or Ctrl-C, the other threads end with their step."""
+def copy(wanted: list[Band], row_bytes: int, fill: Fill, progress: Progress, *, in_place: bool) -> list[Summed]:
+    """Returns the checksums of what it has read. After a failure or Ctrl-C, the other threads end with their step.
+
+    If `fill` has the rows read `in_place`, a large step takes no more memory than a small one.
+    """
     given_up, reporting = threading.Event(), threading.Lock()
 
     def report(nbytes: int) -> None:
@@ -73,7 +78,8 @@ def copy(wanted: list[Band], row_bytes: int, fill: Fill, progress: Progress) -> 
 
     def copy_one(band: Band) -> list[Summed]:
         try:
-            return [] if given_up.is_set() else _copy_band(band, row_bytes, fill, report, given_up)
+            step = _rows_in_a_step(band, row_bytes, in_place=in_place)
+            return [] if given_up.is_set() else _copy_band(band, step, row_bytes, fill, report, given_up)
         except BaseException:
             given_up.set()
             raise
@@ -89,13 +95,21 @@ def copy(wanted: list[Band], row_bytes: int, fill: Fill, progress: Progress) -> 
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _copy_band(band: Band, row_bytes: int, fill: Fill, progress: Progress, given_up: threading.Event) -> list[Summed]:
+def _rows_in_a_step(band: Band, row_bytes: int, *, in_place: bool) -> int:
     step = max(_STEP_BYTES // max(row_bytes, *(part.spec.row_bytes for part in band.parts)), 1)
     for part in band.parts:
         if isinstance(part.encoding, Strided):
             step = max(step, least_rows_at_once(part, part.encoding))
+        elif in_place and has_many_columns(part.encoding):
+            step = max(step, _LONG_STEP_BYTES // row_bytes)
+    return step
+
+
+def _copy_band(
+    band: Band, step: int, row_bytes: int, fill: Fill, progress: Progress, given_up: threading.Event
+) -> list[Summed]:
     with ExitStack() as stack:
-        readers = [(part, _reader(stack.enter_context(reading(part.file)), part, step)) for part in band.parts]
+        readers = [(part, _reader(stack.enter_context(reading(part.file)), part, band, step)) for part in band.parts]
 
         def read(start: int, out: Array) -> None:
             for part, reader in readers:
@@ -112,9 +126,7 @@ def _copy_band(band: Band, row_bytes: int, fill: Fill, progress: Progress, given
     return [Summed(part.file.path, reader.summed) for part, reader in readers if reader.summed]
 
 
-def _reader(stream: Stream, part: Part, step: int) -> Reader:
+def _reader(stream: Stream, part: Part, band: Band, step: int) -> Reader:
     if isinstance(part.encoding, Strided):
         return StridedReader(stream, part, part.encoding)
-    from gpumuster_core.rows.io.formats.arrow_files import ColumnReader
-
-    return ColumnReader(stream, part, part.encoding, step)
+    return ColumnReader(stream, part, part.encoding, step, resumes=band.stop - band.start > step)

@@ -86,7 +86,8 @@ class Loader:
             return None
         if not all(file.is_here() for file in dict.fromkeys(part.file for part in parts)):
             return None
-        return copying.copy(request.bands, held.cell.itemsize, held.fill, session.report)
+        in_place = held.entry.device == "cpu"
+        return copying.copy(request.bands, held.cell.itemsize, held.fill, session.report, in_place=in_place)
 
 
 def load(link: Link, spec: LoadSpec, *, quiet: bool = False) -> Table:
@@ -121,7 +122,7 @@ def from_source(link: Link, spec: LoadSpec, source: Source, progress: Progress, 
         requests = {holder: ReadBands(table.entry.generation, bands) for holder, bands in wanted.items()}
         replies = fanout.ask_all(link, requests if ask_holders else {}, progress=progress)
         left = [band for holder, bands in wanted.items() if replies.get(holder) is None for band in bands]
-        summed = copying.copy(left, source.spec.row_bytes, partial(_send, table), progress)
+        summed = copying.copy(left, source.spec.row_bytes, partial(_send, table), progress, in_place=False)
         _verify(source, [*summed, *(piece for reply in replies.values() for piece in reply or ())])
     return table
 

@@ -1,17 +1,23 @@
 """Parquet files, and Arrow's own files and streams. Feather and Hugging Face's datasets use the latter two."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from gpumuster_core.errors import FileError
 from gpumuster_core.rows.io.checksums import Checksum
+from gpumuster_core.rows.io.columns import COLUMNS_AT_ONCE
 from gpumuster_core.rows.io.files import File, Stream
 from gpumuster_core.rows.io.source import Columns, Container, Key, Part, Source
 from gpumuster_core.serialization.arrays import Array
 
 _CONTAINERS: dict[bytes, Container] = {b"PAR1": "parquet", b"ARRO": "arrow file", b"\xff\xff\xff\xff": "arrow stream"}
-_BUFFER_BYTES = 2 << 20  # Without a buffer, pyarrow reads a column of a whole row group at once.
+_BUFFER_BYTES = 64 << 10  # Without a buffer, pyarrow reads a column of a whole row group at once.
+_MOST_ROWS_OF_MANY_COLUMNS = 1 << 18
+
+_Batches = Callable[[list[str], int, int], Iterator[Any]]
+"""Takes the names of columns, how many rows to skip, and about how many to unpack at a time."""
 
 
 def recognises(start: bytes) -> bool:
@@ -32,39 +38,66 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
     schema, rows = _schema_and_rows(stream, container)
 
     def first_row(name: str) -> Any:
-        batches = (batch for batch in _batches(stream, container, [name], 0, 1) if len(batch))
-        return next(batches).column(name)[:1]
+        return _Cursor(_batches_in(stream, container)([name], 0, 1)).take(1).column(name)
 
     spec, names, lengths = arrow_columns.describe(file.path, schema, rows, key, first_row)
     return Source.whole(file, spec, Columns(container, names, lengths))
 
 
 class ColumnReader:
-    """Unpacks about `step` rows at a time. An Arrow file is unpacked in the batches in which it was written."""
+    """Unpacks about `step` rows at a time. An Arrow file is unpacked in the batches in which it was written.
+
+    Each Parquet column that is being read takes a few MiB for its pages and its dictionary. So a few are read at a
+    time, and unless the reader `resumes` with further rows, they are closed before the next ones are opened.
+    """
 
     summed: Checksum | None = None
 
-    def __init__(self, stream: Stream, part: Part, encoding: Columns, step: int) -> None:
-        self._stream = stream
+    def __init__(self, stream: Stream, part: Part, encoding: Columns, step: int, *, resumes: bool) -> None:
         self._path = part.file.path
         self._encoding = encoding
-        self._step = step
-        self._batches: Iterator[Any] | None = None
-        self._left: Any = ()
+        self._batches = _batches_in(stream, encoding.container)
+        self._width = COLUMNS_AT_ONCE if has_many_columns(encoding) else len(encoding.names)
+        self._step = min(step, _MOST_ROWS_OF_MANY_COLUMNS) if has_many_columns(encoding) else step
+        self._resumes = resumes
+        self._cursors: dict[int, _Cursor] = {}  # By their first column.
 
     def read(self, skipped: int, out: Array) -> None:
         from gpumuster_core.rows.io import arrow_columns
 
-        container, names, lengths = self._encoding.container, self._encoding.names, self._encoding.lengths
-        self._batches = self._batches or _batches(self._stream, container, list(names), skipped, self._step)
-        while len(out):
-            while not len(self._left):
-                self._left = next(self._batches, None)
-                if self._left is None:
-                    raise EOFError("it ends before its last row")
-            batch, self._left = self._left[: len(out)], self._left[len(out) :]
-            arrow_columns.copy_rows(self._path, batch, names, lengths, skipped, out[: len(batch)])
-            out, skipped = out[len(batch) :], skipped + len(batch)
+        lengths = self._encoding.lengths
+        for first in range(0, len(self._encoding.names), self._width):
+            names = self._encoding.names[first : first + self._width]
+            target = out if lengths is not None else out[:, first : first + self._width]
+            cursor = self._cursors.get(first) or _Cursor(self._batches(list(names), skipped, self._step))
+            done = 0
+            while done < len(target):
+                batch = cursor.take(len(target) - done)
+                rows = target[done : done + len(batch)]
+                arrow_columns.copy_rows(self._path, batch, names, lengths, skipped + done, rows)
+                done += len(batch)
+            if self._resumes:
+                self._cursors[first] = cursor
+
+
+def has_many_columns(encoding: Columns) -> bool:
+    """Such a part takes far less memory if all of its rows are read in one step."""
+    return encoding.container == "parquet" and len(encoding.names) > COLUMNS_AT_ONCE
+
+
+class _Cursor:
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+        self._left: Any = ()
+
+    def take(self, most: int) -> Any:
+        """The next rows: at least one."""
+        while not len(self._left):
+            self._left = next(self._batches, None)
+            if self._left is None:
+                raise EOFError("it ends before its last row")
+        batch, self._left = self._left[:most], self._left[most:]
+        return batch
 
 
 def _schema_and_rows(stream: Stream, container: Container) -> tuple[Any, int]:
@@ -84,29 +117,42 @@ def _schema_and_rows(stream: Stream, container: Container) -> tuple[Any, int]:
     return schema, sum(pa.ipc.read_record_batch(message, pa.schema([])).num_rows for message in batches)
 
 
-def _batches(stream: Stream, container: Container, names: list[str], skipped: int, step: int) -> Iterator[Any]:
-    """The rows after the first `skipped`."""
-    import pyarrow as pa
-
+def _batches_in(stream: Stream, container: Container) -> _Batches:
     stream.seek(0)
     if container == "parquet":
-        parquet = _parquet(stream)
-        groups = list(range(parquet.num_row_groups))
-        while groups and parquet.metadata.row_group(groups[0]).num_rows <= skipped:
-            skipped -= parquet.metadata.row_group(groups.pop(0)).num_rows
-        # A reader of several row groups keeps those that it has finished in memory.
-        batches = (batch for group in groups for batch in parquet.iter_batches(step, [group], names, use_threads=False))
-    else:
-        open_reader = pa.ipc.open_file if container == "arrow file" else pa.ipc.open_stream
-        schema = open_reader(stream).schema
-        stream.seek(0)
-        options = pa.ipc.IpcReadOptions(included_fields=[*map(schema.get_field_index, names)], use_threads=False)
-        batches = reader = open_reader(stream, options=options)
-        if container == "arrow file":
-            batches = (reader.get_batch(number) for number in range(reader.num_record_batches))
+        return partial(_parquet_batches, _parquet(stream))
+    return partial(_arrow_batches, stream, container)
+
+
+def _parquet_batches(parquet: Any, names: list[str], skipped: int, step: int) -> Iterator[Any]:
+    for group in range(parquet.num_row_groups):
+        rows = parquet.metadata.row_group(group).num_rows
+        if skipped < rows:  # A reader of several row groups would keep those that it has finished in memory.
+            yield from _after(skipped, parquet.iter_batches(step, [group], names, use_threads=False))
+        skipped = max(0, skipped - rows)
+
+
+def _arrow_batches(stream: Stream, container: Container, names: list[str], skipped: int, step: int) -> Iterator[Any]:
+    import pyarrow as pa
+
+    open_reader = pa.ipc.open_file if container == "arrow file" else pa.ipc.open_stream
+    stream.seek(0)
+    schema = open_reader(stream).schema
+    stream.seek(0)
+    options = pa.ipc.IpcReadOptions(included_fields=[*map(schema.get_field_index, names)], use_threads=False)
+    batches = reader = open_reader(stream, options=options)
+    if container == "arrow file":
+        batches = (reader.get_batch(number) for number in range(reader.num_record_batches))
+    return _after(skipped, map(_validated, batches))
+
+
+def _validated(batch: Any) -> Any:
+    batch.validate(full=True)  # Arrow's batches are used as they lie, and a wrong offset in one would crash us.
+    return batch
+
+
+def _after(skipped: int, batches: Iterable[Any]) -> Iterator[Any]:
     for batch in batches:
-        if container != "parquet":
-            batch.validate(full=True)  # These are read as they lie, and a wrong offset in them would crash us.
         yield batch[skipped:]
         skipped = max(0, skipped - len(batch))
 
