@@ -24,7 +24,8 @@ def test_batches_of_any_lengths_are_joined_and_split_evenly(place, monkeypatch, 
     assert [shard.rows for shard in table.shards] == [len(rows) for rows in whole.tensor_split(3)]
 
 
-def test_batches_may_be_of_any_kind_and_may_reuse_their_memory(place):
+def test_batches_may_be_of_any_kind_and_may_reuse_their_memory(place, monkeypatch):
+    monkeypatch.setattr(staging, "BLOCK_BYTES", 48)  # As large as a batch, and sent while the next is made.
     whole = counting(12, 2)
 
     def reusing():

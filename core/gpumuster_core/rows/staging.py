@@ -14,6 +14,8 @@ import itertools
 import struct
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -80,12 +82,16 @@ class StagedBlocks:
         return Frame(Kind.ROWS)
 
     def _unstage(self, session: Session, request: Frame) -> Frame:
-        start, stop = _RANGE.unpack(request.body)
-        block = self._blocks.get(request.key)
-        if block is None:
+        fetched = self.fetch(request.key, *_RANGE.unpack(request.body))
+        if fetched is None:
             raise NotFoundError("The staged rows are gone, because the process that sent them has given up.")
-        self._note_fetched(request.key, stop - start)
-        return Frame(Kind.ROWS, block[start:stop])
+        return Frame(Kind.ROWS, fetched)
+
+    def fetch(self, number: int, start: int, stop: int) -> memoryview | None:
+        """These bytes of a block, if it is here."""
+        block = self._blocks.get(number)
+        self._note_fetched(number, stop - start)
+        return None if block is None else block[start:stop]
 
     def _note_fetched(self, number: int, nbytes: int) -> None:
         with self._lock:
@@ -100,10 +106,11 @@ class StagedBlocks:
 
 
 class Fetcher:
-    """The holder's side."""
+    """The holder's side. A node server takes the blocks that it has `staged` itself without a socket."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, staged: StagedBlocks | None) -> None:
         self._store = store
+        self._staged = staged
 
     @answers
     def fetch_staged(self, session: Session, request: FetchStaged) -> None:
@@ -111,6 +118,10 @@ class Fetcher:
         first, last = ((row - block.start) * held.cell.itemsize for row in (request.start, request.stop))
 
         def receive(out: Array) -> None:
+            own = self._staged.fetch(block.number, first, last) if self._staged else None
+            if own is not None:
+                raw(out)[:] = own
+                return
             with Exchange(link) as exchange:
                 connection = exchange.take(link.nodes[block.node])
                 connection.send(Frame(Kind.UNSTAGE, _RANGE.pack(first, last), key=block.number))
@@ -119,6 +130,35 @@ class Fetcher:
 
         self._store.make_room(held, request.start, request.stop)
         held.fill(request.start, request.stop, receive)
+
+
+class _Sender:
+    """Sends one block in the background, while the user's iterator makes the next."""
+
+    def __init__(self, link: Link, claim: names.Claim) -> None:
+        self._nodes = link.nodes
+        self._exchange = claim.exchange()
+        self._thread = ThreadPoolExecutor(1, "gpumuster-stage")
+        self._sending: Future[None] | None = None
+
+    def begin(self, block: Block, values: Array) -> None:
+        self.finish()
+        self._sending = self._thread.submit(self._send, block, values)
+
+    def finish(self) -> None:
+        if self._sending:
+            self._sending.result()
+
+    def close(self) -> None:
+        self._exchange.abort()
+        self._thread.shutdown()
+
+    def _send(self, block: Block, values: Array) -> None:
+        node = self._nodes[block.node]
+        with self._exchange:
+            connection = self._exchange.take(node, watched=[node])
+            connection.send(Frame(Kind.STAGE, raw(values), key=block.number))
+            protocol.receive_rows_head(connection)
 
 
 def put_batches(
@@ -145,15 +185,13 @@ def _stage(link: Link, claim: names.Claim, batches: Iterator[Array], progress: P
         return spec.with_rows(sum(map(len, batches))), []
     blocks: list[Block] = []
     rows = 0
-    for node, values in zip(itertools.cycle(link.access.rank_nodes), _in_blocks(batches, spec), strict=False):
-        block = Block(names.new_generation(), node, rows, rows + len(values))
-        with claim.exchange() as exchange:
-            connection = exchange.take(link.nodes[node], watched=[link.nodes[node]])
-            connection.send(Frame(Kind.STAGE, raw(values), key=block.number))
-            protocol.receive_rows_head(connection)
-        blocks.append(block)
-        rows = block.stop
-        progress(values.nbytes)
+    with closing(_Sender(link, claim)) as sender:
+        for node, values in zip(itertools.cycle(link.access.rank_nodes), _in_blocks(batches, spec), strict=False):
+            blocks.append(Block(names.new_generation(), node, rows, rows + len(values)))
+            sender.begin(blocks[-1], values)
+            rows += len(values)
+            progress(values.nbytes)
+        sender.finish()
     return spec.with_rows(rows), blocks
 
 
@@ -169,20 +207,18 @@ def _agreeing(batches: Iterator[Array], first: Spec) -> Iterator[Array]:
 
 
 def _in_blocks(batches: Iterator[Array], spec: Spec) -> Iterator[Array]:
-    """The same rows, a block at a time. Each must be used before the next is asked for, since they share memory."""
+    """The same rows, a block at a time. Each is overwritten when the one after the next is asked for."""
     length = -(-BLOCK_BYTES // spec.row_bytes)
-    block = spec.with_rows(length).empty()
+    block, spare = (spec.with_rows(length).empty() for _ in range(2))
     filled = 0
     for batch in batches:
         while len(batch):
             rows, batch = batch[: length - filled], batch[length - filled :]
-            if len(rows) == length:
-                yield rows
-                continue
             block[filled : filled + len(rows)] = rows
             filled = (filled + len(rows)) % length
             if not filled:
                 yield block
+                block, spare = spare, block
     if filled:
         yield block[:filled]
 

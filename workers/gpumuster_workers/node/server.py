@@ -29,10 +29,10 @@ class FindScratchFolder(Request[str]):
     """Asks for a folder on the node that is removed with the group."""
 
 
-def serving(store: Store, *others: object) -> dict[int, Handler]:
+def serving(store: Store, *others: object, staged: StagedBlocks | None = None) -> dict[int, Handler]:
     """The handlers of a holder of rows, which also answers the requests of these others."""
-    requests = dispatcher(store, store.directory, Loader(store), Saver(store), Fetcher(store), *others)
-    return {Kind.JSON: requests, **store.handlers()}
+    requests = dispatcher(store, store.directory, Loader(store), Saver(store), Fetcher(store, staged), *others)
+    return {Kind.JSON: requests, **store.handlers(), **(staged.handlers() if staged else {})}
 
 
 class Tenant:
@@ -51,7 +51,7 @@ class Tenant:
         self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-", dir=os.environ.get(SCRATCH_VARIABLE)))
 
     def handlers(self) -> dict[int, Handler]:
-        return serving(self.store, self, self.roster, self.rendezvous) | self._staged.handlers()
+        return serving(self.store, self, self.roster, self.rendezvous, staged=self._staged)
 
     @answers
     def scratch_folder(self, session: Session, request: FindScratchFolder) -> str:
