@@ -109,8 +109,9 @@ def _schema_and_rows(stream: Stream, container: Container) -> tuple[Any, int]:
         parquet = _parquet(stream)
         return parquet.schema_arrow, parquet.metadata.num_rows
     if container == "arrow file":
-        reader = pa.ipc.open_file(stream)
-        return reader.schema, reader.count_rows()
+        import pyarrow.dataset as ds  # The file's own reader can count its rows only from pyarrow 26 on.
+
+        return pa.ipc.open_file(stream).schema, ds.IpcFileFormat().make_fragment(stream).count_rows()
     schema = pa.ipc.open_stream(stream).schema
     stream.seek(0)
     batches = (message for message in pa.ipc.MessageReader.open_stream(stream) if message.type == "record batch")
