@@ -200,7 +200,8 @@ def test_comparisons_from_either_side(link, random):
                     found = attempt(relation, *(table, ours)[::side], refusals=gm.InvalidError)
                     assert isinstance(found, Exception) == isinstance(expected, Exception), (found, expected)
                     if not isinstance(found, Exception):
-                        assert bits(found) == bits(expected)
+                        assert isinstance(found, np.ndarray) == isinstance(ours, np.ndarray | np.generic)
+                        assert bits(torch.as_tensor(found)) == bits(expected)
                         assert (ours in table) == (torchs in plain)
                         compared += 1
     assert compared > 250

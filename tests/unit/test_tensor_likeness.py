@@ -8,6 +8,7 @@ import warnings
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -69,7 +70,7 @@ def test_comparisons_stream_and_only_their_result_is_limited(over_the_limit):
     table, plain = over_the_limit
     for other in (5000, np.int64(5000), plain.flip(0), plain.flip(0).numpy()):
         expected = plain < torch.as_tensor(other)
-        assert bits(table < other) == bits(other > table) == bits(expected)
+        assert bits(torch.as_tensor(table < other)) == bits(torch.as_tensor(other > table)) == bits(expected)
     assert bits(torch.lt(table, 5000)) == bits(torch.gt(torch.tensor(5000), other=table)) == bits(plain < 5000)
     with pytest.raises(gm.LimitError, match="The comparison with"):
         operator.eq(table, torch.zeros(3, 1, 1))
@@ -98,6 +99,58 @@ def test_an_array_is_compared_by_numpy_where_torch_cannot(link):
     assert (table < np.array([1, 1, 3])).tolist() == [True, False, True]
     with pytest.raises(gm.InvalidError, match=f"torch cannot compare.*{HOW}"):
         operator.lt(table, torch.tensor([1, 1, 3]))
+
+
+def test_numpy_and_pandas_get_arrays_from_a_comparison(link):
+    labels, guesses = sharded(link, torch.tensor([1, 0, 1, 2])), np.array([1, 0, 1, 3])
+    series = pd.Series(guesses)
+    for equal in (guesses == labels, labels == guesses, np.equal(guesses, labels), series == labels, labels == series):
+        assert equal.mean() == 0.75
+    assert (series > labels).tolist() == [False, False, False, True]
+    assert np.mean(labels == np.int64(1)) == 0.5
+    assert (labels == np.ma.masked_equal(guesses, 3)).tolist() == [True, True, True, None]
+    assert series.mask(sharded(link, torch.tensor([True, False, True, False])), 7).tolist() == [7, 0, 7, 3]
+    tenth = sharded(link, torch.tensor([0.1]))
+    assert (np.float64(0.1) == tenth).tolist() == [True]  # As in torch, a number takes the tensor's dtype.
+
+
+def test_a_mask_is_inverted(link):
+    assert (~sharded(link, torch.tensor([True, False]))).tolist() == [False, True]
+
+
+def test_a_list_is_not_looked_for(table):
+    with pytest.raises(TypeError, match="not for a list"):
+        operator.contains(table, [0, 1])
+
+
+def test_torchs_constructors_read_one_dimension_as_a_list(link):
+    labels = sharded(link, counting(3))
+    assert bits(torch.LongTensor(labels)) == bits(counting(3).new(labels)) == bits(counting(3))
+    assert bits(torch.Tensor(labels)) == bits(counting(3).float())
+    assert (torch.tensor([0, 0, 2]) == labels).tolist() == [True, False, True]
+
+
+def test_many_small_additions_to_one_row_add_up_in_16_bits(link):
+    for dtype in (torch.float16, torch.bfloat16):
+        table = sharded(link, torch.zeros(2, 2, dtype=dtype))
+        table.index_add_(0, torch.zeros(4096, dtype=torch.int64), torch.ones(4096, 2, dtype=dtype))
+        assert table[:].tolist() == [[4096, 4096], [0, 0]]
+
+
+def test_a_dropped_tensor_refuses_even_an_empty_result(link):
+    table = sharded(link, counting(0, 2))
+    gm.drop(table)
+    with pytest.raises(gm.NotFoundError):
+        operator.eq(table, 1)
+
+
+def test_an_embedding_takes_a_handle_as_its_input_and_checks_its_weight(link, table):
+    words, weight = torch.tensor([[3, 0]]), counting(4, 2)
+    assert bits(functional.embedding(sharded(link, words), weight)) == bits(weight[words])
+    with pytest.raises(gm.InvalidError, match="2 dimensions"):
+        functional.embedding(words, sharded(link, counting(4, 2, 2)))
+    with pytest.raises(gm.BadIndexError):
+        functional.embedding(words, table, padding_idx=4)
 
 
 def test_with_anything_else_equality_is_identity_and_a_handle_is_hashable(table):
@@ -134,7 +187,7 @@ def test_one_value_is_a_number_and_many_are_not(link, table):
 
 
 def test_it_is_measured_as_a_tensor_is(link):
-    for plain in (counting(4, 2, 3), torch.zeros(0, dtype=torch.bfloat16), torch.zeros(3, 0, dtype=torch.complex64)):
+    for plain in (counting(4, 2, 3), torch.zeros(0, 1, dtype=torch.bfloat16), torch.zeros(3, 0, dtype=torch.complex64)):
         table = sharded(link, plain)
         for method in ("size", "dim", "numel", "element_size", "is_floating_point"):
             assert repr(getattr(table, method)()) == repr(getattr(plain, method)())
@@ -228,7 +281,9 @@ def test_a_nested_list_is_row_numbers_and_warns_where_torch_differs(table, plain
 
 def test_a_handle_serves_as_an_index_and_as_values(link, table, plain):
     order = sharded(link, torch.tensor([3, 1, 0, 2]))
-    assert bits(table[order]) == bits(plain[order, :]) == bits(plain.index_select(0, order)) == bits(plain[order[:]])
+    assert bits(table[order]) == bits(plain[order, :]) == bits(plain[order[:]])
+    for index in (counting(40).flip(0), counting(40) % 3 == 0):
+        assert bits(counting(40, 2)[sharded(link, index)]) == bits(counting(40, 2)[index])
     table[order] = table
     plain[order, :] = sharded(link, plain)
     table.index_add_(order, table).index_add_(0, order, sharded(link, plain))
@@ -261,7 +316,7 @@ def test_arithmetic_is_refused_with_the_remedy(table, plain):
         for other in (2, plain.numpy()):
             with pytest.raises(TypeError, match=f"{HOW}.*index_add_"):
                 getattr(operator, f"__i{name}__")(table, other)
-    for unary in (operator.neg, operator.pos, operator.invert, abs, lambda table: operator.delitem(table, 0)):
+    for unary in (operator.neg, operator.pos, abs, lambda table: operator.delitem(table, 0)):
         with pytest.raises(TypeError, match=HOW):
             unary(table)
     assert torch.equal(table[:], plain)

@@ -10,7 +10,7 @@ from gpumuster_core.errors import BadIndexError
 from gpumuster_core.rows.indexing import row_numbers
 from gpumuster_core.rows.operators import Operators, real
 from gpumuster_core.rows.reader import Table
-from gpumuster_core.rows.selection import Selection, whole_rows
+from gpumuster_core.rows.selection import Selection, is_everything, whole_rows
 from gpumuster_core.rows.warning import warn
 from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.serialization.tensors import as_tensor, to_array
@@ -22,21 +22,10 @@ _DEEPEST = 64  # No array has more dimensions.
 
 
 def chosen_by(index: Any, table: Table) -> Array | Selection:
-    """The row numbers, if the index chooses whole rows and does nothing else. The usual indices come first."""
-    kind = type(index)
-    if kind is torch.Tensor and index.dtype is torch.int64 and not index.is_sparse:
-        numbers: Array = index.cpu().numpy(force=True)  # `to_array` says why `cpu()` comes first.
+    """The row numbers, if the index chooses whole rows and does nothing else."""
+    numbers = _usual_rows(index, table)
+    if numbers is not None:
         return numbers
-    if kind is list and index and type(index[0]) is int:
-        if len(index) >= _TUPLE_BELOW:
-            return row_numbers(index, table)
-        if countOf(map(type, index), int) == len(index):
-            try:
-                return np.fromiter(index, np.int64)  # It is faster than `row_numbers`, by what the check has cost.
-            except OverflowError:
-                return row_numbers(index, table)
-    elif kind is int or kind is slice or (kind is np.ndarray and index.dtype.kind == "i"):
-        return row_numbers(index, table)
     if isinstance(index, tuple):
         items = tuple(map(_plain, index))
     else:
@@ -59,6 +48,28 @@ def rows_argument(rows: Any, table: Table) -> Array:
     if numbers is None:
         raise BadIndexError(f"This takes whole rows: integers, a slice or a flat mask, and not {rows!r:.80}.")
     return numbers
+
+
+def _usual_rows(index: Any, table: Table) -> Array | None:
+    """A short cut for the indices that most programs use. None for any other."""
+    kind = type(index)
+    if kind is torch.Tensor and index.dtype is torch.int64 and not index.is_sparse:
+        numbers: Array = index.cpu().numpy(force=True)  # `to_array` says why `cpu()` comes first.
+        return numbers
+    if kind is int or kind is slice or (kind is np.ndarray and index.dtype.kind == "i"):
+        return row_numbers(index, table)
+    if kind is tuple and len(index) == 2 and is_everything(index[1]) and type(index[0]) is not tuple:
+        return _usual_rows(index[0], table) if len(table.entry.spec.shape) > 1 else None
+    if not (kind is list and index and type(index[0]) is int):
+        return None
+    if len(index) >= _TUPLE_BELOW:
+        return row_numbers(index, table)
+    if countOf(map(type, index), int) < len(index):
+        return None
+    try:
+        return np.fromiter(index, np.int64)  # It is faster than `row_numbers`, by what the check has cost.
+    except OverflowError:
+        return row_numbers(index, table)
 
 
 def _short_list(index: list[Any]) -> Any:

@@ -24,17 +24,22 @@ _PROMOTED_BYTES = 8  # torch may convert both sides to a wider dtype, so a step 
 
 def is_comparable(other: object) -> bool:
     if isinstance(other, np.ndarray | np.generic):
-        return other.dtype.kind in "biufc"
+        return other.dtype.kind in "biufc" and not isinstance(other, np.ma.MaskedArray)
     return isinstance(other, int | float | complex | torch.Tensor)
 
 
-def compare(table: Table, relation: Relation, other: Any) -> torch.Tensor:
-    """The result is on the device of `other`, if that is a tensor, and otherwise in host memory."""
+def compare(table: Table, relation: Relation, other: Any) -> Any:
+    """torch's values: on the device of `other` if that is a tensor, and as an array if it is NumPy's.
+
+    pandas compares its arrays with a handle this way, and would take a tensor for a single False.
+    """
     shape = _result_shape(table, other)
     check_size(math.prod(shape), f"The comparison with {table.entry.name!r}")
     result = torch.empty(shape, dtype=torch.bool, device="cpu")
     for place, part in _parts(table, relation, other):
         result[place] = part
+    if isinstance(other, np.ndarray | np.generic):
+        return result.numpy()
     return result.to(other.device) if isinstance(other, torch.Tensor) else result
 
 

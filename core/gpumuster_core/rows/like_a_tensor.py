@@ -29,6 +29,32 @@ _TORCH_RELATIONS: dict[Callable[..., Any], Relation] = {
 _DLPACK_CPU = (1, 0)  # DLPack's code for host memory, and the device's number.
 
 
+class _TorchHook:
+    """`__torch_function__`, which a handle with one dimension lacks.
+
+    `torch.LongTensor(labels)` and its like read such a handle as a list of numbers, but refuse whatever has this hook.
+    """
+
+    def __get__(self, handle: Operators | None, owner: type) -> Callable[..., Any]:
+        if handle is not None and len(handle.shape) == 1:
+            raise AttributeError("__torch_function__")
+        return _call_for_torch
+
+
+def _call_for_torch(
+    function: Callable[..., Any],
+    types: Collection[type],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    if function in _TORCH_RELATIONS:
+        return _compare(_TORCH_RELATIONS[function], *args, **kwargs or {})
+    if function in _TORCH_FUNCTIONS:
+        return _TORCH_FUNCTIONS[function](*args, **kwargs or {})
+    name = getattr(function, "__name__", function)
+    raise TypeError(f"torch's {name} does not take a sharded tensor. {READ_FIRST}")
+
+
 class LikeATensor(Operators):
     """The part of `ShardedTensor` that code which was written for a torch tensor or a NumPy array can use.
 
@@ -144,20 +170,7 @@ class LikeATensor(Operators):
             )
         return positions
 
-    @classmethod
-    def __torch_function__(
-        cls,
-        function: Callable[..., Any],
-        types: Collection[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if function in _TORCH_RELATIONS:
-            return _compare(_TORCH_RELATIONS[function], *args, **kwargs or {})
-        if function in _TORCH_FUNCTIONS:
-            return _TORCH_FUNCTIONS[function](*args, **kwargs or {})
-        name = getattr(function, "__name__", function)
-        raise TypeError(f"torch's {name} does not take a sharded tensor. {READ_FIRST}")
+    __torch_function__ = _TorchHook()
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """`torch.tensor` and `torch.as_tensor` ask for this. Without it they go value by value, and only in 1-D."""
@@ -205,7 +218,7 @@ def _numpy_size(a: LikeATensor, axis: Any = None) -> int:
 # These have the parameter names of torch's functions, since callers may use them.
 
 
-def _compare(relation: Relation, input: Any, other: Any, *, out: Any = None) -> torch.Tensor:
+def _compare(relation: Relation, input: Any, other: Any, *, out: Any = None) -> Any:
     if not isinstance(input, Operators):
         relation, input, other = MIRRORED[relation], other, input
     if out is not None or not comparison.is_comparable(other):

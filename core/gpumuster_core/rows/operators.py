@@ -87,6 +87,8 @@ class Operators:
     def __contains__(self, value: object) -> bool:
         if isinstance(value, Operators):
             raise TypeError(f"One sharded tensor cannot be looked for in another. {READ_FIRST}")
+        if isinstance(value, list | tuple):
+            raise TypeError(f"Look for a number, a tensor or an array, and not for a {type(value).__name__}.")
         return comparison.is_comparable(value) and comparison.contains(self._table, value)
 
     def __bool__(self) -> bool:
@@ -97,6 +99,10 @@ class Operators:
             "torch refuses it. Write `table is not None`, len(table), or (table != 0).any()."
         )
         return self.shape[0] > 0
+
+    def __invert__(self) -> torch.Tensor:
+        """For masks. pandas applies it to any mask that has this method."""
+        return ~self._whole()
 
     def __int__(self) -> int:
         return int(self._only_value())
@@ -146,7 +152,6 @@ class Operators:
 
         __neg__ = _unary("-")
         __pos__ = _unary("+")
-        __invert__ = _unary("~")
         __abs__ = _unary("abs()")
 
         def __getattr__(self, name: str) -> NoReturn:

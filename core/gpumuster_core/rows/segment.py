@@ -131,6 +131,13 @@ def _add(target: Array, rows: Array, values: Array) -> None:
         rounded = np.where(np.isnan(sums), 0x7FC0, (exact + 0x7FFF + (exact >> 16 & 1)) >> 16)  # Ties go to even.
         target.view(np.uint16)[unique] = rounded
         return
+    if target.dtype == np.float16:  # Summed in float16, ones would stop adding up at 2,048.
+        unique, places = np.unique(rows, return_inverse=True)
+        sums = target[unique].astype(np.float32)
+        _add(sums, places, values.astype(np.float32))
+        with np.errstate(over="ignore"):
+            target[unique] = sums
+        return
     left = np.arange(len(rows))
     with np.errstate(all="ignore"):
         while len(left):

@@ -26,7 +26,7 @@ def whole_rows(items: tuple[Any, ...], table: Table) -> Array | None:
     first = items[0] if items else ...
     if len(items) > 1:
         slices = [item for item in items[1:] if item is not ...]
-        if len(slices) >= len(table.entry.spec.shape) or not all(map(_is_everything, slices)):
+        if len(slices) >= len(table.entry.spec.shape) or not all(map(is_everything, slices)):
             return None
         if sum(item is ... for item in items) > 1:
             return None
@@ -175,7 +175,7 @@ def _counting(count: int) -> torch.Tensor:
     return torch.arange(count, device="cpu")
 
 
-def _is_everything(item: Any) -> bool:
+def is_everything(item: Any) -> bool:
     return isinstance(item, slice) and item.start is None and item.stop is None and item.step is None
 
 

@@ -242,8 +242,8 @@ class ShardedTensor(LikeATensor):
     def index_add_(self, rows: Any, values: Any, source: Any = _ABSENT, *, alpha: float = 1) -> Self:
         """Add `alpha * values` to rows. Every addition counts, from repeated rows and from other writers.
 
-        With three arguments this is torch's `index_add_(0, index, source)`, and has torch's rules: the index is flat
-        and not negative, and `source` is not broadcast.
+        With three positional arguments this is torch's `index_add_(0, index, source)`, and has torch's rules: the
+        index is flat and not negative, and `source` is not broadcast.
 
         Args:
             rows: As for `gather`. In torch's form, the dimension, which must be 0.

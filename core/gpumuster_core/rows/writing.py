@@ -47,7 +47,8 @@ def scaled(values: Any, alpha: float, dtype: torch.dtype) -> Any:
     """`alpha * values`, to be added to a tensor of this dtype. The product is taken before it is narrowed."""
     values = real(values)
     given = as_tensor(values)
-    if not all(torch.can_cast(term.dtype, dtype) for term in [given, *[as_tensor(alpha)] * (alpha != 1)]):
+    terms = [given] if alpha == 1 else [given, as_tensor(alpha)]
+    if not all(torch.can_cast(term.dtype, dtype) for term in terms):
         raise MismatchError(f"{alpha} times {given.dtype} cannot be added to {dtype}. Convert the values.")
     wide = torch.complex128 if given.is_complex() else torch.float64 if "float" in str(given.dtype) else torch.int64
     return values if alpha == 1 else as_tensor(values, wide) * alpha
