@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import gpumuster as gm
 from gpumuster_core.rows import staging
@@ -33,7 +34,7 @@ def test_batches_may_be_of_any_kind_and_may_reuse_their_memory(place, monkeypatc
         yield from (buffer.copy_(rows) for rows in whole.split(3))
 
     mixed = [whole[:3].T.contiguous().T, whole[3:6].numpy(), whole[6:9].tolist(), pd.DataFrame(whole[9:].numpy())]
-    for batches in (reusing(), iter(mixed), torch.utils.data.DataLoader(whole, batch_size=5)):
+    for batches in (reusing(), iter(mixed), DataLoader(whole, batch_size=5)):
         assert place.sent(batches) == bits(whole)
     assert place.sent(iter([whole.float(), whole]), dtype=torch.bfloat16) == bits(whole.repeat(2, 1).bfloat16())
 
@@ -43,7 +44,11 @@ def test_batches_may_be_of_any_kind_and_may_reuse_their_memory(place, monkeypatc
     [
         ([], "no batch"),
         ([counting(2, 2), counting(2, 3)], r"Batch 1 is \(2, 3\) int64, but batch 0 is \(2, 2\) int64"),
-        ([counting(2), counting(2), counting(2).float()], r"Batch 2 is \(2,\) float32"),
+        ([counting(2), counting(2), counting(2).float()], r"Batch 2 is \(2,\) float32.*dtype="),
+        ([(counting(2), counting(2))], "Batch 0: It is a tuple of tensors"),
+        (DataLoader(TensorDataset(counting(2), counting(2))), r"list of tensors.*batch\[0\]"),
+        ([pd.DataFrame({"a": [1, "x"]})], "row 1 of the column 'a'"),
+        ([np.zeros(2, "i4,f4")], "structured, with the fields"),
         ([counting(2), 3], "Batch 1: It is a scalar"),
         ([counting(2), {"x": counting(2)}], r"Batch 1: .*dictionary with the keys \['x'\]"),
         ([pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]})], "Batch 1: It has the columns"),
@@ -99,3 +104,20 @@ def test_what_is_not_values_is_refused_with_the_remedy(place):
     for given_values, said in (("a.npy", "Use load"), (None, "got None"), (np.ma.masked_equal([1, 2, 3], 2), "Row 1")):
         with pytest.raises(gm.InvalidError, match=said):
             place.put("table", given_values)
+
+
+def test_an_iterable_dataset_gives_batches_of_which_some_may_be_empty(place):
+    whole = counting(6, 2)
+    frame = pd.DataFrame({"x": list(whole.numpy())})
+
+    class Filtered(IterableDataset):
+        def __iter__(self):
+            return iter([frame[:0], frame[:4], [], frame[:0], frame[4:]])
+
+    assert place.sent(Filtered()) == bits(whole)
+
+
+def test_pythons_numbers_keep_their_digits(place):
+    numbers = [0.1, 2.0**24 + 1, 1e300]
+    expected = bits(torch.tensor(numbers, dtype=torch.float64))
+    assert place.sent(numbers, dtype="float64") == place.sent(iter([numbers]), dtype="float64") == expected

@@ -168,8 +168,11 @@ class NodeStore(Store):
         assert isinstance(segment, OwnedSegment)
         with self._budget.spending((stop - start) * held.cell.itemsize, f"The rest of the tensor {held.entry.name!r}"):
             first = held.own_number(start)
-            if not segment.reserve(first, first + stop - start):
-                raise self.missing()
+            try:
+                if not segment.reserve(first, first + stop - start):
+                    raise self.missing()
+            except OSError as error:
+                raise CapacityError(f"{socket.gethostname()} has no room for the rows: {error.strerror}.") from None
 
     def _make(self, entry: TensorEntry, spec: Spec, gradually: bool) -> Rows:
         with self._budget.spending(0 if gradually else spec.nbytes, f"The tensor {entry.name!r}"):

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpumuster_core.coordination import names
-from gpumuster_core.errors import InvalidError, MismatchError, NotFoundError
+from gpumuster_core.errors import InvalidError, NotFoundError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import Exchange, Link, Progress
@@ -164,6 +164,7 @@ class _Sender:
 def put_batches(
     link: Link, name: str, batches: Iterable[Array], device: Device, progress: Progress, *, replace: bool
 ) -> Table:
+    """The batches must agree in dtype and in the shape of their rows."""
     with create.claiming(link, name, device, replace=replace) as claim:
         spec, blocks = _stage(link, claim, iter(batches), progress)
         table = create.allocate(link, claim, spec, device, gradually=True)
@@ -179,7 +180,7 @@ def _stage(link: Link, claim: names.Claim, batches: Iterator[Array], progress: P
         raise InvalidError("The iterator gave no batch, so the tensor has no shape. Has it been used up already?")
     spec = Spec.of(first)
     create.check_spec(spec)
-    batches = _agreeing(itertools.chain([first], batches), spec)
+    batches = itertools.chain([first], batches)
     del first
     if not spec.row_bytes:
         return spec.with_rows(sum(map(len, batches))), []
@@ -193,17 +194,6 @@ def _stage(link: Link, claim: names.Claim, batches: Iterator[Array], progress: P
             progress(values.nbytes)
         sender.finish()
     return spec.with_rows(rows), blocks
-
-
-def _agreeing(batches: Iterator[Array], first: Spec) -> Iterator[Array]:
-    for number, batch in enumerate(batches):
-        spec = Spec.of(batch)
-        if not spec.shape or spec.with_rows(first.rows) != first:
-            raise MismatchError(
-                f"Batch {number} is {spec}, but batch 0 is {first}. "
-                "Batches must agree in dtype, and in shape after dimension 0."
-            )
-        yield batch
 
 
 def _in_blocks(batches: Iterator[Array], spec: Spec) -> Iterator[Array]:

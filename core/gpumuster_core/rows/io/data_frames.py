@@ -27,6 +27,10 @@ def rows_of(given: Any) -> tuple[Spec, Callable[[int, int], Array]]:
     if not side_by_side:
         return _rows_of_lists(what, series[0])
     arrays = [np.asarray(one) for one in series]
+    for one, array in zip(series, arrays, strict=True):
+        if array.dtype.kind not in _NUMBERS:
+            odd = (row for row, cell in enumerate(array) if not isinstance(cell, int | float | np.number))
+            raise _refusal(what, one, next(odd, 0), "a value that does not fit with the other numbers")
     dtype = dtype_name(columns.common_dtype([array.dtype for array in arrays]))
     if given.ndim == 1:
         return Spec.of(arrays[0]), lambda start, stop: arrays[0][start:stop]
@@ -60,6 +64,8 @@ def _rows_of_lists(what: str, series: Any) -> tuple[Spec, Callable[[int, int], A
     for row, cell in enumerate(cells):
         try:
             values = _as_array(cell)
+        except InvalidError:
+            raise
         except (ValueError, TypeError):
             raise _refusal(what, series, row, "lists of different lengths. Pad the ragged lists") from None
         if values.dtype.kind not in _NUMBERS:
@@ -76,7 +82,12 @@ def _as_array(cell: Any) -> Array:
     """Nested lists come back from Parquet as arrays of arrays."""
     if isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim:
         return np.array([_as_array(inner) for inner in cell])
-    return np.asarray(cell.detach().cpu() if hasattr(cell, "detach") else cell)
+    if not hasattr(cell, "detach"):
+        return np.asarray(cell)
+    try:
+        return np.asarray(cell.detach().cpu())
+    except TypeError:
+        raise InvalidError(f"A DataFrame cannot hand over {cell.dtype}. Pass torch.stack(list(column)).") from None
 
 
 def _refusal(what: str, series: Any, row: int, fault: str) -> InvalidError:
