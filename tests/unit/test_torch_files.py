@@ -197,3 +197,19 @@ def test_reading_a_checkpoint_imports_nothing_that_it_names(place, tmp_path, mon
     del sys.modules["planted"]
     assert place.loaded(tmp_path / "a.pt") == bits(counting(3))
     assert "planted" not in sys.modules
+
+
+class Listed:
+    def __getstate__(self):
+        return [counting(2), counting(3)]
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_the_only_tensor_is_not_loaded_in_the_place_of_something_else(place, tmp_path, protocol):
+    torch.save({"emb": np.ones((3, 2)), "rng": torch.get_rng_state()}, path := tmp_path / "a", pickle_protocol=protocol)
+    with pytest.raises(gm.InvalidError, match="'emb', 'rng'"):
+        place.load("table", path)
+    with pytest.raises(gm.FileError, match="holds a NumPy array"):
+        place.load("table", path, "emb")
+    torch.save(collections.OrderedDict(own=Listed(), _store=counting(4)), path, pickle_protocol=protocol)
+    assert [place.loaded(path, key) for key in ("own.1", "_store")] == [bits(counting(3)), bits(counting(4))]

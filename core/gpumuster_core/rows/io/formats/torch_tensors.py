@@ -25,6 +25,11 @@ _WITHOUT_PLAIN_VALUES = {
     "torch._utils._rebuild_device_tensor_from_numpy": "a tensor from an XLA device. Save its .cpu()",
     "torch._utils._rebuild_wrapper_subclass": "a DTensor or another wrapper, not plain values. Save the full tensor",
     "gpumuster_core.handles.load": "the handle of a sharded tensor or an object, which holds no rows. Use its save()",
+    **{
+        f"numpy.{core}.{function}": "a NumPy array. Save it as a tensor, or with np.save"
+        for core in ("core", "_core")
+        for function in ("multiarray._reconstruct", "numeric._frombuffer")
+    },
 }
 # The attributes in which a module and PyG's Data keep their tensors. Without them, the keys are those of `state_dict`.
 _TRANSPARENT = ("_parameters", "_buffers", "_modules", "_store", "_mapping")
@@ -61,8 +66,8 @@ class View:
 def choose(path: str, content: Any, key: Key) -> View:
     """The keys of nested dictionaries, lists and objects are joined with dots."""
     found = [(".".join(keys), tensor) for keys, tensor in _tensors_in(content, {})]
-    dense = {name for name, tensor in found if tensor.name in _DENSE}
-    key = choose_key(path, dense if key is None and len(dense) == 1 and _rest_are_handles(found) else dict(found), key)
+    likely = {name for name, tensor in found if not _is_an_aside(tensor)}
+    key = choose_key(path, likely if key is None and len(likely) == 1 else dict(found), key)
     tensor, *others = [tensor for name, tensor in found if name == key]
     if any(other is not tensor for other in others):
         raise FileError(f"In {path}, two tensors get the key {key!r} when keys are joined with dots. Rename one.")
@@ -71,8 +76,12 @@ def choose(path: str, content: Any, key: Key) -> View:
     return _view(tensor)
 
 
-def _rest_are_handles(found: list[tuple[str, Record]]) -> bool:
-    return all(tensor.name in _DENSE or tensor.name.startswith("gpumuster") for _, tensor in found)
+def _is_an_aside(record: Record) -> bool:
+    """Beside one tensor, a handle or a flat array, such as NumPy's random state, does not make a key necessary."""
+    if not record.name.startswith("numpy."):
+        return record.name.startswith("gpumuster")
+    shape = record.state[1] if record.name.endswith("_reconstruct") else record.arguments[2]
+    return len(shape) < 2
 
 
 def _view(tensor: Record) -> View:
@@ -117,12 +126,19 @@ def _unwrapped(record: Record) -> Record | None:
 def _items(value: Any) -> Iterable[tuple[tuple[str, ...], Any]]:
     if not isinstance(value, Record):
         return [((_text(key),), item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))]
-    states = value.state if isinstance(value.state, tuple) else (value.state,)  # With __slots__, it has two.
-    attributes = [pair for state in states if isinstance(state, dict) for pair in state.items()]
     if value.name == "collections.OrderedDict" and value.arguments:  # Python 2 passed its items as pairs.
         return [((_text(key),), item) for key, item in value.arguments[0]]
-    named = [(_text(key), item) for key, item in (*value.entries, *attributes, *enumerate(value.arguments))]
-    return [(() if key in _TRANSPARENT else (key,), item) for key, item in named]
+    return [*(((_text(key),), item) for key, item in (*value.entries, *enumerate(value.arguments))), *_state(value)]
+
+
+def _state(record: Record) -> Iterable[tuple[tuple[str, ...], Any]]:
+    """Mostly a dictionary of attributes, or with `__slots__` two. But `__getstate__` may return anything."""
+    states = record.state if isinstance(record.state, tuple) else (record.state,)
+    for place, state in enumerate(states):
+        if isinstance(state, dict):
+            yield from ((() if key in _TRANSPARENT else (_text(key),), item) for key, item in state.items())
+        else:
+            yield (str(place),) if len(states) > 1 else (), state
 
 
 def _text(key: Any) -> str:
