@@ -49,7 +49,7 @@ async def put_tensor(
     group: TheGroup,
     name: str,
     key: Annotated[list[str] | None, Query(description="Which tensor of a binary body, or which columns.")] = None,
-    dtype: Annotated[str | None, Query(description="The values of a binary body are converted to it.")] = None,
+    dtype: Annotated[str | None, Query(description="The values are converted to it.")] = None,
     device: Annotated[Device, Query(description="Where the shards of a binary body go.")] = "cpu",
     replace: Annotated[bool, Query(description="Take the place of a tensor with this name.")] = False,
 ) -> TensorInfo:
@@ -174,15 +174,15 @@ def _from_body(link: Link, path: Path, asked: LoadSpec) -> Table:
 def _from_json(link: Link, content: bytes, asked: LoadSpec) -> Table:
     codec.check_depth(content)
     body = common.parse(TensorRequest, content)
-    name, replace = asked.name, asked.replace or body.replace
+    name, replace, wanted = asked.name, asked.replace or body.replace, asked.dtype if body.dtype is None else body.dtype
     if body.path is not None:
         key = tuple(body.key) if isinstance(body.key, list) else body.key
-        dtype = None if body.dtype is None else dtype_name(body.dtype)
+        dtype = None if wanted is None else dtype_name(wanted)
         return loading.load_on_nodes(link, LoadSpec(name, paths.as_texts(body.path), key, dtype, body.device, replace))
     if body.data is None:
-        spec = Spec(tuple(body.shape or ()), dtype_name(body.dtype or "float32"))
+        spec = Spec(tuple(body.shape or ()), dtype_name(wanted or "float32"))
         return create.zeros(link, name, spec, body.device, replace=replace)
-    array = array_from_json({"data": body.data, "shape": body.shape, "dtype": body.dtype})
+    array = array_from_json({"data": body.data, "shape": body.shape, "dtype": wanted})
     return create.put(link, name, Spec.of(array), body.device, lambda start, stop: array[start:stop], replace=replace)
 
 
