@@ -1,5 +1,6 @@
 """Loading from an S3-compatible server and from a web server, both on loopback."""
 
+import os
 import sys
 import threading
 
@@ -107,13 +108,26 @@ def test_without_s3fs_the_error_names_the_extra(place, monkeypatch):
 
 
 def test_a_file_loads_from_a_web_server(place, files):
-    server = make_server("127.0.0.1", 0, Flask("files", static_folder=files, static_url_path=""), threaded=True)
+    app = Flask("files", static_folder=files, static_url_path="")
+
+    @app.after_request
+    def without_etag(reply):
+        del reply.headers["ETag"]
+        return reply
+
+    server = make_server("127.0.0.1", 0, app, threaded=True)
     threading.Thread(target=server.serve_forever).start()
     url = f"http://127.0.0.1:{server.port}"
     try:
         assert place.loaded(f"{url}/a.npz?download=1") == bits(WHOLE)
         with pytest.raises(gm.NotFoundError):
             place.load("table", f"{url}/absent.npz")
+        inspect = loading.formats.inspect
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(gm.FileError, match="changed while"):
+            patch.setattr(
+                loading.formats, "inspect", lambda *given: (inspect(*given), os.utime(files / "a.pt", (0, 0)))[0]
+            )
+            place.load("table", f"{url}/a.pt")
     finally:
         server.shutdown()
         server.server_close()

@@ -1,10 +1,14 @@
 """Parquet, Arrow and DataFrames give the rows that pyarrow and pandas give, or are refused naming the row."""
 
+import json
+import struct
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,7 +18,9 @@ import gpumuster as gm
 from gpumuster_core.rows import io
 from gpumuster_core.rows.io import copying, formats, loading
 from gpumuster_core.rows.io.files import File
+from gpumuster_core.system import memory
 from support.values import bits, counting
+from support.waiting import eventually
 
 ROWS = counting(50, 6).float()
 
@@ -189,3 +195,79 @@ def test_many_columns_keep_their_order_in_one_step_and_in_several(place, tmp_pat
     write(pa.table(columns | {"c33": [1] * 41 + [None] * 9}), tmp_path / "a")
     with pytest.raises(gm.FileError, match="row 41 of the column 'c33' has a null"):
         place.load("table", tmp_path / "a")
+
+
+@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+def test_ragged_lists_are_refused_if_the_first_is_empty(place, tmp_path, write):
+    write(table := pa.table({"x": [[]] * 20 + [[1, 2]]}), tmp_path / "a")
+    for make in (partial(place.load, "t", tmp_path / "a"), partial(place.put, "t", table)):
+        with pytest.raises(gm.InvalidError, match=r"row 20 of the column 'x' has .*ragged"):
+            make()
+    write(table[:20], tmp_path / "a")
+    assert place.loaded(tmp_path / "a") == bits(counting(20, 0))
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_a_wrong_number_of_rows_is_found_before_room_is_made_for_them(place, tmp_path, new):
+    with new(str(path := tmp_path / "a"), (table := pa.table({"x": [1] * 777})).schema) as writer:
+        writer.write_table(table)
+    path.write_bytes(path.read_bytes().replace(struct.pack("<q", 777), struct.pack("<q", 1 << 50), 1))
+    with pytest.raises(gm.FileError, match=r"damaged.*rows, but its first column"):
+        place.load("table", path)
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_a_record_batch_that_cannot_fit_is_refused_before_it_is_unpacked(place, tmp_path, monkeypatch, new):
+    before = {
+        "none": pa.nulls(2),
+        "record": [{"a": 1, "b": [2]}] * 2,
+        "map": pa.array([{"a": 1}] * 2, pa.map_(pa.string(), pa.int8())),
+        "category": pa.array(["a", "b"]).dictionary_encode(),
+        "tensors": pa.FixedShapeTensorArray.from_numpy_ndarray(counting(2, 3).numpy()),
+    }
+    write_arrow(pa.table(before | {"x": list(np.zeros((2, 1 << 18), "f4"))}), tmp_path / "a", new, "zstd")
+    monkeypatch.setattr(memory, "room", lambda: 1 << 20)
+    assert place.loaded(tmp_path / "a", "tensors") == bits(counting(2, 3))
+    monkeypatch.setattr(formats.arrow_files, "_validated", lambda _: pytest.fail("It has been unpacked."))
+    with pytest.raises(gm.CapacityError, match=rf"{tmp_path}/a has a record batch that needs 2(\.0)? MiB"):
+        place.load("table", tmp_path / "a", "x")
+
+
+def test_the_nodes_give_back_what_unpacking_took(place, tmp_path):
+    def private_memory():
+        return np.array([(about := psutil.Process(pid).memory_info()).rss - about.shared for pid in place.pids])
+
+    lists = pa.ListArray.from_arrays(np.array([0, 1, *range(1024, 1 << 25, 1024)]), np.zeros(1 << 25, "f4"))
+    pq.write_table(pa.table({"x": lists}), tmp_path / "parquet")
+    with pa.ipc.new_file(str(tmp_path / "arrow"), pa.schema({"x": lists.type})) as writer:
+        writer.write_table(pa.table({"x": lists}))
+    pq.write_table(pa.table({"x": [1, 2, 3]}), tmp_path / "small")
+    place.loaded(tmp_path / "small")
+    before = private_memory()
+    for name in ("parquet", "arrow"):  # Each is 128 MiB.
+        with pytest.raises(gm.FileError, match="ragged"):
+            place.load("table", tmp_path / name)
+        eventually(lambda: (private_memory() - before).max() < 64 << 20)
+
+
+def test_a_folder_of_parquet_has_the_rows_that_pandas_reads_or_is_refused(place, tmp_path):
+    (tmp_path / "_temporary").mkdir()
+    for number, name in enumerate(["a.parquet", "b.pq", "c.parquet.gzip", "_d.parquet", "_temporary/e.parquet"]):
+        pd.DataFrame({"x": [number]}).to_parquet(tmp_path / name)
+    assert place.loaded(tmp_path) == same(pd.read_parquet(tmp_path).to_numpy()) == same([[0], [1], [2]])
+    assert place.loaded(tmp_path / "**" / "[ae].parquet") == same([[0]])
+    for name, make in (("x.npy", Path.touch), ("more", Path.mkdir)):
+        make(tmp_path / name)
+        with pytest.raises(gm.FileError, match=f"holds {name} beside Parquet"):
+            place.load("table", tmp_path)
+
+
+def test_a_hugging_face_dataset_has_the_shards_that_its_state_lists(place, tmp_path):
+    names = ["data-00000-of-00002.arrow", "data-00001-of-00002.arrow", "data-00002-of-00003.arrow"]
+    for name, rows in zip(names, ROWS.split(20), strict=True):
+        write_arrow(pa.table({"x": list(rows.numpy())}), tmp_path / name, pa.ipc.new_stream)
+    (tmp_path / "state.json").write_text(json.dumps({"_data_files": [{"filename": name} for name in names[:2]]}))
+    assert place.loaded(tmp_path) == bits(ROWS[:40])
+    (tmp_path / names[1]).unlink()
+    with pytest.raises(gm.FileError, match=f"{names[1]} is missing"):
+        place.load("table", tmp_path)

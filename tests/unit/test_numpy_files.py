@@ -71,7 +71,7 @@ def test_a_compressed_array_that_cannot_fit_is_refused_before_it_is_unpacked(pla
             np.lib.format.write_array_header_1_0(member, header)
             member.write(bytes(1 << 20))
         archive.getinfo("zeros.npy").file_size = 1 << 45  # Unpacking would end in an error about a short file.
-    with pytest.raises(gm.CapacityError, match="TiB"):
+    with pytest.raises(gm.CapacityError, match=r"bomb\.npz does not fit.*TiB"):
         place.load("table", tmp_path / "bomb.npz")
 
 

@@ -2,6 +2,8 @@
 
 import gzip
 import pickle
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +68,8 @@ def test_what_is_missing_is_named(place, tmp_path):
         (WHOLE.numpy(), gm.InvalidError, "use put"),
         (Path("s3://bucket/x.npy"), gm.InvalidError, "lost a slash"),
         ("nosuchstore://bucket/x.npy", gm.FileError, "Protocol not known"),
-        (f"{tmp_path}/a\0*", gm.Error, "a\0"),
+        (f"{tmp_path}/a\0*", gm.InvalidError, "NUL"),
+        ("~nosuchuser/x.npy", gm.NotFoundError, "~nosuchuser/x.npy"),
     ):
         with pytest.raises(error, match=said):
             place.load("table", path)
@@ -115,3 +118,22 @@ def test_a_file_in_another_format_is_called_what_it_is(place, tmp_path, content,
     (tmp_path / "a.npy").write_bytes(content)
     with pytest.raises(gm.FileError, match=rf"a\.npy .*{said}"):
         place.load("table", tmp_path / "a.npy")
+
+
+def test_a_pattern_over_a_save_gives_its_rows_once(place, tmp_path):
+    place.put("saved", WHOLE).save(tmp_path)
+    assert place.loaded(tmp_path / "*") == place.loaded(list(tmp_path.glob("[!.]*"))) == bits(WHOLE)
+
+
+def test_files_load_from_inside_an_archive(place, tmp_path):
+    write_parts(tmp_path / "parts")
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "parts")
+    assert place.loaded(f"zip://part-1.npy::{archive}") == bits(WHOLE[1:2])
+    assert place.loaded(f"zip://part-*.npy::{archive}") == bits(WHOLE)
+
+
+def test_a_missing_temporary_folder_is_not_called_a_missing_file(place, tmp_path, monkeypatch):
+    safetensors.torch.save_file({"weight": WHOLE}, tmp_path / "a")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(gm.FileError, match="takes a temporary file"):
+        place.load("table", tmp_path / "a")

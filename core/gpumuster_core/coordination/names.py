@@ -134,7 +134,11 @@ class _Reservation:
 
 
 class Directory:
-    """One node's copy. A rank has one too, which lists the tensors that have a shard on its GPU."""
+    """One node's copy. A rank has one too, which lists the tensors that have a shard on its GPU.
+
+    A replacement reaches the other nodes before the first. Until that has listed it too, they keep the old tensor as
+    displaced. `remove` then frees the old one, or `withdraw` puts it back.
+    """
 
     def __init__(self, on_remove: Callable[[int], object]) -> None:
         self._entries: dict[str, Entry] = {}

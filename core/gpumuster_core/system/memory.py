@@ -26,6 +26,12 @@ def memory(proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cg
     return min(total for total, _ in found), min(available for _, available in found)
 
 
+def room() -> int:
+    """How many more bytes may be taken."""
+    total, available = memory()
+    return max(0, available - int(total * (1 - _FILL_UP_TO)))
+
+
 def tensor_memory() -> int | None:
     """What the user allows, or else a share of what SLURM has granted, which it does not enforce everywhere."""
     chosen = os.environ.get("GPUMUSTER_TENSOR_MEMORY")
@@ -78,14 +84,11 @@ class Budget:
     def spending(self, nbytes: int, what: str) -> Iterator[None]:
         """Allocate inside this block. One allocation goes on at a time, so that the next sees what it took."""
         with self._lock:
-            total, available = memory()
-            room = available - int(total * (1 - _FILL_UP_TO))
-            if self._limit is not None:
-                room = min(room, self._limit - self._spent)
-            if nbytes > max(room, 0):
+            free = room() if self._limit is None else max(0, min(room(), self._limit - self._spent))
+            if nbytes > free:
                 raise CapacityError(
-                    f"{what} needs {text.size(nbytes)} on {self._host}, which has room for {text.size(max(room, 0))} "
-                    f"(its memory is {text.size(total)}, and tensors hold {text.size(self._spent)}). "
+                    f"{what} needs {text.size(nbytes)} on {self._host}, which has room for {text.size(free)} "
+                    f"(its memory is {text.size(memory()[0])}, and tensors hold {text.size(self._spent)}). "
                     "Drop a tensor, or spread the group over more nodes."
                 )
             yield

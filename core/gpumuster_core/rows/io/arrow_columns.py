@@ -1,7 +1,7 @@
 """Turns Arrow's columns into rows. Importing this needs pyarrow."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,11 @@ from gpumuster_core.serialization.arrays import Array, Spec, dtype_name
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _TILE_ROWS = 1 << 14
 _PADDING = 16  # Columns that lie a power of two apart push each other out of the cache.
+_CHECKED_ROWS = 1 << 14
+_FLOATS = {"halffloat": "float16", "float": "float32", "double": "float64"}
+
+Chunks = Callable[[str, int], Iterable[Any]]
+"""Takes the name of a column and a number of rows, and gives the column in pieces of about that length."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class _Place:
 
 
 def describe(
-    what: str, schema: Any, rows: int, key: Key, first_row: Callable[[str], Any], remedy: str = "say which with key="
+    what: str, schema: Any, rows: int, key: Key, chunks: Chunks, remedy: str = "say which with key="
 ) -> tuple[Spec, tuple[str, ...], tuple[int, ...] | None]:
     """The tensor's spec, and the `names` and `lengths` of `Columns`. Lists take their lengths from the first row."""
     untyped = [field.name for field in schema if pa.types.is_null(field.type)]
@@ -45,13 +50,27 @@ def describe(
     found = [Column(field.name, str(field.type), _holds(field.type), field.name in index) for field in schema]
     chosen, side_by_side = columns.choose(what, found, key, remedy)
     names = tuple(column.name for column in chosen)
-    columns.choose(what, found, names, remedy)  # They are read by name, so no other column may have theirs.
+    columns.require_unique(what, found, names)  # They are read by name.
     types = [schema.field(name).type for name in names]
     dtype = dtype_name(columns.common_dtype([_numpy_dtype(_innermost(kind)) for kind in types]))
     if side_by_side:
         return Spec((rows, len(names)), dtype), names, None
-    lengths = _lengths(types[0], lambda: first_row(names[0]) if rows else None, _Place(what, names[0], 0))
+    lengths = _lengths(types[0], lambda: chunks(names[0], 1) if rows else (), _Place(what, names[0], 0))
+    if rows and 0 in lengths:  # No rows will be copied, which is when ragged lists are otherwise found.
+        checked = 0
+        for chunk in chunks(names[0], _CHECKED_ROWS):
+            checked += len(_values(chunk, lengths, _Place(what, names[0], checked)))
     return Spec((rows, *_shaped(np.empty((0, *lengths), bool), types[0]).shape[1:]), dtype), names, lengths
+
+
+def unpacked_bytes(schema: Any, names: Sequence[str], lengths: Sequence[int]) -> int:
+    """The size of these columns' values in a record batch whose arrays have these lengths."""
+    wanted, arrays, total = set(names), 0, 0
+    for field in schema:
+        arrays += _count_arrays(field.type)
+        if field.name in wanted:
+            total += lengths[arrays - 1] * _numpy_dtype(_innermost(field.type)).itemsize
+    return total
 
 
 def copy_rows(
@@ -77,9 +96,8 @@ def rows_of(given: Any) -> tuple[Spec, Callable[[int, int], Array]]:
         table, key = (
             (pa.Table.from_struct_array(column), None) if is_table else (pa.table({"values": column}), "values")
         )
-    first = table.slice(0, 1).combine_chunks()
     spec, names, lengths = describe(
-        what, table.schema, len(table), key, lambda name: first[name].chunk(0), "select some first"
+        what, table.schema, len(table), key, lambda name, _: table[name].chunks, "select some first"
     )
 
     def read(start: int, stop: int) -> Array:
@@ -117,6 +135,12 @@ def _innermost(kind: Any) -> Any:
     return _innermost(_plain(kind).value_type) if isinstance(_plain(kind), _LISTS) else _plain(kind)
 
 
+def _count_arrays(kind: Any) -> int:
+    """Of how many arrays a column consists. Its values are in the last."""
+    kind = getattr(kind, "storage_type", kind)
+    return 1 + sum(_count_arrays(kind.field(number).type) for number in range(kind.num_fields))
+
+
 def _holds(kind: Any) -> Any:
     inner, types = _innermost(kind), pa.types
     if not (types.is_integer(inner) or types.is_floating(inner) or types.is_boolean(inner) or types.is_null(inner)):
@@ -125,20 +149,23 @@ def _holds(kind: Any) -> Any:
 
 
 def _numpy_dtype(kind: Any) -> np.dtype[Any]:
-    """Lists that are all empty have no type."""
-    return np.dtype(np.float32 if pa.types.is_null(kind) else kind.to_pandas_dtype())
+    """Lists that are all empty have no type. `to_pandas_dtype` would need pandas."""
+    return np.dtype(np.float32 if pa.types.is_null(kind) else _FLOATS.get(str(kind), str(kind)))
 
 
-def _lengths(kind: Any, first_row: Callable[[], Any], place: _Place) -> tuple[int, ...]:
+def _lengths(kind: Any, chunks: Callable[[], Iterable[Any]], place: _Place) -> tuple[int, ...]:
+    """Those of the first row. It is read only if the type does not say them."""
     kinds = [_plain(kind)]
     while isinstance(kinds[-1], _LISTS):
         kinds.append(_plain(kinds[-1].value_type))
     fixed = [getattr(kind, "list_size", None) for kind in kinds[:-1]]
-    array, lengths = first_row() if None in fixed else None, []
+    array = next(filter(len, chunks()), None) if None in fixed else None
+    if array is None:
+        return tuple(length or 0 for length in fixed)
+    lengths = []
     for length in fixed:
-        if array is not None:
-            array = _without_nulls(array[:1], place).flatten()
-        lengths.append(length if length is not None else 0 if array is None else len(array))
+        array = _without_nulls(array[:1], place).flatten()
+        lengths.append(len(array) if length is None else length)
     return tuple(lengths)
 
 

@@ -33,7 +33,7 @@ def choose(what: str, columns: Sequence[Column], key: Key, remedy: str) -> tuple
 
     Without a key, no column of numbers is ever left out, and none but the index stays out of a matrix.
     """
-    subject = what if not what.startswith("this ") else f"T{what[1:]}"
+    subject = _as_subject(what)
     listing = f"Its columns: {text.some(columns, 50)}."
     if key is None:
         data = [column for column in columns if not column.is_index]
@@ -45,13 +45,12 @@ def choose(what: str, columns: Sequence[Column], key: Key, remedy: str) -> tuple
         if any(column.holds != "numbers" for column in data):
             raise InvalidError(f"{subject} has columns of different kinds, so {remedy}. {listing}")
         return data, True
-    by_name, counts = {column.name: column for column in columns}, Counter(column.name for column in columns)
+    by_name = {column.name: column for column in columns}
     names = [key] if isinstance(key, str) else key
+    require_unique(what, columns, names)
     for name in names:
         if name not in by_name:
             raise NotFoundError(f"{subject} has no column {name!r}. {listing}")
-        if counts[name] > 1:
-            raise InvalidError(f"{subject} has {counts[name]} columns named {name!r}. Rename them.")
         if by_name[name].holds == "other":
             raise InvalidError(f"In {what}, the column {by_name[name]} does not hold numbers. {listing}")
         if by_name[name].holds == "lists" and len(names) > 1:
@@ -60,6 +59,17 @@ def choose(what: str, columns: Sequence[Column], key: Key, remedy: str) -> tuple
     return chosen, not isinstance(key, str) and chosen[0].holds == "numbers"
 
 
+def require_unique(what: str, columns: Sequence[Column], names: Sequence[str]) -> None:
+    counts = Counter(column.name for column in columns)
+    for name in names:
+        if counts[name] > 1:
+            raise InvalidError(f"{_as_subject(what)} has {counts[name]} columns named {name!r}. Rename them.")
+
+
+def _as_subject(what: str) -> str:
+    return f"T{what[1:]}" if what.startswith("this ") else what
+
+
 def common_dtype(dtypes: Sequence[np.dtype[np.generic]]) -> np.dtype[np.generic]:
-    """NumPy's, which `DataFrame.to_numpy` uses too."""
+    """NumPy's. So int64 beside float32 is float64, as in `DataFrame.to_numpy`."""
     return np.result_type(*set(dtypes))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import traceback
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,11 @@ from functools import partial
 from itertools import pairwise
 from typing import Protocol
 
+from gpumuster_core.errors import Error
 from gpumuster_core.link.pool import Progress
 from gpumuster_core.rows.io.checksums import Checksum
 from gpumuster_core.rows.io.files import Stream, explaining, reading
-from gpumuster_core.rows.io.formats.arrow_files import ColumnReader, has_many_columns
+from gpumuster_core.rows.io.formats.arrow_files import ColumnReader, has_many_columns, release_memory
 from gpumuster_core.rows.io.source import Part, Source, Strided
 from gpumuster_core.rows.io.strided import StridedReader, least_rows_at_once
 from gpumuster_core.rows.layout import Span
@@ -80,9 +82,13 @@ def copy(wanted: list[Band], row_bytes: int, fill: Fill, progress: Progress, *, 
         try:
             step = _rows_in_a_step(band, row_bytes, in_place=in_place)
             return [] if given_up.is_set() else _copy_band(band, step, row_bytes, fill, report, given_up)
-        except BaseException:
+        except BaseException as error:
             given_up.set()
+            if isinstance(error, Error):
+                traceback.clear_frames(error.__traceback__)  # They hold the values that were being unpacked.
             raise
+        finally:
+            release_memory()
 
     if len(wanted) == 1:
         return copy_one(wanted[0])

@@ -102,6 +102,10 @@ def explaining(path: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         place = "" if urls.is_url(path) else f" on {socket.gethostname()}"
         raise NotFoundError(f"There is no file {path}{place}. Check the path.") from None
+    except ImportError as error:
+        raise FileError(f"Cannot read {path} on {socket.gethostname()}: {error}. Install it.") from None
+    except MemoryError:
+        raise FileError(f"{path} needs more memory than {socket.gethostname()} has, or is damaged.") from None
     except Exception as error:  # Parsers raise all kinds, and an OSError of theirs has no number.
         if isinstance(error, OSError) and error.errno:
             raise FileError(f"Cannot read {path} on {socket.gethostname()}: {error.strerror}.") from None

@@ -6,15 +6,16 @@ before reading anything from it, and publishes the tensor only if all are still 
 
 import importlib.util
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from gpumuster_core import text
 from gpumuster_core.coordination.names import TensorEntry
-from gpumuster_core.errors import FileError
+from gpumuster_core.errors import CapacityError, FileError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import Link, Progress
@@ -23,6 +24,7 @@ from gpumuster_core.rows.create import creating
 from gpumuster_core.rows.holder import Store
 from gpumuster_core.rows.io import checksums, copying, formats, manifest, paths, save_locks
 from gpumuster_core.rows.io.copying import Band, Summed
+from gpumuster_core.rows.io.formats.arrow_files import release_memory
 from gpumuster_core.rows.io.source import Columns, Key, Source
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.rows.reader import Table
@@ -76,7 +78,10 @@ class Loader:
             session.report(nbytes)
             return nullcontext(session.report)
 
-        return _lead(Link.to(request.access), request.spec, show).entry
+        try:
+            return _lead(Link.to(request.access), request.spec, show).entry
+        finally:
+            release_memory()
 
     @answers
     def read_bands(self, session: Session, request: ReadBands) -> list[Summed] | None:
@@ -134,12 +139,20 @@ def _lead(link: Link, spec: LoadSpec, show: Show) -> Table:
         files = paths.find(spec.paths)
         try:
             source = formats.inspect(files, spec.key, spec.dtype)
-            with save_locks.keeping(source.files), show(source.spec.nbytes) as progress:
+            with save_locks.keeping(source.files), show(source.spec.nbytes) as progress, _naming_files(spec, source):
                 return from_source(link, spec, source, progress)
         except FileError:
             tries_left -= 1
             if not tries_left or all(file.is_current(exactly=True) for file in files if file.name == manifest.FILE):
                 raise
+
+
+@contextmanager
+def _naming_files(spec: LoadSpec, source: Source) -> Iterator[None]:
+    try:
+        yield
+    except CapacityError as error:
+        raise CapacityError(f"The {source.spec} tensor in {text.some(spec.paths)} does not fit. {error}") from None
 
 
 def _send(table: Table, start: int, stop: int, read: Callable[[Array], None]) -> None:

@@ -87,9 +87,10 @@ def row_major(spec: Spec) -> tuple[int, ...]:
 def join(sources: Sequence[tuple[str, Source]], dtype: str | None) -> Source:
     """One after the other, and as `dtype` if that is given. Each comes with its path."""
     # A table with no rows may not say how long its lists would be.
-    first_path, first = next((pair for pair in sources if any(pair[1].spec.shape)), sources[0])
+    shaped = [(path, source) for path, source in sources if any(source.spec.shape)]
+    first_path, first = (shaped or sources)[0]
     parts, rows = [], 0
-    for path, source in (pair for pair in sources if any(pair[1].spec.shape)):
+    for path, source in shaped:
         check_convertible(source.spec.dtype, dtype or source.spec.dtype, path)
         same_rows = source.spec.shape[1:] == first.spec.shape[1:]
         if not same_rows or (source.spec.dtype != first.spec.dtype and dtype is None):

@@ -13,7 +13,10 @@ from gpumuster_core.errors import Error, FileError
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*::)*[a-zA-Z][a-zA-Z0-9+.-]*://")
 _READ_AHEAD_BYTES = 2 << 20
 # What the stores call the things that change with a file's content.
-_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime", "created")
+_VERSION_FIELDS = (
+    *("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest", "CRC"),
+    *("LastModified", "Last-Modified", "last_modified", "mtime", "created"),
+)
 
 
 def is_url(path: str) -> bool:
@@ -50,19 +53,22 @@ def matches(pattern: str) -> list[str]:
         found = [match for match in system.glob(path) if not match.rpartition("/")[2].startswith(".")]
     # What precedes the pattern may be more than a protocol, such as a host, which the matches leave out.
     fixed = re.split(r"[*?[]", path)[0]
-    return [re.split(r"[*?[]", pattern)[0] + match.removeprefix(fixed) for match in found]
+    first, separator, outer = pattern.partition("::")  # As in zip://*.npy::s3://bucket/all.zip.
+    after = separator + outer if re.search(r"[*?[]", first) else ""
+    return [re.split(r"[*?[]", pattern)[0] + match.removeprefix(fixed) + after for match in found]
 
 
 def open_stream(url: str) -> IO[bytes]:
     with _visiting(url) as (system, path):
-        return io.BufferedReader(_Remote(url, system.open(path, "rb", block_size=_READ_AHEAD_BYTES)))
+        return io.BufferedReader(_Remote(url, system, system.open(path, "rb", block_size=_READ_AHEAD_BYTES)))
 
 
 class _Remote(io.RawIOBase):
     """Tells a failure of the store as such, since a parser above it would take that for damage to the file."""
 
-    def __init__(self, url: str, file: Any) -> None:
+    def __init__(self, url: str, system: Any, file: Any) -> None:
         self._url = url
+        self._system = system  # That of an archive closes its file when it is collected.
         self._file = file
 
     def readable(self) -> bool:

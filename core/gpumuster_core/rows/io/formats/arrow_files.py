@@ -1,20 +1,26 @@
 """Parquet files, and Arrow's own files and streams. Feather and Hugging Face's datasets use the latter two."""
 
 import socket
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from gpumuster_core.errors import FileError
+from gpumuster_core import text
+from gpumuster_core.errors import CapacityError, FileError
 from gpumuster_core.rows.io.checksums import Checksum
 from gpumuster_core.rows.io.columns import COLUMNS_AT_ONCE
 from gpumuster_core.rows.io.files import File, Stream
+from gpumuster_core.rows.io.formats import arrow_headers
+from gpumuster_core.rows.io.formats.arrow_headers import BatchHeader
 from gpumuster_core.rows.io.source import Columns, Container, Key, Part, Source
 from gpumuster_core.serialization.arrays import Array
+from gpumuster_core.system import memory
 
 _CONTAINERS: dict[bytes, Container] = {b"PAR1": "parquet", b"ARRO": "arrow file", b"\xff\xff\xff\xff": "arrow stream"}
 _BUFFER_BYTES = 64 << 10  # Without a buffer, pyarrow reads a column of a whole row group at once.
 _MOST_ROWS_OF_MANY_COLUMNS = 1 << 18
+_MOST_VALUES_OF_LISTS = 4 << 20
 
 _Batches = Callable[[list[str], int, int], Iterator[Any]]
 """Takes the names of columns, how many rows to skip, and about how many to unpack at a time."""
@@ -35,12 +41,22 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
             f"{file.path} is {'Parquet' if container == 'parquet' else 'Arrow'}, which needs pyarrow on "
             f'{socket.gethostname()}. Install it: pip install "gpumuster[arrow]"'
         ) from None
-    schema, rows = _schema_and_rows(stream, container)
+    schema, rows, headers = _outline(stream, container)
 
-    def first_row(name: str) -> Any:
-        return _Cursor(_batches_in(stream, container)([name], 0, 1)).take(1).column(name)
+    def require_room(names: Sequence[str]) -> None:
+        needed = max((arrow_columns.unpacked_bytes(schema, names, header.lengths) for header in headers), default=0)
+        if needed > memory.room():
+            raise CapacityError(
+                f"{file.path} has a record batch that needs {text.size(needed)} when it is unpacked, and "
+                f"{socket.gethostname()} has room for {text.size(memory.room())}. Write it in smaller batches."
+            )
 
-    spec, names, lengths = arrow_columns.describe(file.path, schema, rows, key, first_row)
+    def chunks(name: str, step: int) -> Iterator[Any]:
+        require_room([name])
+        return (batch.column(name) for batch in _batches_in(stream, container)([name], 0, step))
+
+    spec, names, lengths = arrow_columns.describe(file.path, schema, rows, key, chunks)
+    require_room(names)
     return Source.whole(file, spec, Columns(container, names, lengths))
 
 
@@ -100,22 +116,26 @@ class _Cursor:
         return batch
 
 
-def _schema_and_rows(stream: Stream, container: Container) -> tuple[Any, int]:
-    """No values are unpacked for this."""
+def release_memory() -> None:
+    """pyarrow keeps the memory that it has freed, for later. A node server has better uses for it."""
+    pyarrow = sys.modules.get("pyarrow")
+    if pyarrow:
+        pyarrow.default_memory_pool().release_unused()
+
+
+def _outline(stream: Stream, container: Container) -> tuple[Any, int, list[BatchHeader]]:
+    """The schema, the number of rows, and the headers of Arrow's record batches. No values are unpacked for this."""
     import pyarrow as pa
 
     stream.seek(0)
     if container == "parquet":
         parquet = _parquet(stream)
-        return parquet.schema_arrow, parquet.metadata.num_rows
+        return parquet.schema_arrow, parquet.metadata.num_rows, []
     if container == "arrow file":
-        import pyarrow.dataset as ds  # The file's own reader can count its rows only from pyarrow 26 on.
-
-        return pa.ipc.open_file(stream).schema, ds.IpcFileFormat().make_fragment(stream).count_rows()
-    schema = pa.ipc.open_stream(stream).schema
-    stream.seek(0)
-    batches = (message for message in pa.ipc.MessageReader.open_stream(stream) if message.type == "record batch")
-    return schema, sum(pa.ipc.read_record_batch(message, pa.schema([])).num_rows for message in batches)
+        schema, headers = pa.ipc.open_file(stream).schema, arrow_headers.in_file(stream)
+    else:
+        schema, headers = pa.ipc.open_stream(stream).schema, arrow_headers.in_stream(stream)
+    return schema, sum(header.rows for header in headers), headers
 
 
 def _batches_in(stream: Stream, container: Container) -> _Batches:
@@ -126,11 +146,19 @@ def _batches_in(stream: Stream, container: Container) -> _Batches:
 
 
 def _parquet_batches(parquet: Any, names: list[str], skipped: int, step: int) -> Iterator[Any]:
-    for group in range(parquet.num_row_groups):
-        rows = parquet.metadata.row_group(group).num_rows
-        if skipped < rows:  # A reader of several row groups would keep those that it has finished in memory.
-            yield from _after(skipped, parquet.iter_batches(step, [group], names, use_threads=False))
-        skipped = max(0, skipped - rows)
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        if skipped < group.num_rows:  # A reader of several row groups would keep those that it has finished in memory.
+            rows = min(step, _rows_that_fit(group, names[0])) if len(names) == 1 else step
+            yield from _after(skipped, parquet.iter_batches(rows, [number], names, use_threads=False))
+        skipped = max(0, skipped - group.num_rows)
+
+
+def _rows_that_fit(group: Any, name: str) -> int:
+    """Lists that turn out to be ragged may be far longer than the first, by which the step was chosen."""
+    columns = map(group.column, range(group.num_columns))
+    values = sum(column.num_values for column in columns if column.path_in_schema.startswith(f"{name}."))
+    return int(max(1, _MOST_VALUES_OF_LISTS * group.num_rows // max(1, values)))
 
 
 def _arrow_batches(stream: Stream, container: Container, names: list[str], skipped: int, step: int) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""JSON files that list the files beside them: the manifest of a save, and the index of a Hugging Face model."""
+"""JSON files that list the files beside them: the manifest of a save, and Hugging Face's indexes."""
 
 import json
 from dataclasses import replace
@@ -7,9 +7,9 @@ from gpumuster_core.errors import FileError
 from gpumuster_core.rows.io import manifest
 from gpumuster_core.rows.io.checksums import Checksum
 from gpumuster_core.rows.io.files import File, Stream, reading
-from gpumuster_core.rows.io.formats import safetensors_files, torch_files, unreadable
+from gpumuster_core.rows.io.formats import arrow_files, safetensors_files, torch_files, unreadable
 from gpumuster_core.rows.io.manifest import ListedPart, Manifest
-from gpumuster_core.rows.io.source import Key, Part, Source, Strided, choose_key, require_no_key, row_major
+from gpumuster_core.rows.io.source import Key, Part, Source, Strided, choose_key, join, require_no_key, row_major
 
 _MOST_BYTES = 256 << 20
 
@@ -34,6 +34,9 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
         case {"weight_map": dict(places)}:
             key = choose_key(file.path, places, key)
             return replace(_model_part(file.beside(places[key]), key), indexes=(file,))
+        case {"_data_files": [_, *_] as shards}:  # The state.json of a dataset.
+            parts = [file.beside(shard["filename"]) for shard in shards]
+            return replace(join([(part.path, _dataset_part(part, key)) for part in parts], None), indexes=(file,))
     raise FileError(
         f"{file.path} is JSON, but neither the manifest of a saved tensor nor the index of a model. "
         "For values in JSON, pass pandas' DataFrame to put."
@@ -48,6 +51,15 @@ def _model_part(file: File, key: str) -> Source:
             return safetensors_files.inspect(file, stream, key)
         if torch_files.recognises(start) or start.startswith(b"PK"):
             return torch_files.inspect(file, stream, key)
+    raise unreadable.refusal(file.path, start)
+
+
+def _dataset_part(file: File, key: Key) -> Source:
+    with reading(file) as stream:
+        start = stream.read(1024)
+        stream.seek(0)
+        if arrow_files.recognises(start):
+            return arrow_files.inspect(file, stream, key)
     raise unreadable.refusal(file.path, start)
 
 

@@ -5,7 +5,7 @@ import tempfile
 
 import safetensors
 
-from gpumuster_core.errors import InvalidError
+from gpumuster_core.errors import FileError, InvalidError
 from gpumuster_core.rows.io.files import File, Stream
 from gpumuster_core.rows.io.source import Key, Source, Strided, choose_key, row_major, stored_spec
 from gpumuster_core.serialization.arrays import Spec
@@ -27,13 +27,20 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
     length = stream.read(8)
     header = stream.read(min(int.from_bytes(length, "little"), _MOST_HEADER_BYTES))
     # The library maps the file that it checks. So it gets one that nobody can change: the header, and then a hole.
-    with tempfile.NamedTemporaryFile(prefix="gpumuster-header-") as copy:
+    with _temporary_file(file.path) as copy:
         copy.write(length + header)
         copy.truncate(file.size)
         with safetensors.safe_open(copy.name, "numpy") as checked:
             about = json.loads(header)[choose_key(file.path, checked.keys(), key)]  # It tells no offsets.
     spec = stored_spec(file.path, about["shape"], _DTYPES.get(about["dtype"], about["dtype"]))
     return Source.whole(file, spec, Strided(8 + len(header) + about["data_offsets"][0], row_major(spec)))
+
+
+def _temporary_file(checked: str) -> Stream:
+    try:
+        return tempfile.NamedTemporaryFile(prefix="gpumuster-header-")
+    except OSError as error:
+        raise FileError(f"Checking {checked} takes a temporary file: {error}. Set TMPDIR to a folder.") from None
 
 
 def header_for(key: str, spec: Spec) -> bytes:
