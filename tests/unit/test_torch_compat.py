@@ -140,7 +140,9 @@ def test_the_sockets_of_a_group_that_was_split_off_are_found():
     """A device mesh makes its groups in this way, where the default group is bound to a GPU."""
 
     def split(rank, own, spawns):
-        return len(sockets.gloo_listeners(dist.group.WORLD.split_group([0, 1], group_name="split")))
+        # As there, gloo has one device. With two, torch splits it twice under the same keys, which can hang.
+        parent = dist.new_group(backend="cpu:gloo")
+        return len(sockets.gloo_listeners(parent.split_group([0, 1], group_name="split")))
 
     assert on_two_ranks(split) == [2, 2]
 
