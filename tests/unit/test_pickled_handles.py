@@ -42,7 +42,8 @@ def test_release_0_1s_checkpoint_loads_in_a_program_that_has_not_imported_gpumus
 def test_using_a_handle_of_release_0_1_says_that_its_group_is_gone(saved_again):
     checkpoint = load(FROM_RELEASE_0_1)
     if saved_again:
-        torch.save(checkpoint, file := io.BytesIO())
+        with pytest.warns(UserWarning, match="holds no rows"):
+            torch.save(checkpoint, file := io.BytesIO())
         checkpoint = load(io.BytesIO(file.getvalue()))
     table, notes, agents, append = (checkpoint[name] for name in HANDLES)
     uses = [lambda: table[[0]], lambda: table.index_add_([5], 1), lambda: gm.drop(table)]
