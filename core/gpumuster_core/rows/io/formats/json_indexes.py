@@ -7,7 +7,7 @@ from gpumuster_core.errors import FileError
 from gpumuster_core.rows.io import manifest
 from gpumuster_core.rows.io.checksums import Checksum
 from gpumuster_core.rows.io.files import File, Stream, reading
-from gpumuster_core.rows.io.formats import arrow_files, safetensors_files, torch_files, unreadable
+from gpumuster_core.rows.io.formats import arrow_files, npz_files, safetensors_files, torch_files, unreadable
 from gpumuster_core.rows.io.manifest import ListedPart, Manifest
 from gpumuster_core.rows.io.source import Key, Part, Source, Strided, choose_key, join, require_no_key, row_major
 
@@ -33,33 +33,25 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
             return Source(saved.spec, tuple(_saved_part(file, saved, listed) for listed in saved.parts))
         case {"weight_map": dict(places)}:
             key = choose_key(file.path, places, key)
-            return replace(_model_part(file.beside(places[key]), key), indexes=(file,))
+            return replace(_shard(file.beside(places[key]), key), indexes=(file,))
         case {"_data_files": [_, *_] as shards}:  # The state.json of a dataset.
             parts = [file.beside(shard["filename"]) for shard in shards]
-            return replace(join([(part.path, _dataset_part(part, key)) for part in parts], None), indexes=(file,))
+            return replace(join([(part.path, _shard(part, key)) for part in parts], None), indexes=(file,))
     raise FileError(
         f"{file.path} is JSON, but neither the manifest of a saved tensor nor the index of a model. "
         "For values in JSON, pass pandas' DataFrame to put."
     )
 
 
-def _model_part(file: File, key: str) -> Source:
+def _shard(file: File, key: Key) -> Source:
+    """One of the files of a model or a dataset. `npz_files` also takes a torch archive that has been packed again."""
     with reading(file) as stream:
         start = stream.read(1024)
         stream.seek(0)
-        if safetensors_files.recognises(start):
-            return safetensors_files.inspect(file, stream, key)
-        if torch_files.recognises(start) or start.startswith(b"PK"):
-            return torch_files.inspect(file, stream, key)
-    raise unreadable.refusal(file.path, start)
-
-
-def _dataset_part(file: File, key: Key) -> Source:
-    with reading(file) as stream:
-        start = stream.read(1024)
-        stream.seek(0)
-        if arrow_files.recognises(start):
-            return arrow_files.inspect(file, stream, key)
+        for format in (safetensors_files, torch_files, npz_files, arrow_files):
+            if format.recognises(start):
+                source: Source = format.inspect(file, stream, key)
+                return source
     raise unreadable.refusal(file.path, start)
 
 
