@@ -1,0 +1,135 @@
+#include "segment.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "frames.h"
+
+#define ROWS_AHEAD 8
+#define PREFETCH_BYTES 1024 /* Further into a row, the processor fetches ahead by itself. */
+
+/* A writer needs some nanoseconds for a row. One that takes longer than all these has lost its core, or is Python. */
+#define MOST_LOOKS 20000
+#define MOST_COPIES 8
+
+bool are_below(const uint64_t *numbers, size_t count, uint64_t limit) {
+    bool all = true;
+    for (size_t i = 0; i < count; i++) all &= numbers[i] < limit;
+    return all;
+}
+
+static _Atomic uint32_t *version_of(const Segment *segment, uint64_t row) {
+    return &segment->header->part_versions[row % PARTS];
+}
+
+/* Called for each position of a batch in turn. At the first, it starts on all rows up to the one that is ahead. */
+static inline __attribute__((always_inline)) void prefetch(const Segment *segment, const uint64_t *numbers,
+                                                           size_t count, size_t position) {
+    size_t bytes = lesser(segment->row_bytes, PREFETCH_BYTES), stop = lesser(position + ROWS_AHEAD + 1, count);
+    for (size_t ahead = position ? position + ROWS_AHEAD : 1; ahead < stop; ahead++) {
+        uint64_t row = numbers[ahead];
+        for (size_t at = 0; row < segment->row_count && at < bytes; at += 64)
+            __builtin_prefetch(segment->rows + row * segment->row_bytes + at, 0, 2);
+    }
+}
+
+/* The reading side of a sequence lock. */
+static bool copy_whole(const Segment *segment, uint64_t row, char *out) {
+    _Atomic uint32_t *version = version_of(segment, row);
+    for (int looks = 0, copies = 0; looks < MOST_LOOKS && copies < MOST_COPIES; looks++) {
+        uint32_t before = atomic_load_explicit(version, memory_order_acquire);
+        if (before & 1) continue;
+        memcpy(out, segment->rows + row * segment->row_bytes, segment->row_bytes);
+        atomic_thread_fence(memory_order_acquire);
+        if (atomic_load_explicit(version, memory_order_relaxed) == before) return true;
+        copies++;
+    }
+    return false;
+}
+
+size_t segment_try_take(const Segment *segment, const uint64_t *numbers, size_t count, char *out,
+                        const uint32_t *positions) {
+    for (size_t i = 0; i < count; i++) {
+        prefetch(segment, numbers, count, i);
+        uint64_t row = numbers[i];
+        char *place = out + (positions ? positions[i] : i) * segment->row_bytes;
+        if (row >= segment->row_count || !copy_whole(segment, row, place)) return i;
+    }
+    return count;
+}
+
+bool segment_take(Segment *segment, const uint64_t *numbers, size_t count, char *out) {
+    size_t done = segment_try_take(segment, numbers, count, out, NULL);
+    if (done < count) {
+        pthread_mutex_lock(&segment->writing);
+        done += segment_try_take(segment, numbers + done, count - done, out + done * segment->row_bytes, NULL);
+        pthread_mutex_unlock(&segment->writing);
+    }
+    return done == count;
+}
+
+/* The writing side. There is one writer at a time, so a version needs no atomic increment. Both may be repeated. */
+static void begin_writing(_Atomic uint32_t *version) {
+    atomic_store_explicit(version, atomic_load_explicit(version, memory_order_relaxed) | 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_release);
+}
+
+static void end_writing(_Atomic uint32_t *version) {
+    uint32_t during = atomic_load_explicit(version, memory_order_relaxed);
+    atomic_store_explicit(version, during + (during & 1), memory_order_release);
+}
+
+static void change_rows(Segment *segment, uint32_t kind, const uint64_t *numbers, size_t count, const char *cells,
+                        const Repeat *repeats) {
+    size_t row_bytes = segment->row_bytes;
+    for (size_t i = 0; i < count; i++) {
+        prefetch(segment, numbers, count, i);
+        if (repeats && repeats[i].has_earlier) continue;
+        char *row = segment->rows + numbers[i] * row_bytes;
+        begin_writing(version_of(segment, numbers[i]));
+        if (kind == WRITE) {
+            memcpy(row, cells + i * row_bytes, row_bytes);
+        } else if (repeats) {
+            add_repeats(segment->addition, row, cells, row_bytes, repeats, i);
+        } else {
+            add_row(segment->addition, row, cells + i * row_bytes, row_bytes);
+        }
+        end_writing(version_of(segment, numbers[i]));
+    }
+}
+
+/* The values of one row may lie anywhere in the batch, and a reader must not come between them. */
+static void change_values(Segment *segment, const uint64_t *numbers, size_t count, const char *cells) {
+    size_t bytes = segment->value_bytes, width = segment->row_bytes / bytes;
+    for (size_t i = 0; i < count; i++) begin_writing(version_of(segment, numbers[i] / width));
+    for (size_t i = 0; i < count; i++) memcpy(segment->rows + numbers[i] * bytes, cells + i * bytes, bytes);
+    for (size_t part = 0; part < PARTS; part++) end_writing(version_of(segment, part));
+}
+
+size_t segment_cell_bytes(const Segment *segment, uint32_t kind) {
+    return kind == PATCH ? segment->value_bytes : segment->row_bytes;
+}
+
+bool segment_change(Segment *segment, uint32_t kind, const uint64_t *numbers, size_t count, const char *cells) {
+    uint64_t cells_held = segment->row_count * (segment->row_bytes / segment_cell_bytes(segment, kind));
+    if (!are_below(numbers, count, cells_held) || (kind == ADD && segment->addition == NO_ADDITION)) return false;
+    Repeat *repeats = NULL;
+    if (kind == ADD && is_rounded_once(segment->addition)) {
+        repeats = find_repeats(numbers, count);
+        if (!repeats) return false;
+    }
+    pthread_mutex_lock(&segment->writing);
+    bool is_there = segment->header->generation == segment->generation;
+    if (is_there) {
+        segment->header->version++; /* For readers on the Python path. */
+        if (kind == PATCH) {
+            change_values(segment, numbers, count, cells);
+        } else {
+            change_rows(segment, kind, numbers, count, cells, repeats);
+        }
+        segment->header->version++;
+    }
+    pthread_mutex_unlock(&segment->writing);
+    free(repeats);
+    return is_there;
+}

@@ -1,0 +1,50 @@
+#include "spin.h"
+
+#include <sched.h>
+#include <time.h>
+
+#include "frames.h"
+
+_Atomic int64_t spin_nanoseconds;
+
+/* A spin offers its core to others between tries. One who keeps it this long has work of its own, and a thread that
+ * sleeps gets the core back from it sooner. So spinning then rests for many times as long as was lost. */
+#define BUSY_NANOSECONDS 500000
+#define REST_FACTOR 100
+#define LONGEST_REST_NANOSECONDS 1000000000
+
+/* After each spin in vain, twice as many waits go without one. */
+#define MOST_SKIPS 32
+
+static _Thread_local int64_t resting_until;
+static _Thread_local unsigned skips, skips_left;
+
+int64_t nanoseconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+Spin spin_begin(void) {
+    int64_t length = atomic_load_explicit(&spin_nanoseconds, memory_order_relaxed), now = nanoseconds_now();
+    if (!length || now < resting_until) return (Spin){0};
+    if (skips_left) {
+        skips_left--;
+        return (Spin){0};
+    }
+    return (Spin){.until = now + length};
+}
+
+bool spin_goes_on(Spin *spin) {
+    if (!spin->until) return false;
+    if (spin->last_try) sched_yield();
+    int64_t now = nanoseconds_now(), lost = spin->last_try ? now - spin->last_try : 0;
+    spin->last_try = now;
+    if (now < spin->until) return true;
+    if (lost > BUSY_NANOSECONDS) resting_until = now + lesser(lost * REST_FACTOR, LONGEST_REST_NANOSECONDS);
+    skips_left = skips;
+    skips = lesser(2 * skips + 1, MOST_SKIPS);
+    return false;
+}
+
+void spin_paid(void) { skips = 0; }
