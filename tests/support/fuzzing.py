@@ -27,7 +27,7 @@ def feed(data):
         while True:
             connection.receive()
     with suppress(ConnectionError):
-        assert handshake.challenge(Connection(Recording(data)), {"g": "secret"}.get) is None
+        assert handshake.challenge(Connection(Recording(data)), {"g": "secret"}.get, handshake.new_nonce()) is None
     with suppress(Error, ConnectionError):
         handshake.introduce(Connection(Recording(data)), "g", "secret")
         raise AssertionError("a server without the secret was believed")

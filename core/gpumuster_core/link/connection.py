@@ -1,6 +1,7 @@
 """A client's connection to one peer, which tells a peer that is busy from one that has been stopped."""
 
 import errno
+import os
 import select
 import socket
 import struct
@@ -13,7 +14,7 @@ from typing import Literal
 import numpy as np
 
 from gpumuster_core.link.membership import Peer
-from gpumuster_core.wire.frames import Buffer, Connection, Stream
+from gpumuster_core.wire.frames import Buffer, Connection, Stream, receive_into
 
 LOOKS = 4
 """A wait wakes this often within one silence timeout. Counting these, and not reading a clock, keeps a client that
@@ -59,6 +60,7 @@ class PeerConnection(Connection):
     def __init__(self, stream: Stream, peer: Peer, silence_timeout: float, find_stopped: FindStopped) -> None:
         super().__init__(stream)
         self.peer = peer
+        self.session_id = b""  # By which the peer knows this connection, from the handshake.
         self._socket = stream if isinstance(stream, socket.socket) else None
         self.is_relayed = self._socket is None
         self._find_stopped = find_stopped
@@ -105,7 +107,7 @@ class PeerConnection(Connection):
             try:
                 if self.deadline is not None:
                     self._wake_by(self.deadline)
-                received = self.stream.recv_into(buffer)
+                received = receive_into(self.stream, buffer)
             except OSError as error:
                 suspicion = self._wait_longer(error, suspicion)
                 continue
@@ -130,6 +132,19 @@ class PeerConnection(Connection):
             if len(descriptors) != count:  # The kernel drops those that this process has no room for.
                 raise OSError(errno.EMFILE, "Too many open files")
             return descriptors
+
+    def descriptor(self) -> int:
+        """For the compiled core, which cannot use the relay."""
+        assert self._socket
+        return self._socket.fileno()
+
+    def lost(self, number: int) -> Lost:
+        """What the compiled core means by this errno."""
+        if number == errno.EAGAIN:
+            return Lost(self.peer, "stopped")
+        if number == errno.ETIMEDOUT:
+            return Lost(self.peer, "cut off", OSError(number, os.strerror(number)))
+        return Lost(self.peer, "closed", "the connection was closed")
 
     def is_stale(self) -> bool:
         """An idle connection has nothing to read, unless its peer has hung up."""

@@ -105,7 +105,7 @@ class Link:
 
     def give_back(self, connection: PeerConnection) -> None:
         idle = self._idle[connection.peer]
-        # The peer keeps a thread for each connection, so a burst of callers must not leave all of theirs behind.
+        # A rank keeps a thread for each connection, so a burst of callers must not leave all of theirs behind.
         if len(idle) >= limits.IDLE_CONNECTIONS or (connection.is_relayed and not self._stays_on_relay()):
             connection.close()
         else:
@@ -245,7 +245,7 @@ class Link:
             connection.deadline = deadline
             if watched is not None:
                 connection.watched = watched
-            handshake.introduce(connection, self.access.group, self.access.secret)
+            connection.session_id = handshake.introduce(connection, self.access.group, self.access.secret)
         except BaseException as error:
             stream.close()
             if isinstance(error, OSError):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpumuster_core import codec, limits, text
+from gpumuster_core.compiled import core
 from gpumuster_core.errors import Error, InvalidError, LimitError
 
 MEDIA_TYPE = "application/vnd.gpumuster.frame"
@@ -40,6 +41,7 @@ class Kind(enum.IntEnum):
     PROGRESS = 14  # Comes before the reply to a long request. The key is the number of bytes done since the last.
     STAGE = 15  # See rows/staging.py. The key is the number of a block of rows.
     UNSTAGE = 16
+    SETTLE = 17  # See link/writes.py. The ids of sessions that the server is to end. The reply is JSON.
 
 
 class Frame(NamedTuple):
@@ -114,7 +116,7 @@ class Connection:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self._inbox = memoryview(bytearray(_INBOX_BYTES))
+        self._inbox = np.empty(_INBOX_BYTES, np.uint8).data  # Its pages take no memory until they are used.
         self._ahead = self._inbox[:0]
 
     def send(self, frame: Frame) -> None:
@@ -167,14 +169,29 @@ class Connection:
         while done < size:
             done += self._receive_some(view[done:])
 
+    @property
+    def has_read_ahead(self) -> bool:
+        return bool(self._ahead)
+
+    def unread(self, data: bytes) -> None:
+        """Go on from these bytes, which the compiled core has read from the socket."""
+        self._ahead = memoryview(data)
+
     def close(self) -> None:
         self.stream.close()
 
     def _receive_some(self, buffer: Buffer) -> int:
-        received = self.stream.recv_into(buffer)
+        received = receive_into(self.stream, buffer)
         if not received:
             raise ConnectionResetError("the connection was closed")
         return received
+
+
+def receive_into(stream: Stream, buffer: Buffer) -> int:
+    """On the compiled path a blocking socket spins for a moment first, which spares a quick peer from waking us."""
+    if core and type(stream) is socket.socket and stream.gettimeout() is None:
+        return core.receive_into(stream.fileno(), buffer)
+    return stream.recv_into(buffer)
 
 
 def socket_options(patience: float) -> list[tuple[int, int, int]]:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from gpumuster_core.errors import AuthError, NotFoundError
 from gpumuster_core.wire.frames import Connection
 
+NONCE_BYTES = 16
+
 _MAGIC = b"gpumstr1"
 _CHALLENGE = struct.Struct("8s16s")  # magic, the server's nonce
 _ANSWER = struct.Struct("32s16s32s")  # group id, the client's nonce, the client's proof
@@ -15,12 +17,16 @@ _OUTCOME = struct.Struct("c32s")  # outcome, the server's proof
 _WELCOME, _UNKNOWN, _REFUSED = b"+", b"?", b"-"
 
 
-def introduce(connection: Connection, group: str, secret: str) -> None:
-    """The client's side."""
+def new_nonce() -> bytes:
+    return secrets.token_bytes(NONCE_BYTES)
+
+
+def introduce(connection: Connection, group: str, secret: str) -> bytes:
+    """The client's side. Returns the server's nonce, which is the id of the session."""
     magic, theirs = _CHALLENGE.unpack(connection.read(_CHALLENGE.size))
     if magic != _MAGIC:
         raise ConnectionRefusedError("what answers there is not this version of gpumuster")
-    ours = secrets.token_bytes(16)
+    ours = new_nonce()
     connection.write(_ANSWER.pack(group.encode(), ours, _proof(secret, b"client", theirs + ours)))
     outcome, proof = _OUTCOME.unpack(connection.read(_OUTCOME.size))
     if outcome == _UNKNOWN:
@@ -29,11 +35,11 @@ def introduce(connection: Connection, group: str, secret: str) -> None:
         raise AuthError(f"The secret of group {group} was refused. Get a new handle from the group.")
     if not hmac.compare_digest(proof, _proof(secret, b"server", theirs + ours)):
         raise AuthError(f"The server could not prove that it belongs to group {group}.")
+    return bytes(theirs)
 
 
-def challenge(connection: Connection, secret_of: Callable[[str], str | None]) -> str | None:
-    """The server's side. Returns the id of the group that the client belongs to, or None."""
-    ours = secrets.token_bytes(16)
+def challenge(connection: Connection, secret_of: Callable[[str], str | None], ours: bytes) -> str | None:
+    """The server's side, with a new nonce. Returns the id of the group that the client belongs to, or None."""
     connection.write(_CHALLENGE.pack(_MAGIC, ours))
     padded, theirs, proof = _ANSWER.unpack(connection.read(_ANSWER.size))
     group: str = padded.rstrip(b"\0").decode(errors="replace")

@@ -1,4 +1,8 @@
-"""A socket server with a thread for each connection, shared by node servers and ranks."""
+"""A socket server, shared by node servers and ranks.
+
+Each connection has a thread. In a compiled node server it has one only for a request that is not about rows, and is
+otherwise left to the `Loops`.
+"""
 
 import logging
 import secrets
@@ -13,11 +17,13 @@ from functools import partial
 from typing import Any
 
 from gpumuster_core import limits
+from gpumuster_core.compiled import Segments
 from gpumuster_core.errors import Error, InvalidError, LimitError
 from gpumuster_core.system import network, threads
 from gpumuster_core.system.forks import closed_in_children
 from gpumuster_core.wire import handshake
 from gpumuster_core.wire.frames import Connection, Frame, Kind, tune
+from gpumuster_core.wire.loops import Loops
 
 log = logging.getLogger("gpumuster")
 
@@ -39,6 +45,8 @@ class Session(Connection):
     def __init__(self, sock: socket.socket) -> None:
         super().__init__(sock)
         self.socket = sock
+        self.id = handshake.new_nonce()
+        self.ended = threading.Event()
         self.cleanup = ExitStack()
         self.memo: Any = None  # For a handler to keep something between requests.
 
@@ -80,14 +88,17 @@ Handler = Callable[[Session, Frame], Frame | None]
 class _Tenant:
     secret: str
     handlers: Mapping[int, Handler]
+    segments: Segments | None
     sockets: set[socket.socket] = field(default_factory=set)
 
 
 class Server:
     """Serves the groups that have been admitted, each to those who know its secret."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, loops: Loops | None = None) -> None:
+        self._loops = loops
         self._tenants: dict[str, _Tenant] = {}
+        self._sessions: dict[bytes, Session] = {}
         self._unauthenticated: dict[socket.socket, None] = {}
         self._lock = threading.Lock()
         tcp = network.listen(address)
@@ -100,8 +111,8 @@ class Server:
             closed_in_children(listener)
             threads.start("accept", self._accept, listener)
 
-    def admit(self, group: str, secret: str, handlers: Mapping[int, Handler]) -> None:
-        self._tenants[group] = _Tenant(secret, handlers)
+    def admit(self, group: str, secret: str, handlers: Mapping[int, Handler], segments: Segments | None = None) -> None:
+        self._tenants[group] = _Tenant(secret, {**handlers, Kind.SETTLE: self._settle}, segments)
 
     def expel(self, group: str) -> None:
         """Stop serving a group, and hang up on its clients."""
@@ -133,30 +144,82 @@ class Server:
                     del self._unauthenticated[oldest]
                 self._unauthenticated[sock] = None
             try:
-                threads.start("connection", self._serve, sock)
+                threads.start("connection", self._welcome, sock)
             except LimitError as error:
                 log.warning("A connection was turned away. %s", error)
                 with self._lock:
                     self._unauthenticated.pop(sock, None)
                 sock.close()
 
-    def _serve(self, sock: socket.socket) -> None:
-        session = Session(sock)
-        with sock, session.cleanup, suppress(OSError):
-            tenant = self._identify(session)
-            if tenant:
+    def _welcome(self, sock: socket.socket) -> None:
+        session, tenant = Session(sock), None
+        self._sessions[session.id] = session
+        try:
+            with suppress(OSError):
+                tenant = self._identify(session)
+        finally:
+            if tenant is None:
+                self._end(session)
+        if tenant:
+            self._serve(session, tenant)
+
+    def _serve(self, session: Session, tenant: _Tenant) -> None:
+        """Answer requests until the client goes, or the loops have taken the connection."""
+        loops, segments, is_adopted = self._loops, tenant.segments, False
+        try:
+            with suppress(OSError):
                 try:
-                    while True:
+                    while not (loops and segments) or session.has_read_ahead:
                         _answer(session, session.receive(), tenant.handlers)
                 except LimitError as error:
                     session.send(Frame.of_error(error))
+                else:
+                    loops.adopt(session.socket, segments, partial(self._resume, session, tenant))
+                    is_adopted = True
+        finally:
+            if not is_adopted:
+                self._end(session)
+
+    def _resume(self, session: Session, tenant: _Tenant, read: bytes | None) -> None:
+        """Even ending takes a thread, since a session's clean-up may free a large tensor."""
+        try:
+            if read:
+                session.unread(read)
+                threads.start("connection", self._serve, session, tenant)
+            else:
+                threads.start("connection", self._end, session)
+        except LimitError as error:
+            log.warning("A connection was ended. %s", error)
+            self._end(session)
+
+    def _end(self, session: Session) -> None:
+        del self._sessions[session.id]
+        session.ended.set()
+        try:
+            session.cleanup.close()
+        except Exception:
+            log.exception("Cleaning up after a client failed")
+        finally:
+            session.close()
+
+    def _settle(self, session: Session, request: Frame) -> Frame:
+        """End the sessions with these ids. By the reply, each request of theirs has been carried out or never will."""
+        ids, size = bytes(request.body), handshake.NONCE_BYTES
+        for start in range(0, len(ids), size):
+            other = self._sessions.get(ids[start : start + size])
+            if other and other is not session:
+                _hang_up(other.socket)
+                while not other.ended.wait(1):
+                    if session.client_has_gone():
+                        raise ConnectionResetError
+        return Frame.of_json(None)
 
     def _identify(self, session: Session) -> _Tenant | None:
         sock = session.socket
         try:
             tune(sock)
             sock.settimeout(limits.HANDSHAKE_SECONDS)
-            group = handshake.challenge(session, lambda group: getattr(self._tenants.get(group), "secret", None))
+            group = handshake.challenge(session, self._secret_of, session.id)
         finally:
             with self._lock:
                 self._unauthenticated.pop(sock, None)
@@ -167,6 +230,10 @@ class Server:
         tenant.sockets.add(sock)
         session.cleanup.callback(partial(tenant.sockets.discard, sock))
         return tenant if group in self._tenants else None
+
+    def _secret_of(self, group: str) -> str | None:
+        tenant = self._tenants.get(group)
+        return tenant.secret if tenant else None
 
 
 def _answer(session: Session, request: Frame, handlers: Mapping[int, Handler]) -> None:

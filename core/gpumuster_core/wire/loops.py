@@ -1,0 +1,39 @@
+"""The few compiled threads that serve a node server's connections while those ask for nothing but rows."""
+
+import os
+import socket
+from collections.abc import Callable
+
+from gpumuster_core.compiled import Core, Segments
+from gpumuster_core.system import threads
+
+Resume = Callable[[bytes | None], None]
+"""Takes a connection back, with the bytes that have been read from it, or with None if it has ended."""
+
+
+class Loops:
+    """They last as long as the process."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._adopted: dict[int, tuple[Resume, Segments]] = {}
+        count = min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
+        self._loops = core.new_loops(count)
+        for number in range(count):
+            threads.start("rows", core.run_loop, self._loops, number)
+        threads.start("returns", self._pass_on_returns)
+
+    def adopt(self, sock: socket.socket, segments: Segments, resume: Resume) -> None:
+        """Until `resume` is called, the socket may be shut down, but neither used nor closed."""
+        descriptor = sock.fileno()
+        self._adopted[descriptor] = resume, segments
+        try:
+            self._core.adopt(self._loops, descriptor, segments)
+        except OSError:
+            del self._adopted[descriptor]
+            raise
+
+    def _pass_on_returns(self) -> None:
+        while True:
+            descriptor, read = self._core.next_returned(self._loops)
+            self._adopted.pop(descriptor)[0](read)
