@@ -22,7 +22,7 @@ from gpumuster_core.link.membership import Access, NodeAccess
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import ClusterInfo, Gpu, Node
 from gpumuster_core.rows import create
-from gpumuster_core.rows.reader import Table
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.serialization.arrays import Spec
 from gpumuster_core.system.processes import Child
 from gpumuster_core.wire.server import Endpoint

@@ -23,7 +23,7 @@ _MOVED = {
     },
     "names": {"TensorEntry": "coordination.names:TensorEntry", "ObjectEntry": "coordination.names:ObjectEntry"},
     "objects.calls": {"Target": "objects.caller:Target"},
-    "rows.table": {"Table": "rows.reader:Table"},
+    "rows.table": {"Table": "rows.client.table:Table"},
 }
 
 

@@ -11,8 +11,8 @@ from gpumuster_core import codec
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.link.pool import Link
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.collectives import FROM_ROOT, ONE_RESULT, Collective, Op
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Spec, raw
 from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.rest import Client

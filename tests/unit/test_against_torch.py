@@ -16,7 +16,7 @@ import torch
 
 import gpumuster as gm
 from gpumuster_core.coordination import names
-from gpumuster_core.rows import reader, selection
+from gpumuster_core.rows import selection
 from support.indices import random_index
 from support.peers import node_servers
 from support.tables import sharded
@@ -43,7 +43,7 @@ def link():
 def random(request, monkeypatch, seed):
     """Small steps take small tensors the way that large ones go."""
     if request.param == "in small steps":
-        monkeypatch.setattr(reader, "_FILL_BYTES", 40)
+        monkeypatch.setattr("gpumuster_core.rows.client.table._FILL_BYTES", 40)
         monkeypatch.setattr(selection, "_AT_ONCE_BYTES", 0)
         monkeypatch.setattr(selection, "_PLACE_BYTES", 0)
     return Random(f"{request.param} {seed}")

@@ -24,8 +24,8 @@ from gpumuster_core.link.membership import ListStoppedRanks
 from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import futures
 from gpumuster_core.rows import create
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.io import loading, saving
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.serialization.arrays import Spec
 from gpumuster_core.wire import relay

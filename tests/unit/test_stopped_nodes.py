@@ -17,8 +17,8 @@ from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import ListStoppedRanks
 from gpumuster_core.link.pool import Link
 from gpumuster_core.rows import create
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.io import loading, saving
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Spec
 from support.peers import PROMISED, SILENCE, await_stop, fails_in_time, in_child, node_servers, stop_myself, stopped
 

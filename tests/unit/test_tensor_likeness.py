@@ -17,7 +17,7 @@ from torch.utils import data
 
 import gpumuster as gm
 from gpumuster_core import limits
-from gpumuster_core.rows import create, reader
+from gpumuster_core.rows import create
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.arrays import Spec
@@ -50,7 +50,7 @@ def table(link, plain):
 def over_the_limit(link, monkeypatch):
     """A table of 256 KiB and its values, where a result may have 64 KiB."""
     monkeypatch.setattr(limits, "RESULT_BYTES", 64 << 10)
-    monkeypatch.setattr(reader, "_FILL_BYTES", 16 << 10)
+    monkeypatch.setattr("gpumuster_core.rows.client.table._FILL_BYTES", 16 << 10)
     plain = counting(1024, 32)
     table = sharded(link, plain)
     with pytest.raises(gm.LimitError):

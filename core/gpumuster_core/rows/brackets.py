@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from gpumuster_core.errors import BadIndexError
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.indexing import row_numbers
 from gpumuster_core.rows.operators import Operators, real
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.selection import Selection, is_everything, whole_rows
 from gpumuster_core.rows.warning import warn
 from gpumuster_core.serialization.arrays import Array

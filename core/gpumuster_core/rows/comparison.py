@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpumuster_core.errors import InvalidError, MismatchError
-from gpumuster_core.rows.reader import Table, check_size, steps
+from gpumuster_core.rows.client.table import Table, check_size, steps
 from gpumuster_core.serialization.arrays import DISGUISES
 from gpumuster_core.serialization.tensors import TORCH_DTYPES, as_tensor, to_array, to_tensor
 

@@ -8,9 +8,9 @@ from gpumuster_core.coordination import names
 from gpumuster_core.errors import InvalidError, LimitError
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.layout import split_evenly
 from gpumuster_core.rows.protocol import Allocate
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, Spec
 
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from gpumuster_core import text
 from gpumuster_core.errors import MismatchError, RankError, StateError
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.device import DeviceStore
-from gpumuster_core.rows.reader import Table
 
 Select = Callable[[torch.Tensor], torch.Tensor]
 """Gives rows of this rank's shard as bytes, by their numbers within it."""

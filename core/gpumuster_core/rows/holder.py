@@ -9,8 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
+from gpumuster_core.compiled import core
 from gpumuster_core.coordination.names import Directory, TensorEntry
-from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError
+from gpumuster_core.errors import BadIndexError, CapacityError, InvalidError, NotFoundError
 from gpumuster_core.rows import protocol
 from gpumuster_core.rows.layout import Layout, Span
 from gpumuster_core.rows.protocol import CHUNK_BYTES, Allocate, ConfirmHeld, CountServed, Served, ShareMemory
@@ -72,8 +73,8 @@ class Store(ABC):
         if spec.nbytes:
             spans = [span for span in layout.spans if span.node == self._holder]
             rows = self._make(entry, spec, request.gradually)
-            self.held[entry.generation] = Held(entry, rows, spans, cell_dtype(spec.row_bytes))
-            session.cleanup.callback(lambda: self.directory.lists(entry) or self._free(entry.generation))
+            self._hold(Held(entry, rows, spans, cell_dtype(spec.row_bytes)))
+            session.cleanup.callback(self._free_unless_listed, entry)
 
     @answers
     def confirm(self, session: Session, request: ConfirmHeld) -> None:
@@ -81,6 +82,9 @@ class Store(ABC):
 
     @answers
     def served(self, session: Session, request: CountServed) -> Served:
+        return self.count_served()
+
+    def count_served(self) -> Served:
         return Served(self.rows_served, self.bytes_served)
 
     def find(self, generation: int) -> Held:
@@ -106,15 +110,26 @@ class Store(ABC):
     def _make(self, entry: TensorEntry, spec: Spec, gradually: bool) -> Rows:
         """Zeros of this shape, which are this holder's part of the tensor."""
 
-    def _free(self, generation: int) -> Held | None:
+    def _hold(self, held: Held) -> None:
+        self.held[held.entry.generation] = held
+
+    def _free(self, generation: int) -> None:
         held = self.held.pop(generation, None)
         if held:
-            held.rows.drop()
-        return held
+            self._drop(held)
+
+    def _free_unless_listed(self, entry: TensorEntry) -> None:
+        if not self.directory.lists(entry):
+            self._free(entry.generation)
+
+    def _drop(self, held: Held) -> None:
+        held.rows.drop()
 
     def _gather(self, session: Session, request: Frame) -> None:
         held = self.find(request.key)
-        rows = protocol.unpack_gather(request)
+        rows = protocol.unpack_gather(request, held.rows.spec.rows)
+        if rows is None:
+            raise BadIndexError(f"The gather names rows of {held.entry.name!r} that this holder does not have.")
         row_bytes = held.cell.itemsize
         step = CHUNK_BYTES // row_bytes or 1
         outbox, chunk = _outbox(session, request.key, step, held.cell)
@@ -140,7 +155,7 @@ class Store(ABC):
         spec = held.rows.spec
         cell = cell_dtype(DTYPES[spec.dtype].itemsize) if request.kind == Kind.PATCH else held.cell
         write = protocol.unpack_write(request, cell, spec.rows * (held.cell.itemsize // cell.itemsize))
-        if write is None:
+        if write is None or (request.kind == Kind.ADD and spec.dtype.startswith("float8")):
             raise InvalidError(f"The write does not fit the tensor {held.entry.name!r}.")
         if not held.rows.change(*write, add=request.kind == Kind.ADD):
             raise self.missing()
@@ -148,9 +163,16 @@ class Store(ABC):
 
 
 class NodeStore(Store):
+    """On the compiled path, the node server's loops answer gathers and writes from its `segments`."""
+
     def __init__(self, node: int, rank_nodes: Sequence[int], budget: Budget) -> None:
         super().__init__(node, rank_nodes)
         self._budget = budget
+        self.segments = core.new_segments() if core else None
+
+    def count_served(self) -> Served:
+        rows, nbytes = core.count_served(self.segments) if core and self.segments else (0, 0)
+        return Served(self.rows_served + rows, self.bytes_served + nbytes)
 
     @answers
     def share_memory(self, session: Session, request: ShareMemory) -> Descriptors:
@@ -184,12 +206,20 @@ class NodeStore(Store):
                     f"It holds {len(self.held):,} tensors of this group, with one open file each. Drop some."
                 ) from None
 
-    def _free(self, generation: int) -> Held | None:
-        held = super()._free(generation)
-        if held:
-            assert isinstance(held.rows, OwnedSegment)
-            self._budget.refund(held.rows.reserved)
-        return held
+    def _hold(self, held: Held) -> None:
+        self._set_served(held, is_served=True)
+        super()._hold(held)
+
+    def _drop(self, held: Held) -> None:
+        assert isinstance(held.rows, OwnedSegment)
+        self._set_served(held, is_served=False)
+        super()._drop(held)
+        self._budget.refund(held.rows.reserved)
+
+    def _set_served(self, held: Held, *, is_served: bool) -> None:
+        assert isinstance(held.rows, OwnedSegment)
+        if core and self.segments and held.rows.compiled:
+            core.set_served(self.segments, held.rows.compiled, is_served)
 
 
 def _outbox(session: Session, generation: int, rows: int, cell: np.dtype[np.void]) -> tuple[memoryview, Array]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpumuster_core import limits
 from gpumuster_core.errors import BadIndexError
-from gpumuster_core.rows.reader import Table, check_row_count
+from gpumuster_core.rows.client.table import Table, check_row_count
 from gpumuster_core.serialization.arrays import Array
 
 _INT64 = np.dtype(np.int64)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from gpumuster_core.rows import comparison
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.comparison import Relation
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.warning import warn
 from gpumuster_core.serialization.tensors import to_tensor
 

@@ -6,7 +6,7 @@ The key of each frame is the tensor's generation. Row numbers are int64, and cou
     WRITE, ADD     numbers, then rows  ->  ROWS  with no body
     PATCH          numbers of single values, counted through all rows, then those values  ->  ROWS  with no body
 
-Any of them may be answered with an ERROR instead.
+Any of them may be answered with an ERROR instead. core/compiled has both ends once more, in C.
 """
 
 from dataclasses import dataclass
@@ -23,9 +23,13 @@ from gpumuster_core.wire.messages import Descriptors, Request
 CHUNK_BYTES = 256 << 10
 """Rows move in chunks of this size, so that gathering and sending overlap and stay in the cache."""
 
+WRITE_BYTES = 512 << 10
+"""A write goes in requests that have this much of values."""
+
 WRITTEN = Frame(Kind.ROWS).to_bytes()
 
-_GATHER, _ROWS = int(Kind.GATHER), int(Kind.ROWS)  # Plain integers are packed and compared faster.
+# Plain integers are packed and compared faster.
+_GATHER, _ROWS, _ERROR = int(Kind.GATHER), int(Kind.ROWS), int(Kind.ERROR)
 _NUMBER_BYTES = 8
 
 
@@ -69,8 +73,13 @@ def pack_gather(generation: int, numbers: Array) -> bytes:
     return HEAD.pack(_GATHER, 0, generation, _NUMBER_BYTES * len(numbers)) + numbers.data
 
 
-def unpack_gather(request: Frame) -> Array:
-    return np.frombuffer(request.body, np.int64, len(request.body) // _NUMBER_BYTES)
+def unpack_gather(request: Frame, rows_held: int) -> Array | None:
+    """The numbers, or None unless they fit a holder that has this many rows."""
+    count, spare = divmod(len(request.body), _NUMBER_BYTES)
+    unsigned = np.frombuffer(request.body, np.uint64, count)  # Seen so, a negative number is too large.
+    if spare or (count and unsigned[unsigned.argmax()] >= rows_held):
+        return None
+    return unsigned.view(np.int64)
 
 
 def pack_write(kind: Kind, generation: int, numbers: Array, values: Array, at: Array | slice) -> Array:
@@ -101,9 +110,14 @@ def pack_rows_head(outbox: Buffer, generation: int, nbytes: int) -> None:
     HEAD.pack_into(outbox, 0, _ROWS, 0, generation, nbytes)
 
 
-def receive_rows_head(connection: Connection) -> None:
-    """Read the head of the reply to a gather or a write, or raise the error that has come instead."""
-    head = connection.receive_head()
-    if head[0] != _ROWS:
-        connection.receive_rest(*head).json()
-        raise InvalidError("The holder did not reply with rows.")
+def receive_rows_head(connection: Connection, nbytes: int = 0) -> None:
+    """Read the head of a reply that has this many bytes of rows, or raise the error that has come instead."""
+    kind, buffers, key, size = connection.receive_head()
+    if kind == _ERROR:
+        connection.receive_rest(kind, buffers, key, size).json()
+    if kind != _ROWS or buffers or size != nbytes:
+        raise wrong_reply()
+
+
+def wrong_reply() -> InvalidError:
+    return InvalidError("The holder did not reply with the rows that were asked for. Is it the same version?")

@@ -1,17 +1,35 @@
-"""The shared memory that holds one node's shards of one tensor."""
+"""The shared memory that holds one node's shards of one tensor.
+
+Readers take no lock. They compare a version before and after they copy, and it is odd while a write is under way. Rows
+are dealt out in turn to the parts of the segment, and each part has a version, so a write disturbs only the readers of
+its own parts. The whole has one too, which spares the Python path from looking at the parts while nobody writes.
+
+    generation: u64, which is 0 after a drop | version: u64 | ... | from byte 64, the version of each part: u32 ...
+
+That works only if other cores see loads and stores in the order of the program. x86 keeps that order by itself, and
+other processors need the fences that core/compiled/segment.c has and Python lacks.
+"""
 
 import mmap
 import os
+import platform
 import threading
 from collections.abc import Callable
 
 import numpy as np
 
+from gpumuster_core.compiled import core
+from gpumuster_core.rows.addition import add_at
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
 from gpumuster_core.system import mappings
+from gpumuster_core.wire.frames import Kind
 
-_HEADER_BYTES = mmap.PAGESIZE
-_GENERATION, _WRITES = 0, 1  # The header's two uint64. A dropped segment has generation 0. Odd: a write is under way.
+NEEDS_FENCES = platform.machine() != "x86_64"
+
+_PARTS = 1024
+_HEADER_BYTES = max(mmap.PAGESIZE, 8192)
+_GENERATION, _VERSION = 0, 1
+_PARTS_START = 64
 
 # A fresh mapping gathers twelve times slower until its pages have been touched. Populating costs each reader about
 # 0.1 s and 2 MiB of page tables for every GiB, so beyond this size readers take the faults as they come.
@@ -24,30 +42,38 @@ def cell_dtype(row_bytes: int) -> np.dtype[np.void]:
 
 
 class Segment:
-    """A mapping of a segment: a header page, then the rows."""
+    """A mapping of a segment: the header, then the rows. `spec` gives their dtype and shape."""
 
-    def __init__(
-        self, descriptor: int, generation: int, row_bytes: int, *, writable: bool, populate: bool = True
-    ) -> None:
+    def __init__(self, descriptor: int, generation: int, spec: Spec, *, writable: bool, populate: bool = True) -> None:
         size = os.fstat(descriptor).st_size
         memory = mappings.map_file(descriptor, size, writable=writable, populate=populate and size <= _POPULATE_UP_TO)
-        self._header = memory[:16].data.cast("Q")
+        header, self._bytes = memory[:_HEADER_BYTES], memory[_HEADER_BYTES:]
+        self._header = header.data.cast("Q")
+        self._part_versions = header[_PARTS_START:].view(np.uint32)[:_PARTS]
         self._generation = generation
-        self._bytes = memory[_HEADER_BYTES:]
-        self.cells = self._bytes.view(cell_dtype(row_bytes))
+        self.cells = self._bytes.view(cell_dtype(spec.row_bytes))
+        sizes = spec.row_bytes, DTYPES[spec.dtype].itemsize
+        self.compiled = core.new_segment(header, self._bytes, generation, *sizes, spec.dtype) if core else None
 
     @property
     def dropped(self) -> bool:
         return self._header[_GENERATION] != self._generation
 
-    def try_take(self, rows: Array, out: Array) -> bool:
-        """Copy rows that are known to be in range. False if a write or a drop may have spoiled the copy."""
+    def try_take(self, rows: Array, out: Array) -> Array | None:
+        """Copy rows that are known to be in range. Gives the positions of any that a write or a drop has spoiled."""
         header = self._header
-        writes = header[_WRITES]
-        if writes & 1:
-            return False
-        self.cells.take(rows, None, out, "clip")  # The default mode would go through a buffer.
-        return header[_WRITES] == writes
+        version = header[_VERSION]
+        if not version & 1:
+            self.cells.take(rows, None, out, "clip")  # The default mode would go through a buffer.
+            if header[_VERSION] == version:
+                return None
+        parts = rows % _PARTS
+        before = self._part_versions.take(parts)
+        if (before & 1).all():  # Reading a dropped segment would give it memory again.
+            return np.arange(len(rows))
+        self.cells.take(rows, None, out, "clip")
+        spoiled = np.flatnonzero(before & 1 | before ^ self._part_versions.take(parts))
+        return spoiled if len(spoiled) else None
 
 
 class OwnedSegment(Segment):
@@ -61,34 +87,48 @@ class OwnedSegment(Segment):
         try:
             os.ftruncate(self.descriptor, _HEADER_BYTES + spec.nbytes)
             os.posix_fallocate(self.descriptor, 0, _HEADER_BYTES + self.reserved)
-            super().__init__(self.descriptor, generation, spec.row_bytes, writable=True, populate=not gradually)
+            super().__init__(self.descriptor, generation, spec, writable=True, populate=not gradually)
         except BaseException:
             os.close(self.descriptor)
             raise
         self._header[_GENERATION] = generation
         self._values = spec.view(self._bytes)
         self.lock = threading.Lock()
+        self._keeps_readers_out = NEEDS_FENCES and not core
+        if self._keeps_readers_out:
+            self._begin_writing(slice(None))
 
     def take(self, rows: Array, out: Array) -> bool:
         """Like `try_take`, but waits for a write to end. False if the segment has been dropped."""
-        if self.try_take(rows, out):
+        if core and self.compiled:
+            return core.take(self.compiled, rows, out)
+        if self.try_take(rows, out) is None:
             return True
         with self.lock:
-            return self.try_take(rows, out)
+            if not self.dropped:
+                self.cells.take(rows, None, out, "clip")
+            return not self.dropped
 
     def change(self, numbers: Array, cells: Array, *, add: bool) -> bool:
         """Set or add to rows, or set single values if `cells` are that small. False if the segment has been dropped."""
+        cells_in_a_row = self.cells.itemsize // cells.itemsize
         with self.lock:
             if self.dropped:
                 return False
-            self._header[_WRITES] += 1  # This warns readers off.
+            if core and self.compiled:
+                kind = Kind.ADD if add else Kind.WRITE if cells_in_a_row == 1 else Kind.PATCH
+                if not core.change(self.compiled, kind, numbers.tobytes(), cells):
+                    raise MemoryError  # The caller has ruled out every other cause.
+                return True
+            parts = (numbers if cells_in_a_row == 1 else numbers // cells_in_a_row) % _PARTS
+            self._begin_writing(parts)
             try:
                 if add:
-                    _add(self._values, numbers, self.spec.with_rows(len(numbers)).view(cells.view(np.uint8)))
+                    add_at(self._values, numbers, self.spec.with_rows(len(numbers)).view(cells.view(np.uint8)))
                 else:
                     self._bytes.view(cells.dtype).put(numbers, cells)
             finally:
-                self._header[_WRITES] += 1
+                self._end_writing(parts)
         return True
 
     def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
@@ -113,37 +153,16 @@ class OwnedSegment(Segment):
     def drop(self) -> None:
         """Free the memory. Closing would free nothing while anyone maps it, so a hole is punched."""
         with self.lock:
-            self._header[_WRITES] += 1  # It stays odd, so that readers need only look at this one number.
+            self._begin_writing(slice(None))  # It never ends, so readers need only look at the versions.
             self._header[_GENERATION] = 0
             mappings.punch_hole(self._bytes)
             os.close(self.descriptor)
 
+    def _begin_writing(self, parts: Array | slice) -> None:
+        self._header[_VERSION] |= 1
+        self._part_versions[parts] |= 1
 
-def _add(target: Array, rows: Array, values: Array) -> None:
-    """`np.add.at`, several times faster: each round adds to every row once, in the order given."""
-    if target.dtype == DTYPES["bfloat16"]:  # It is the upper half of a float32.
-        unique, places = np.unique(rows, return_inverse=True)
-        sums, terms = (
-            (part.view(np.uint16).astype(np.uint32) << 16).view(np.float32) for part in (target[unique], values)
-        )
-        _add(sums, places, terms)
-        exact = sums.view(np.uint32)
-        rounded = np.where(np.isnan(sums), 0x7FC0, (exact + 0x7FFF + (exact >> 16 & 1)) >> 16)  # Ties go to even.
-        target.view(np.uint16)[unique] = rounded
-        return
-    if target.dtype == np.float16:  # Summed in float16, ones would stop adding up at 2,048.
-        unique, places = np.unique(rows, return_inverse=True)
-        sums = target[unique].astype(np.float32)
-        _add(sums, places, values.astype(np.float32))
-        with np.errstate(over="ignore"):
-            target[unique] = sums
-        return
-    left = np.arange(len(rows))
-    with np.errstate(all="ignore"):
-        while len(left):
-            unique, first = np.unique(rows[left], return_index=True)
-            if len(unique) * 16 < len(left):
-                np.add.at(target, rows[left], values[left])
-                return
-            target[unique] += values[left[first]]
-            left = np.delete(left, first)
+    def _end_writing(self, parts: Array) -> None:
+        if not self._keeps_readers_out:
+            self._part_versions[parts] += 1  # Once, however often a part is named.
+            self._header[_VERSION] += 1

@@ -11,8 +11,8 @@ import torch
 
 from gpumuster_core import limits
 from gpumuster_core.errors import BadIndexError
+from gpumuster_core.rows.client.table import Table, check_row_count, check_size, steps
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.reader import Table, check_row_count, check_size, steps
 from gpumuster_core.rows.writing import fitted
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
 from gpumuster_core.serialization.tensors import to_tensor

@@ -26,8 +26,8 @@ from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import Exchange, Link, Progress
 from gpumuster_core.models import Device
 from gpumuster_core.rows import create, protocol
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.holder import Store
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, Spec, raw
 from gpumuster_core.system.memory import Budget
 from gpumuster_core.wire.frames import Frame, Kind
@@ -125,7 +125,7 @@ class Fetcher:
             with Exchange(link) as exchange:
                 connection = exchange.take(link.nodes[block.node])
                 connection.send(Frame(Kind.UNSTAGE, _RANGE.pack(first, last), key=block.number))
-                protocol.receive_rows_head(connection)
+                protocol.receive_rows_head(connection, out.nbytes)
                 connection.fill(raw(out), out.nbytes)
 
         self._store.make_room(held, request.start, request.stop)

@@ -12,9 +12,9 @@ from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.coordination.rendezvous import Participant
 from gpumuster_core.errors import InvalidError, MismatchError
 from gpumuster_core.models import Device
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.collectives import require_joinable
 from gpumuster_core.rows.create import creating, device_named
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.rows.together import require_one_call, step_together
 from gpumuster_core.serialization.arrays import Spec, dtype_name

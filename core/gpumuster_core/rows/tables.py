@@ -14,9 +14,9 @@ from gpumuster_core.errors import InvalidError
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Device
 from gpumuster_core.rows import create, staging
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.io import loading, paths
 from gpumuster_core.rows.progress import showing
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Spec, dtype_name
 
 if TYPE_CHECKING:

@@ -19,12 +19,12 @@ from gpumuster_core.models import Device, Shard
 from gpumuster_core.objects.futures import in_background
 from gpumuster_core.rows.brackets import chosen_by, rows_argument
 from gpumuster_core.rows.checkpoints import warn_if_saving
+from gpumuster_core.rows.client.table import Table, check_row_count, steps
 from gpumuster_core.rows.device import DeviceStore, own_stores
 from gpumuster_core.rows.exchange import Select, exchange
 from gpumuster_core.rows.io import saving
 from gpumuster_core.rows.like_a_tensor import LikeATensor
 from gpumuster_core.rows.operators import real
-from gpumuster_core.rows.reader import Table, check_row_count, steps
 from gpumuster_core.rows.selection import Selection
 from gpumuster_core.rows.writing import apart_from, converted, fitted, note_view, scaled
 from gpumuster_core.serialization.arrays import Array, Spec, raw

@@ -7,7 +7,7 @@ from gpumuster_core import codec, limits
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.coordination.rendezvous import Participant
 from gpumuster_core.errors import Error, MismatchError
-from gpumuster_core.rows.reader import Table
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.tables import Plan
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from gpumuster_core.errors import InvalidError, MismatchError
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.operators import real
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, broadcast
 from gpumuster_core.serialization.tensors import as_tensor, to_array
 

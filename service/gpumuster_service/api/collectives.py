@@ -5,8 +5,8 @@ from fastapi import APIRouter, Request, Response
 
 from gpumuster_core import codec
 from gpumuster_core.errors import InvalidError
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.collectives import ONE_RESULT
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, Spec, dtype_name, raw
 from gpumuster_core.serialization.json_values import array_from_json, array_to_json
 from gpumuster_core.wire.frames import Frame

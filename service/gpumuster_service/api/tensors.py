@@ -18,12 +18,12 @@ from gpumuster_core.errors import CapacityError, Error, FileError, InvalidError,
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Device, TensorInfo
 from gpumuster_core.rows import create
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.indexing import row_numbers
 from gpumuster_core.rows.io import formats, loading, paths, saving
 from gpumuster_core.rows.io.files import File
 from gpumuster_core.rows.io.formats import safetensors_files
 from gpumuster_core.rows.io.loading import LoadSpec
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, Spec, broadcast, dtype_name, raw
 from gpumuster_core.serialization.json_values import array_from_json, array_to_json, check_json_size
 from gpumuster_service.api import common

@@ -10,9 +10,9 @@ from typing import Any
 from gpumuster_core.coordination import names
 from gpumuster_core.errors import Error, InvalidError
 from gpumuster_core.rows import collectives
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.collectives import FROM_ROOT, ONE_RESULT, Collective, Op
 from gpumuster_core.rows.create import creating
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array, Spec, raw
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_service.groups.cluster import Cluster

@@ -8,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumuster_core.compiled import core
 from gpumuster_core.coordination.rendezvous import Rendezvous
 from gpumuster_core.rows.holder import NodeStore, Store
 from gpumuster_core.rows.io.loading import Loader
@@ -15,6 +16,7 @@ from gpumuster_core.rows.io.saving import Saver
 from gpumuster_core.rows.staging import Fetcher, StagedBlocks
 from gpumuster_core.system.memory import Budget, tensor_memory
 from gpumuster_core.wire.frames import Kind
+from gpumuster_core.wire.loops import Loops
 from gpumuster_core.wire.messages import Request, answers, dispatcher
 from gpumuster_core.wire.server import Handler, Server, Session
 from gpumuster_workers.node.events import SERVICE, Flush, NamesChanged, NodeEvent, Publisher
@@ -72,7 +74,7 @@ class Tenant:
 
 class NodeServer:
     def __init__(self, address: str, host: str | None = None) -> None:
-        self._server = Server(address)
+        self._server = Server(address, Loops(core) if core else None)
         self._budget = Budget(host or socket.gethostname(), tensor_memory())
         self.endpoint = self._server.endpoint
         self.tenants: dict[str, Tenant] = {}
@@ -87,7 +89,7 @@ class NodeServer:
     def open(self, group: str, secret: str, node: int, rank_nodes: tuple[int, ...]) -> Tenant:
         """Start serving a group, as the node at position `node` among its nodes."""
         tenant = self.tenants[group] = Tenant(group, node, rank_nodes, self._budget, self._wake)
-        self._server.admit(group, secret, tenant.handlers())
+        self._server.admit(group, secret, tenant.handlers(), tenant.store.segments)
         return tenant
 
     def close(self, group: str) -> None:

@@ -15,8 +15,8 @@ from gpumuster_core.models import Device, Rank
 from gpumuster_core.objects.host import Host
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.rows import stitch
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.device import DeviceStore, own_stores
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tables import Plan, Tables
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.rows.together import make_together

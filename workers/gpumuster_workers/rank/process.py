@@ -19,8 +19,8 @@ import torch.distributed as dist
 from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import NotFoundError, StateError
 from gpumuster_core.link.pool import NODE_VARIABLE, Exchange, Link
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.collectives import FROM_ROOT, ONE_RESULT
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.arrays import raw

@@ -20,6 +20,7 @@ from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
+from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.create import creating
 from gpumuster_core.rows.holder import Store
 from gpumuster_core.rows.io import checksums, copying, formats, manifest, paths, save_locks
@@ -27,7 +28,6 @@ from gpumuster_core.rows.io.copying import Band, Summed
 from gpumuster_core.rows.io.formats.arrow_files import release_memory
 from gpumuster_core.rows.io.source import Columns, Key, Source
 from gpumuster_core.rows.progress import showing
-from gpumuster_core.rows.reader import Table
 from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session

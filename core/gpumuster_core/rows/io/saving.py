@@ -18,12 +18,12 @@ from gpumuster_core.errors import Error, FileError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link, Progress
+from gpumuster_core.rows.client.table import Table, steps
 from gpumuster_core.rows.holder import Store
 from gpumuster_core.rows.io import manifest, save_locks
 from gpumuster_core.rows.io.formats import safetensors_files
 from gpumuster_core.rows.io.manifest import ListedPart, Manifest
 from gpumuster_core.rows.progress import showing
-from gpumuster_core.rows.reader import Table, steps
 from gpumuster_core.serialization.arrays import Array, Spec, raw
 from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
