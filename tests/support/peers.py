@@ -5,7 +5,9 @@ import secrets
 import signal
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -23,12 +25,13 @@ PROMISED = SILENCE + 2  # "About the silence timeout", with room for a busy mach
 
 
 @contextmanager
-def node_servers(count, silence=SILENCE):
-    """A link to this many nodes with one rank's shard each, and their process ids. The first is this process's own."""
-    group, secret, rank_nodes = secrets.token_hex(4), secrets.token_hex(8), tuple(range(count))
+def node_servers(count, silence=SILENCE, *, rank_nodes=None, variables=None):
+    """A link to this many nodes, and their process ids. The first is this process's own. Each has one rank's shard."""
+    group, secret, rank_nodes = secrets.token_hex(4), secrets.token_hex(8), rank_nodes or tuple(range(count))
     with ExitStack() as stack:
-        specs = [NodeLaunchSpec("127.0.0.1", group, secret, node, rank_nodes, (os.getpid(),)) for node in rank_nodes]
-        children = [Child("gpumuster_workers.attach.node", spec) for spec in specs]
+        specs = [NodeLaunchSpec("127.0.0.1", group, secret, node, rank_nodes, (os.getpid(),)) for node in range(count)]
+        with mock.patch.dict(os.environ, variables or {}):
+            children = [Child("gpumuster_workers.attach.node", spec) for spec in specs]
         for child in children:
             stack.callback(child.process.wait)
             stack.callback(child.process.terminate)
@@ -87,3 +90,10 @@ def in_child(work):
 
 def stop_myself():
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@contextmanager
+def ctrl_c_after(seconds):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(lambda: time.sleep(seconds) or os.kill(os.getpid(), signal.SIGINT))
+        yield
