@@ -5,8 +5,11 @@ INSTALL = $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --
 # One environment, filled as far as a target needs: gpumuster alone, or with the development tools.
 INSTALLED = .venv/installed
 READY = .venv/ready
+COMPILED = core/gpumuster_core/_compiled.abi3.so
 
 .PHONY: demo test test-slow test-hosts test-gpu test-emulated soak fuzz lint bench screenshot model
+
+demo test test-slow test-hosts test-gpu test-emulated soak fuzz bench screenshot: $(COMPILED)
 
 # Python must keep the bytecode that it compiles, or every rank would compile torch again.
 demo: $(INSTALLED)
@@ -59,6 +62,10 @@ model: .venv/model
 
 $(BIN)/python:
 	@$(PYTHON) -m venv .venv
+
+# Where it cannot be built, this warns and the targets use the Python path. The folder changes when a file is removed.
+$(COMPILED): hatch_build.py $(wildcard core/compiled core/compiled/*.[ch]) | $(BIN)/python
+	@$(BIN)/python hatch_build.py
 
 # The demo imports a small part of torch and Ray, so each module is compiled at its first use and not here.
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python

@@ -2,12 +2,14 @@
 # torch's wheels bring CUDA and NCCL, and the container runtime brings the driver.
 FROM python:3.12-slim
 
-# torch.compile needs a C and a C++ compiler, and g++ brings both. NCCL reaches InfiniBand and RoCE through libibverbs
-# and its providers. Older KubeRay operators probe their pods with wget.
+# The compiled data path needs a C compiler, torch.compile a C++ one too, and g++ brings both. NCCL reaches InfiniBand
+# and RoCE through libibverbs and its providers. Older KubeRay operators probe their pods with wget.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ ibverbs-providers libibverbs1 wget \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && useradd --create-home --uid 1000 gpumuster
+RUN GPUMUSTER_REQUIRE_COMPILED=1 pip install --no-cache-dir --constraint /source/constraints.txt /source \
+    && python -c "import gpumuster_core._compiled" \
+    && useradd --create-home --uid 1000 gpumuster
 
 USER 1000
 WORKDIR /home/gpumuster

@@ -101,6 +101,13 @@ def test_the_image_installs_what_torch_compile_and_rdma_need(package):
     assert package in from_install[: from_install.index("&&")]
 
 
+def test_the_image_is_not_built_without_the_compiled_data_path():
+    steps = " ".join(in_dockerfile("RUN")).split(" && ")
+    assert any("GPUMUSTER_REQUIRE_COMPILED=1 pip install" in step for step in steps)
+    assert "python -c import gpumuster_core._compiled" in steps
+    assert {"!core", "!hatch_build.py"} <= set((DEPLOY / "docker" / "Dockerfile.dockerignore").read_text().split())
+
+
 def test_the_image_finds_the_driver_where_gke_mounts_it():
     assert "/usr/local/nvidia/lib64" in image_variables().get("LD_LIBRARY_PATH", "").split(":")
 
