@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import gpumuster as gm
+from support.reductions import FLOATS, check_min_and_max
 from support.values import DTYPES, bits, counting, random_bits
 
 REDUCE = {"sum": np.sum, "avg": np.mean, "min": np.min, "max": np.max, "product": np.prod}
@@ -39,6 +40,11 @@ def test_every_dtype_can_be_reduced(group, dtype):
     for op in ("sum", "product") if dtype.is_complex else expected:
         assert bits(group.all_reduce(inputs, op)) == bits(torch.tensor(expected[op]).to(dtype))
     assert group.all_reduce(inputs, "avg").tolist() == ([1, 0.5, 0] if dtype == torch.bool else [2.5, 1, 0])
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_min_and_max_give_nan_whichever_rank_has_it(group, dtype):
+    check_min_and_max(group, dtype)
 
 
 def test_the_mean_of_large_half_precision_values_does_not_overflow(group):

@@ -11,6 +11,7 @@ import gpumuster as gm
 from support.gpus import contexts
 from support.programs import BIN, EXAMPLES, output_of
 from support.recovery import add_up_ranks, spawn_agents
+from support.reductions import FLOATS, check_min_and_max
 from support.values import DTYPES, bits, counting, random_bits
 
 
@@ -58,6 +59,16 @@ def test_collectives_that_reduce_agree_with_torch(nccl_group, dtype, rows):
         assert nccl_group.reduce(inputs, op, root=len(inputs) - 1).tolist() == result.tolist()
         assert torch.cat(nccl_group.reduce_scatter(inputs, op)).tolist() == result.tolist()
     nccl_group.barrier()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_min_and_max_give_nan_under_nccl(nccl_group, dtype):
+    check_min_and_max(nccl_group, dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_min_and_max_give_nan_under_gloo(halves, dtype):
+    check_min_and_max(halves, dtype)
 
 
 def test_ranks_that_share_a_gpu_use_gloo(halves):

@@ -94,6 +94,16 @@ def test_a_sum_of_booleans_is_their_or_and_a_mean_of_integers_is_truncated(on_ra
     assert on_ranks(reduce) == [([1, 1, 0], 1)] * 2
 
 
+def test_a_maximum_drops_nan(on_ranks):
+    def reduce(rank, store):
+        values = torch.tensor([1.0, 2.0], device="cuda")
+        values[rank] = torch.nan
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values.tolist()
+
+    assert on_ranks(reduce) == [[1, 2]] * 2
+
+
 def test_it_refuses_some_tensors_and_operations(on_ranks):
     def refuse(rank, store):
         ones = torch.ones(4, 4, device="cuda")

@@ -46,7 +46,14 @@ Tensors for_one_rank(const Tensor& tensor, int rank, int size) {
   return tensors;
 }
 
-// getNcclReduceOp: a sum of booleans is their maximum. NCCL's FuncSumPostDiv truncates the mean of integers.
+Tensor fold(const Tensor& all, Tensor (*combine)(const Tensor&, const Tensor&)) {
+  Tensor result = all[0];
+  for (int64_t rank = 1; rank < all.size(0); rank++) result = combine(result, all[rank]);
+  return result;
+}
+
+// getNcclReduceOp: a sum of booleans is their maximum. NCCL's FuncSumPostDiv truncates the mean of integers, and its
+// FuncMinMax uses fmin and fmax, which drop a NaN.
 std::function<Tensor(const Tensor&)> reduction(ReduceOp::RedOpType op, at::ScalarType type) {
   TORCH_CHECK_NOT_IMPLEMENTED(!at::isFloat8Type(type), "Reducing float8 is not emulated.");
   switch (op) {
@@ -55,9 +62,9 @@ std::function<Tensor(const Tensor&)> reduction(ReduceOp::RedOpType op, at::Scala
     case ReduceOp::PRODUCT:
       return [=](const Tensor& all) { return all.prod(0, false, type); };
     case ReduceOp::MIN:
-      return [](const Tensor& all) { return all.amin(0); };
+      return [](const Tensor& all) { return fold(all, at::fmin); };
     case ReduceOp::MAX:
-      return [](const Tensor& all) { return all.amax(0); };
+      return [](const Tensor& all) { return fold(all, at::fmax); };
     case ReduceOp::AVG:
       TORCH_CHECK_TYPE(type != at::kBool, "Cannot use ReduceOp.AVG with boolean inputs");
       return [=](const Tensor& all) {

@@ -70,6 +70,7 @@ def _reduce(plan: Plan, rank: int, mine: torch.Tensor) -> torch.Tensor:
         # The sum of half-precision values may overflow where their mean does not.
         mine = mine.to(torch.float32 if output.dtype in ("float16", "bfloat16") else TORCH_DTYPES[output.dtype])
     op = _BACKEND_OPS.get(plan.op, dist.ReduceOp.SUM)
+    nans = _nans_of_all_ranks(mine) if plan.op in ("min", "max") and mine.is_floating_point() else None
     scattered = False
     if not (spec.dtype in _REDUCIBLE or plan.op == "avg" or (mine.is_complex() and plan.op == "sum")):
         stacked = to_array(_typed(_all_gather(plan, mine), Spec((world_size, *spec.shape), spec.dtype)))
@@ -83,10 +84,28 @@ def _reduce(plan: Plan, rank: int, mine: torch.Tensor) -> torch.Tensor:
     else:
         dist.all_reduce(mine, op)
     if plan.collective == "reduce" and rank != plan.root:
-        mine = mine.new_empty(output.shape)
-    elif plan.collective == "reduce_scatter" and not scattered:
+        return mine.new_empty(output.shape, dtype=TORCH_DTYPES[output.dtype])
+    if plan.collective == "reduce_scatter" and not scattered:
         mine = mine.tensor_split(world_size)[rank]
+    if nans is not None:
+        own_nans = nans.tensor_split(world_size)[rank] if plan.collective == "reduce_scatter" else nans
+        mine.masked_fill_(own_nans, torch.nan)
     return (mine / world_size if plan.op == "avg" else mine).to(TORCH_DTYPES[output.dtype])
+
+
+def _nans_of_all_ranks(mine: torch.Tensor) -> torch.Tensor | None:
+    """A mask of the cells that are NaN on any rank, or None if there are none. Every rank must call this.
+
+    In `min` and `max`, gloo keeps or drops a NaN by the order of ranks, and NCCL drops it. The ranks first agree on one
+    byte, so that inputs without NaN cost one more pass over the memory and no mask.
+    """
+    found = mine.max().isnan().to(torch.uint8).reshape(1)
+    dist.all_reduce(found, dist.ReduceOp.MAX)
+    if not found.item():
+        return None
+    mask = mine.isnan().to(torch.uint8)
+    dist.all_reduce(mask, dist.ReduceOp.MAX)
+    return mask.bool()
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
