@@ -4,6 +4,7 @@ import atexit
 import operator
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,11 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 from gpumuster._group import Group
 from gpumuster._lease import Leases
 from gpumuster._server import Server
-from gpumuster_core import text
+from gpumuster_core import compiled, text
 from gpumuster_core.config import credentials
 from gpumuster_core.config.launch_spec import LaunchSpec
 from gpumuster_core.config.state_dir import find_server
-from gpumuster_core.diagnostics.checkup import Checkup, Finding, findings, unreachable
+from gpumuster_core.diagnostics.checkup import Checkup, ClientFacts, Finding, findings, unreachable
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
 from gpumuster_core.models import ClusterInfo, GroupInfo, Proposal, Topology
 from gpumuster_core.system.versions import versions
@@ -102,7 +103,8 @@ class Cluster:
             []
         """
         checkup = self._checkup()
-        return findings(checkup, versions("gpumuster"), unreachable([node.endpoint for node in checkup.nodes]))
+        hidden = unreachable([node.endpoint for node in checkup.nodes])
+        return findings(checkup, ClientFacts(versions("gpumuster"), hidden, compiled.describe(), sys.platform))
 
     def group(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Group:
         """Take GPUs as a torch process group, and wait until it is ready.

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from gpumuster._cli import main
-from support.programs import BIN, pointing_at
+from support.programs import BIN, output_of, pointing_at
 
 
 @pytest.fixture
@@ -133,8 +133,17 @@ def test_run_releases_its_gpus_on_ctrl_c(cluster):
 
 def test_doctor_looks_at_all_nodes(cli):
     findings = {finding["check"]: finding for finding in cli("doctor", "--json")}
-    assert list(findings) == ["nodes", "versions", "reachability", "interfaces", "driver", "memory"]
+    assert list(findings) == ["nodes", "versions", "reachability", "interfaces", "driver", "memory", "data path"]
     assert (findings["nodes"]["detail"], findings["reachability"]["level"]) == ("2 nodes answered.", "ok")
+
+
+def test_doctor_names_the_data_paths_and_only_warns_of_a_python_one(cluster):
+    shown = output_of(BIN / "gpumuster", "doctor", "--json", env=pointing_at(cluster, GPUMUSTER_COMPILED="0"))
+    (found,) = [finding for finding in json.loads(shown) if finding["check"] == "data path"]
+    describe = "from gpumuster_core import compiled; print(compiled.describe())"
+    on_nodes = output_of(sys.executable, "-c", describe).strip()
+    assert found["level"] == "warning"
+    assert found["detail"].startswith(f"This client: Python (GPUMUSTER_COMPILED=0). Nodes: {on_nodes} on ")
 
 
 def test_doctor_says_that_the_gpus_which_it_tries_are_simulated(cli, empty_cluster):

@@ -15,7 +15,10 @@ from gpumuster_core.wire.server import Endpoint
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """`presets` are the user's own choices of interface. CUDA's versions are major ones. A limit of None is none."""
+    """`presets` are the user's own choices of interface. CUDA's versions are major ones. A limit of None is none.
+
+    `data_path` is what `compiled.describe()` gives on the node. A gpumuster that has no compiled path sends none.
+    """
 
     host: str
     endpoint: Endpoint
@@ -33,6 +36,17 @@ class NodeFacts:
     locked_memory: int | None
     open_files: int | None
     fault: str | None = None
+    data_path: str = "Python (older gpumuster)"
+
+
+@dataclass(frozen=True)
+class ClientFacts:
+    """About whoever asks. `platform` is its `sys.platform`."""
+
+    versions: Mapping[str, str]
+    unreachable: Sequence[Endpoint]
+    data_path: str
+    platform: str
 
 
 @dataclass(frozen=True)
@@ -79,19 +93,21 @@ def unreachable(endpoints: Sequence[Endpoint]) -> tuple[Endpoint, ...]:
         return tuple(end for end, failed in zip(endpoints, pool.map(fails, endpoints), strict=True) if failed)
 
 
-def findings(checkup: Checkup, client: Mapping[str, str], hidden: Sequence[Endpoint]) -> list[Finding]:
-    """`client` gives the asker's versions, and `hidden` the nodes that it cannot reach."""
+def findings(checkup: Checkup, client: ClientFacts) -> list[Finding]:
     nodes = checkup.nodes
     lost: list[Fault] = [("problem", detail, "Read the log of that node.") for detail in checkup.trouble]
     lost += [("warning", f"{host} has left or been lost.", "Start it again if it is wanted.") for host in checkup.lost]
     drivers = _differing(nodes, lambda node: node.driver or "no NVIDIA driver")
+    versions = ", ".join(map(" ".join, nodes[0].versions.items())) if nodes else ""
+    reached = "The nodes reach each other, and this client reaches them."
     checks = {
         "nodes": (iter(lost), f"{text.count(len(nodes), 'node')} answered."),
-        "versions": (_versions(nodes, client), ", ".join(map(" ".join, nodes[0].versions.items())) if nodes else ""),
-        "reachability": (_reachability(nodes, hidden), "The nodes reach each other, and this client reaches them."),
+        "versions": (_versions(nodes, client.versions), versions),
+        "reachability": (_reachability(nodes, client.unreachable), reached),
         "interfaces": (_interfaces(nodes), _differing(nodes, lambda node: node.interface)),
         "driver": (_drivers(nodes), drivers),
         "memory": (_memory(nodes), _differing(nodes, lambda node: text.size(node.memory))),
+        "data path": (_slow_data_paths(nodes, client), _data_paths(nodes, client)),
     }
     return [
         finding
@@ -173,3 +189,23 @@ def _memory(nodes: Nodes) -> Iterator[Fault]:
             yield "warning", detail, 'InfiniBand needs "ulimit -l unlimited", or LimitMEMLOCK=infinity under systemd.'
         if node.open_files is not None and node.open_files < 4096:
             yield "warning", f"{node.host} allows {node.open_files} open files.", 'Raise "ulimit -n" to 65536.'
+
+
+def _data_paths(nodes: Nodes, client: ClientFacts) -> str:
+    on_nodes = _differing(nodes, lambda node: node.data_path)
+    return f"This client: {client.data_path}. Nodes: {on_nodes or 'none'}."
+
+
+def _slow_data_paths(nodes: Nodes, client: ClientFacts) -> Iterator[Fault]:
+    paths = {node.data_path for node in nodes}
+    if client.platform == "linux":  # No other system can have the compiled path.
+        paths.add(client.data_path)
+    remedies = {
+        "Where GPUMUSTER_COMPILED is 0, unset it and restart."
+        if "GPUMUSTER_COMPILED" in path
+        else "Where it is not built, install a C compiler and Python's headers, reinstall gpumuster and restart."
+        for path in paths - {"compiled"}
+    }
+    if remedies:
+        remedy = " ".join(sorted(remedies))
+        yield "warning", _data_paths(nodes, client), f"The Python path works, but is slower. {remedy}"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from gpumuster_core import compiled
 from gpumuster_core.diagnostics.checkup import NodeFacts, unreachable
 from gpumuster_core.system.memory import memory
 from gpumuster_core.system.network import interface_of
@@ -36,6 +37,7 @@ def examine(host: str, endpoint: Endpoint, found: probe.Inventory, peers: Sequen
         locked_memory=_limit(resource.RLIMIT_MEMLOCK),
         open_files=_limit(resource.RLIMIT_NOFILE),
         fault=found.fault,
+        data_path=compiled.describe(),
     )
 
 
