@@ -7,16 +7,37 @@ INSTALLED = .venv/installed
 READY = .venv/ready
 COMPILED = core/gpumuster_core/_compiled.abi3.so
 
-.PHONY: demo test test-slow test-hosts test-gpu test-emulated soak fuzz lint bench screenshot model
+SANITIZE = -g -fsanitize=address,undefined -fno-sanitize-recover=all
+FUZZ_SECONDS ?= 600
 
-demo test test-slow test-hosts test-gpu test-emulated soak fuzz bench screenshot: $(COMPILED)
+.PHONY: demo test test-slow test-hosts test-gpu test-emulated test-fallback test-sanitized
+.PHONY: soak fuzz fuzz-python fuzz-compiled lint bench screenshot model
+
+demo test test-slow test-hosts test-gpu test-emulated soak bench screenshot: $(COMPILED)
 
 # Python must keep the bytecode that it compiles, or every rank would compile torch again.
 demo: $(INSTALLED)
 	@PYTHONDONTWRITEBYTECODE= $(BIN)/gpumuster demo
 
 test: $(READY)
-	$(BIN)/pytest tests/unit tests/cluster
+	$(BIN)/pytest tests/unit tests/paths tests/cluster
+
+# The suites about rows, with the Python path in every process.
+test-fallback: $(READY)
+	GPUMUSTER_COMPILED=0 $(BIN)/pytest \
+		$(patsubst %,tests/unit/test_%.py,against_torch batches bounded_use replacing stopped_nodes tensor_likeness) \
+		$(patsubst %,tests/cluster/test_%.py,rows tables_on_ranks)
+
+# A copy of the core is built with GCC's sanitizers. A finding ends its process, and its report fails the target.
+test-sanitized: $(READY)
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r hatch_build.py core build/sanitized
+	CC=gcc CFLAGS='$(SANITIZE)' GPUMUSTER_REQUIRE_COMPILED=1 $(BIN)/python build/sanitized/hatch_build.py
+	gcc -fsyntax-only -Wall -Wextra -Werror -Icore/compiled tests/paths/fuzzer.c
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:log_path=$(CURDIR)/build/sanitized/report \
+		UBSAN_OPTIONS=log_path=$(CURDIR)/build/sanitized/report \
+		PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized/core $(BIN)/pytest tests/paths; \
+		failed=$$?; ! cat build/sanitized/report.* 2> /dev/null && exit $$failed
 
 # Each of these starts clusters of its own.
 test-slow: $(READY) model
@@ -29,9 +50,19 @@ test-hosts: $(READY)
 soak: $(READY)
 	SOAK_SECONDS=$${SOAK_SECONDS:-600} $(BIN)/pytest -s tests/slow/test_soak.py
 
-fuzz: $(READY)
+fuzz: fuzz-python fuzz-compiled
+
+fuzz-python: $(READY)
 	$(BIN)/pip install --quiet atheris
-	$(BIN)/python tests/support/fuzzing.py -max_total_time=600 -malloc_limit_mb=17000
+	$(BIN)/python tests/support/fuzzing.py -max_total_time=$(FUZZ_SECONDS) -malloc_limit_mb=17000
+
+# It needs clang with libFuzzer. Large allocations are made to fail, which is quick and tests that too.
+fuzz-compiled:
+	mkdir -p build/fuzz/corpus
+	clang -std=gnu11 -O1 $(SANITIZE) -fsanitize=fuzzer -DCHUNK_BYTES=64u -Icore/compiled -o build/fuzz/fuzzer \
+		tests/paths/fuzzer.c $(filter-out %/module.c,$(wildcard core/compiled/*.c))
+	cd build/fuzz && ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=1 \
+		./fuzzer corpus -max_total_time=$(FUZZ_SECONDS) -use_value_profile=1 -malloc_limit_mb=17000 -close_fd_mask=2
 
 # It fails where there is no GPU.
 test-gpu: $(READY) model

@@ -1,6 +1,5 @@
 """Real node servers on each of the two data paths, and clients on each."""
 
-import os
 import secrets
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.protocol import CountServed
 from gpumuster_core.serialization.arrays import Spec
 from support.peers import node_servers
+from support.waiting import require
 
 PATHS = ("compiled", "python")
 
@@ -42,8 +42,7 @@ class Ends:
 
 @pytest.fixture(scope="session", autouse=True)
 def needs_the_compiled_core():
-    if not core:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("The compiled core is not built, or is turned off.")
+    require(core, "the compiled core, which is not built or is turned off")
 
 
 @pytest.fixture(scope="package")
