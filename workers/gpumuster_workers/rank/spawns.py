@@ -120,6 +120,9 @@ class _CallStart(NamedTuple):
     had_failed: bool
 
 
+_WITHOUT_NCCL = _CallStart(0, had_failed=False)
+
+
 @dataclass(eq=False)
 class _SpawnWorld:
     """A spawn's process group in one epoch. Once it is `retired`, the last call that leaves destroys it.
@@ -139,7 +142,9 @@ class _SpawnWorld:
 
     def note_call(self) -> None:
         """When it arrives, and again when it has taken the object's lock."""
-        start = _CallStart(self.world.nccl_collectives_begun(), had_failed=bool(self.world.nccl_error()))
+        world, start = self.world, _WITHOUT_NCCL
+        if world.nccl_backends:
+            start = _CallStart(world.nccl_collectives_begun(), had_failed=bool(world.nccl_error()))
         self.calls[threading.get_ident()] = start
 
     def another_call_has_collectives(self) -> bool:
@@ -285,7 +290,7 @@ class Spawns:
                 self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
             gpus_work = self._host.await_gpus(served, unless=None if with_all else current.another_call_has_collectives)
-        error = world.nccl_error()
+        error = world.nccl_error() if world.nccl_backends else None
         if error and gpus_work and served.reply.kind != Kind.RAISED:
             self._fail_if_cut_short(served, current, error)
         has_failed = error or world.aborted or not gpus_work

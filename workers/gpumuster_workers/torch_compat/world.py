@@ -40,6 +40,8 @@ class World:
         self.number = number
         self.records = records
         self.groups: dict[str, dist.ProcessGroup] = {}
+        self.nccl_backends: dict[str, Any] = {}
+        """By the names of the groups that have one."""
         self.aborted = self._destroyed = False
         self._formed_as: dist.ProcessGroup | None = None
         self._store: _StoreClient | None = None
@@ -47,7 +49,6 @@ class World:
         self._sockets_of_removed: set[sockets.Socket] = set()
         self._lazy_listeners: dict[str, set[sockets.Address]] = {}
         self._backends: dict[str, dict[str, Any]] = {}
-        self._nccl: dict[str, Any] = {}
         self._aborts: list[threading.Thread] = []
         self._lock = threading.RLock()
 
@@ -115,7 +116,7 @@ class World:
 
     def nccl_error(self) -> str | None:
         """Why NCCL's kernels may have ended without doing their work. Ask after waiting for them."""
-        errors = [backends.nccl_error(backend) for backend in list(self._nccl.values())]
+        errors = [backends.nccl_error(backend) for backend in list(self.nccl_backends.values())]
         return next(filter(None, errors), "the process group was aborted" if errors and self.aborted else None)
 
     def has_lost_a_peer(self) -> bool:
@@ -138,7 +139,7 @@ class World:
         }
 
     def nccl_collectives_begun(self) -> int:
-        return sum(map(backends.collectives_begun_by, list(self._nccl.values())))
+        return sum(map(backends.collectives_begun_by, list(self.nccl_backends.values())))
 
     def disconnect(self) -> None:
         """Make gloo's collectives fail, here and on the ranks that wait for this one."""
@@ -156,7 +157,7 @@ class World:
                 if self._store:
                     self._shut_down(self._store.all_connections())
                 self.disconnect()
-                for name in self._nccl:
+                for name in self.nccl_backends:
                     self._abort_nccl(self.groups[name])
 
     @property
@@ -190,7 +191,7 @@ class World:
             if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":  # An attached script's gloo may connect later.
                 self._lazy_listeners[name] = listeners
             if nccl:
-                self._nccl[name] = nccl
+                self.nccl_backends[name] = nccl
             if self.aborted:
                 self.disconnect()
                 if nccl:
@@ -203,7 +204,7 @@ class World:
             if name in self._lazy_listeners:
                 left |= sockets.connections(self._lazy_listeners[name])
             self._sockets_of_removed = {sock for sock in left if sock.is_connected()}
-            for known in (self.groups, self._backends, self._gloo_sockets, self._lazy_listeners, self._nccl):
+            for known in (self.groups, self._backends, self._gloo_sockets, self._lazy_listeners, self.nccl_backends):
                 known.pop(name, None)
 
     def _abort_nccl(self, group: dist.ProcessGroup) -> None:
