@@ -23,7 +23,7 @@ from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import Reply, Request, answers
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.jobs import NCCL, StoreAddress
-from gpumuster_workers.torch_compat import stores
+from gpumuster_workers.torch_compat import registry, stores
 from gpumuster_workers.torch_compat.world import World
 
 _FORM_SECONDS = 60
@@ -175,8 +175,11 @@ class Spawns:
                 header = CallHeader(header.flags, header.call_id, grant.lease, *grant.epoch)
             self._serve_with_all(session, request, header)
         elif generation in self._worlds:
-            with self._using(generation, None) as current:
+            current = self._enter(generation, None)
+            try:
                 self._host.finish(session, self._perform(session, request, header, current))
+            finally:
+                self._leave(current)
         else:
             self._host.serve(session, request, header)
 
@@ -264,13 +267,16 @@ class Spawns:
         lease_log = self._lease_logs[generation]
         lease_log.begin(header)
         try:
-            with self._using(generation, epoch) as current:
+            current = self._enter(generation, epoch)
+            try:
                 if not current.formed:
                     self._form(generation, current)
                 current.begun_before = current.world.collectives_begun_by_backend()
                 served = self._perform(session, request, header, current)
                 lease_log.end(header)  # Sending the reply is waiting for the caller, and not work.
                 self._host.finish(session, served)
+            finally:
+                self._leave(current)
         except BaseException as error:
             lease_log.end(header)
             if isinstance(error, NotFoundError):
@@ -284,12 +290,15 @@ class Spawns:
         world, generation, with_all = current.world, request.key, header.flags & TO_ALL
         if self._backend == NCCL and not world.aborted and world.has_lost_a_peer():
             world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
-        with world.entered():
+        outer = registry.switch_to(world)
+        try:
             served = self._host.perform(session, request, header, on_entry=current.note_call)
             if with_all and served.reply.kind == Kind.RAISED:
                 self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
             gpus_work = self._host.await_gpus(served, unless=None if with_all else current.another_call_has_collectives)
+        finally:
+            registry.switch_to(outer)
         error = world.nccl_error() if world.nccl_backends else None
         if error and gpus_work and served.reply.kind != Kind.RAISED:
             self._fail_if_cut_short(served, current, error)
@@ -311,9 +320,8 @@ class Spawns:
             detail = f"Rank {rank} on {host} lost a peer under NCCL, so its result cannot be trusted: {error}."
             served.reply = Frame.of_error(RankError(f"{detail} Make the call again.", rank, host))
 
-    @contextmanager
-    def _using(self, generation: int, epoch: Epoch | None) -> Iterator[_SpawnWorld]:
-        """The spawn's world in this epoch, or without one in its latest."""
+    def _enter(self, generation: int, epoch: Epoch | None) -> _SpawnWorld:
+        """The spawn's world in this epoch, or without one in its latest. It is not destroyed before `_leave`."""
         with self._lock:
             earlier = current = self._worlds.get(generation)
             if epoch and (current is None or epoch.number > current.epoch.number):
@@ -323,16 +331,29 @@ class Spawns:
             if epoch and epoch != current.epoch:
                 raise StateError(f"Rank {self._host.rank} lost a peer: this call came after a later one had begun.")
             current.note_call()
-        try:
-            if earlier and earlier is not current:
+        if earlier and earlier is not current:
+            try:
                 self._retire(earlier)
+            except BaseException:
+                self._leave(current)
+                raise
+        return current
+
+    def _leave(self, current: _SpawnWorld) -> None:
+        with self._lock:
+            del current.calls[threading.get_ident()]
+            is_last = current.retired and not current.calls
+        if is_last:
+            current.world.destroy()
+
+    @contextmanager
+    def _using(self, generation: int, epoch: Epoch) -> Iterator[_SpawnWorld]:
+        """Calls do without this, because a generator would be a tenth of an empty one's time on the rank."""
+        current = self._enter(generation, epoch)
+        try:
             yield current
         finally:
-            with self._lock:
-                del current.calls[threading.get_ident()]
-                is_last = current.retired and not current.calls
-            if is_last:
-                current.world.destroy()
+            self._leave(current)
 
     def _retire(self, old: _SpawnWorld) -> None:
         old.world.abort()

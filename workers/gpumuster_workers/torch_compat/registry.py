@@ -48,14 +48,22 @@ def set_process_wide(owner: Owner) -> None:
         owner.add(name, group)
 
 
+def switch_to(owner: Owner | None) -> Owner | None:
+    """Make it this thread's owner, and return the one before.
+
+    Switch back when the call ends: a forked child frees what its parent's other threads have left here.
+    """
+    before, _current.owner = _current.owner, owner
+    return before
+
+
 @contextmanager
 def entered(owner: Owner) -> Iterator[None]:
-    """Only for the length of a call: a forked child frees what its parent's other threads have left here."""
-    before, _current.owner = _current.owner, owner
+    before = switch_to(owner)
     try:
         yield
     finally:
-        _current.owner = before
+        switch_to(before)
 
 
 def new_records(number: int) -> Records:
