@@ -49,6 +49,7 @@ class World:
         self._sockets_of_removed: set[sockets.Socket] = set()
         self._lazy_listeners: dict[str, set[sockets.Address]] = {}
         self._backends: dict[str, dict[str, Any]] = {}
+        self._keyed_backends: list[tuple[str, Any]] = []
         self._aborts: list[threading.Thread] = []
         self._lock = threading.RLock()
 
@@ -132,11 +133,10 @@ class World:
 
     def collectives_begun_by_backend(self) -> dict[str, int]:
         """For each backend of each group. Its key is the same on all ranks that are in that group."""
-        return {
-            f"{group} {name}": backends.collectives_begun_by(backend)
-            for group, by_name in list(self._backends.items())
-            for name, backend in by_name.items()
-        }
+        begun = {}
+        for key, backend in self._keyed_backends:
+            begun[key] = backends.collectives_begun_by(backend)
+        return begun
 
     def nccl_collectives_begun(self) -> int:
         return sum(map(backends.collectives_begun_by, list(self.nccl_backends.values())))
@@ -187,6 +187,7 @@ class World:
         listeners, nccl = sockets.gloo_listeners(group), backends.nccl_backend(group)
         with self._lock:
             self.groups[name], self._backends[name] = group, backends.by_name(group)
+            self._key_backends()
             self._gloo_sockets[name] = sockets.connections(listeners)
             if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":  # An attached script's gloo may connect later.
                 self._lazy_listeners[name] = listeners
@@ -206,6 +207,15 @@ class World:
             self._sockets_of_removed = {sock for sock in left if sock.is_connected()}
             for known in (self.groups, self._backends, self._gloo_sockets, self._lazy_listeners, self.nccl_backends):
                 known.pop(name, None)
+            self._key_backends()
+
+    def _key_backends(self) -> None:
+        """Every call to all ranks goes through this list. It is replaced and never changed, so that takes no lock."""
+        self._keyed_backends = [
+            (f"{group} {name}", backend)
+            for group, by_name in self._backends.items()
+            for name, backend in by_name.items()
+        ]
 
     def _abort_nccl(self, group: dist.ProcessGroup) -> None:
         """In a thread for each group, because one communicator's abort can wait for another's kernels."""
