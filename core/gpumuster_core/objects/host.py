@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from io import IOBase
 from typing import Any
 
@@ -47,6 +46,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     ".fetch": lambda target: target,
 }
 _END = object()
+_NONE = Frame(Kind.PICKLE, pickle.dumps(None, 5))  # The commonest reply.
 
 # A thread that wants the interpreter from a rank that runs pure Python gets it after this long. Python's default is
 # 5 ms, and a call needs it at least twice.
@@ -115,7 +115,7 @@ class Host:
             if on_entry:
                 on_entry()
             if call_id:
-                reply = self._interrupts.run(call_id, partial(self._answer, session, hosted, flags, message))
+                reply = self._interrupts.run(call_id, self._answer, session, hosted, flags, message)
             else:
                 reply = self._answer(session, hosted, flags, message)
         except BaseException as error:
@@ -166,7 +166,9 @@ class Host:
         if method == ".advance":
             item = next(self._cursors[session], _END)
             return Frame(Kind.CURSOR) if item is _END else pickling.dump(item, "An item")
-        target = reduce(getattr, path, hosted.instance)
+        target = hosted.instance
+        for name in path:
+            target = getattr(target, name)
         if flags & AS_JSON:
             return _call_with_json(target, method, args, kwargs)
         result = (
@@ -174,6 +176,8 @@ class Host:
             if method[0] == "."
             else getattr(target, method)(*args, **kwargs)
         )
+        if result is None:
+            return _NONE
         if type(result) in protocol.ATOMS:
             return Frame(Kind.PICKLE, pickle.dumps(result, 5))
         if method == ".fetch":

@@ -4,9 +4,10 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class Interrupted(BaseException):
@@ -24,13 +25,13 @@ class Interrupts:
         self._interrupted: deque[int] = deque(maxlen=64)
         self._lock = threading.Lock()
 
-    def run(self, call: int, method: Callable[[], T]) -> T:
+    def run(self, call: int, method: Callable[[*Args], T], *args: *Args) -> T:
         """Raises `Interrupted` if the call is interrupted, even beforehand. Nothing is raised after this has ended."""
         try:
             self._threads[call] = threading.get_ident()
             if call in self._interrupted:
                 raise Interrupted
-            return method()
+            return method(*args)
         finally:
             if self._threads.pop(call, None) is None:
                 self._take_delivery()
