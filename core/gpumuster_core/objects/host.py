@@ -70,6 +70,7 @@ class Served:
     reply: Frame
     call: Call
     hosted: Hosted
+    has_raised: bool = False
 
 
 def instance_missing(rank: int) -> NotFoundError:
@@ -120,6 +121,7 @@ class Host:
                 reply = self._answer(session, hosted, flags, message)
         except BaseException as error:
             reply = protocol.raised(error, self.rank, self.name, as_json=bool(flags & AS_JSON))
+            return Served(reply, call, hosted, has_raised=True)
         return Served(reply, call, hosted)
 
     def await_gpus(self, served: Served, unless: Callable[[], bool] | None = None) -> bool:

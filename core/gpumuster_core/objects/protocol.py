@@ -5,6 +5,7 @@ import struct
 import traceback
 from collections import deque
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Number
 from pathlib import PurePath
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, MethodDescriptorType, NoneType
@@ -25,11 +26,14 @@ class Epoch(NamedTuple):
     port: int
 
 
+_known_epoch = lru_cache(Epoch)  # Finding one takes a quarter of the time of making one.
+
 _HEADER = struct.Struct("<IQQII")
 HEADER_BYTES = _HEADER.size
 
 
-class CallHeader(NamedTuple):
+@dataclass(slots=True)
+class CallHeader:
     """What comes before the pickled `Message` in the body of a call. Zeros stand for none.
 
     Only a call with a `call_id` can be interrupted. A call to all ranks has the number of its caller's sequencer
@@ -37,18 +41,14 @@ class CallHeader(NamedTuple):
     """
 
     flags: int
-    call_id: int = 0
-    lease: int = 0
-    epoch_number: int = 0
-    epoch_port: int = 0
+    call_id: int
+    lease: int
+    epoch: Epoch
 
-    @property
-    def epoch(self) -> Epoch:
-        return Epoch(self.epoch_number, self.epoch_port)
-
-    @classmethod
-    def of(cls, call: Frame) -> "CallHeader":
-        return tuple.__new__(cls, _HEADER.unpack_from(call.body))  # Twice as fast as the constructor.
+    @staticmethod
+    def of(call: Frame) -> "CallHeader":
+        flags, call_id, lease, epoch_number, epoch_port = _HEADER.unpack_from(call.body)
+        return CallHeader(flags, call_id, lease, _known_epoch(epoch_number, epoch_port))
 
 
 def pack_header(flags: int, call_id: int = 0, lease: int = 0, epoch_number: int = 0, epoch_port: int = 0) -> bytes:

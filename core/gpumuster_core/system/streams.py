@@ -41,12 +41,12 @@ class ObjectStreams:
 
     def synchronize(self, unless: Callable[[], bool] | None = None) -> None:
         """Wait for what has been queued so far. Whatever is queued after `unless` has answered is not waited for."""
-        if unless is None:
+        if unless is None or not self._streams:
             for stream in self._streams:
                 stream.synchronize()
             return
         events = [stream.record_event() for stream in self._streams]
-        if events and not unless():
+        if not unless():
             for event in events:
                 event.synchronize()
 

@@ -19,7 +19,7 @@ from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard,
 from gpumuster_core.objects.sequencer import LeaseLog, LeaseUse, Sequencer
 from gpumuster_core.system import threads
 from gpumuster_core.system.streams import ObjectStreams
-from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.messages import Reply, Request, answers
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.jobs import NCCL, StoreAddress
@@ -172,7 +172,7 @@ class Spawns:
         if header.flags & TO_ALL:
             if not header.lease:  # Only rank 0 is called without one, by a caller that asks for one in this way.
                 grant = self._grant_lease(session, generation, creating=bool(header.flags & CREATE))
-                header = CallHeader(header.flags, header.call_id, grant.lease, *grant.epoch)
+                header.lease, header.epoch = grant.lease, grant.epoch
             self._serve_with_all(session, request, header)
         elif generation in self._worlds:
             current = self._enter(generation, None)
@@ -293,17 +293,17 @@ class Spawns:
         outer = registry.switch_to(world)
         try:
             served = self._host.perform(session, request, header, on_entry=current.note_call)
-            if with_all and served.reply.kind == Kind.RAISED:
+            if with_all and served.has_raised:
                 self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
             gpus_work = self._host.await_gpus(served, unless=None if with_all else current.another_call_has_collectives)
         finally:
             registry.switch_to(outer)
         error = world.nccl_error() if world.nccl_backends else None
-        if error and gpus_work and served.reply.kind != Kind.RAISED:
+        if error and gpus_work and not served.has_raised:
             self._fail_if_cut_short(served, current, error)
         has_failed = error or world.aborted or not gpus_work
-        if not current.reported and (has_failed or (served.reply.kind == Kind.RAISED and world.has_lost_a_peer())):
+        if not current.reported and (has_failed or (served.has_raised and world.has_lost_a_peer())):
             current.reported = True
             self._tell_sequencer(EndEpoch(generation, current.epoch))
         return served
