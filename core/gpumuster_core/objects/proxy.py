@@ -214,20 +214,24 @@ class Spawn(Handle):
         >>> action = agents[1].act(state)
     """
 
-    __slots__ = ()
+    __slots__ = ("__members",)
+    __members: dict[int, SharedObject]
+
+    def __init__(self, target: Target, methods: Iterable[str] | None = None) -> None:
+        super().__init__(target, methods)
+        object.__setattr__(self, "_Spawn__members", {})
 
     def __len__(self) -> int:
         return len(target_of(self).link.access.rank_nodes)
 
     def __getitem__(self, rank: int) -> SharedObject:
-        rank = operator.index(rank)
-        if not -len(self) <= rank < len(self):
-            raise BadIndexError(f"There is no rank {rank}. {target_of(self)} is on ranks 0 to {len(self) - 1}.")
-        members = vars(self).setdefault("__members__", {})
-        rank %= len(self)
+        rank, members = operator.index(rank), self.__members
         if rank not in members:
-            members[rank] = SharedObject(replace(target_of(self), rank=rank))
-        return members[rank]  # type: ignore[no-any-return]
+            size = len(self)
+            if not -size <= rank < size:
+                raise BadIndexError(f"There is no rank {rank}. {target_of(self)} is on ranks 0 to {size - 1}.")
+            members[rank] = self[rank + size] if rank < 0 else SharedObject(replace(target_of(self), rank=rank))
+        return members[rank]
 
     def __iter__(self) -> Iterator[SharedObject]:
         return map(self.__getitem__, range(len(self)))
