@@ -1,4 +1,8 @@
-"""The caller's side of the call protocol."""
+"""The caller's side of the call protocol.
+
+What every call runs has plain loops. Before Python 3.12 a comprehension is a function, and costs a measurable part of
+an empty call.
+"""
 
 import os
 import pickle
@@ -19,12 +23,13 @@ from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.objects import futures, protocol
 from gpumuster_core.objects.lease import SequencerLease
 from gpumuster_core.objects.lock import Chain, context, new_call_id
-from gpumuster_core.objects.protocol import AS_JSON, PACKED, TO_ALL, InterruptCall, pack_header
+from gpumuster_core.objects.protocol import AS_JSON, PACKED, TO_ALL, InterruptCall, Message, pack_header
 from gpumuster_core.serialization import pickling, shipping
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_CALL, _CURSOR, _PICKLE = Kind.CALL, Kind.CURSOR, Kind.PICKLE  # An enum is slow to give its members.
 _FAILURES = (Kind.RAISED, Kind.ERROR)
 _INTERRUPT_SECONDS = 2
 
@@ -96,7 +101,7 @@ class Target:
     def call(self, method: str, arguments: Sequence[Arguments]) -> Any:
         """With one set of arguments, or on all ranks perhaps with one for each."""
         call = context.call
-        requests = [self._request(call.chain, method, *given) for given in arguments]
+        requests = self._requests(call.chain, method, arguments)
         call.begin_waiting()
         try:
             if call.executors:
@@ -109,20 +114,27 @@ class Target:
             call.end_waiting()
 
     def future(self, method: str, arguments: Sequence[Arguments]) -> Future[Any]:
-        requests = [self._request(context.call.chain, method, *given) for given in arguments]
+        requests = self._requests(context.call.chain, method, arguments)
         # The caller may change its tensors as soon as this returns.
         copies = [replace(request, buffers=list(map(bytearray, request.buffers))) for request in requests]
         order = None if self.entry.concurrent else self._order
         return futures.in_background(lambda: self._exchange(method, copies), order)
 
-    def _request(self, chain: Chain, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pickled:
+    def _requests(self, chain: Chain, method: str, arguments: Sequence[Arguments]) -> list[Pickled]:
         if self.rank is None:
             if self.entry.generation in chain:
                 raise StateError(f"A call to all of {self} cannot be made from within another. Call them by index.")
             chain = (*chain, self.entry.generation)
-        message = (chain, self.path, method, args, kwargs)
-        if not kwargs and protocol.ATOMS.issuperset(map(type, args)):
-            return Pickled(self.flags, pickle.dumps(message, 5))
+        requests = []
+        for args, kwargs in arguments:
+            message = (chain, self.path, method, args, kwargs)
+            if kwargs or (args and not protocol.ATOMS.issuperset(map(type, args))):
+                requests.append(self._pickle_with_modules(method, message))
+            else:
+                requests.append(Pickled(self.flags, pickle.dumps(message, 5)))
+        return requests
+
+    def _pickle_with_modules(self, method: str, message: Message) -> Pickled:
         what = f"An argument of {self}.{method.lstrip('.')}"
         code: set[Any] = set()
         frame = pickling.dump(message, what, code.add)
@@ -133,7 +145,7 @@ class Target:
         return Pickled(self.flags | PACKED, frame.body, frame.buffers, frozenset(modules))
 
     def _frame(self, request: Pickled, header: bytes) -> Frame:
-        return Frame(Kind.CALL, header + request.body, request.buffers, self.entry.generation)
+        return Frame(_CALL, header + request.body, request.buffers, self.entry.generation)
 
     def _exchange(self, method: str, requests: Sequence[Pickled]) -> Any:
         if self.rank is None:
@@ -148,7 +160,7 @@ class Target:
                 reply = connection.receive()
                 if request.modules and reply.kind != Kind.ERROR:
                     self.link.shipped[self._order] |= request.modules
-                if reply.kind == Kind.CURSOR:
+                if reply.kind == _CURSOR:
                     exchange.connections.clear()
                     return Cursor(self, connection)
         except BaseException as error:
@@ -161,36 +173,42 @@ class Target:
         lease = SequencerLease.resume(self.entry.generation) or SequencerLease(self.link, self.entry.generation)
         call_id, exchange = new_call_id(), Exchange(self.link, deadline_in(self.timeout))
         exchange.connections += lease.connections
+        replies, has_failed = [], False
         try:
             with exchange:  # If it closes the connections, rank 0 sees that and frees the ranks.
                 self._connect_to_all(exchange)
                 lease.connections = exchange.connections.copy()
                 self._send_to_all(lease, requests, call_id)
-                replies = [connection.receive() for connection in lease.connections]
+                for connection in lease.connections:
+                    reply = connection.receive()
+                    replies.append(reply)
+                    has_failed = has_failed or reply.kind in _FAILURES
                 exchange.connections.clear()  # They stay with the lease.
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
             self._fail(0, method, error, exchange.deadline)
-        failed = [rank for rank, reply in enumerate(replies) if reply.kind in _FAILURES]
-        if failed:
+        if has_failed:
             lease.end()
-            # A rank that lost its peer in a collective is a consequence.
-            cause = min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))
+            cause = _rank_at_fault(replies)
             self._result(cause, replies[cause])
         lease.keep()
         if requests[0].modules:
             self.link.shipped[self._order] |= frozenset.intersection(*(request.modules for request in requests))
-        return [self._result(rank, reply) for rank, reply in enumerate(replies)]
+        results = []
+        for rank, reply in enumerate(replies):
+            results.append(self._result(rank, reply))
+        return results
 
     def _connect_to_all(self, exchange: Exchange) -> None:
         """Each connection watches all ranks, because any rank may be waiting in a collective for a stopped one."""
+        ranks = self._ranks
         for connection in exchange.connections:
             connection.reset()
-            connection.deadline, connection.watched = exchange.deadline, self._ranks
-        for peer in self._ranks[len(exchange.connections) :]:
+            connection.deadline, connection.watched = exchange.deadline, ranks
+        for peer in ranks[len(exchange.connections) :]:
             try:
-                exchange.take(peer, self._ranks)
+                exchange.take(peer, ranks)
             except UnavailableError as error:
                 if has_passed(exchange.deadline):
                     raise Lost(peer, "deadline") from None
@@ -198,26 +216,25 @@ class Target:
 
     def _send_to_all(self, lease: SequencerLease, requests: Sequence[Pickled], call_id: int) -> None:
         """Without a grant, the call to rank 0 also asks for one, and the other ranks are called when it has come."""
-        pieces: list[Buffer] = []
+        framed, pieces = None, []
         for rank, connection in enumerate(lease.connections):
-            if not pieces or len(requests) > 1:
-                request, grant = requests[rank % len(requests)], lease.grant
-                flags = request.flags | TO_ALL
-                header = (
-                    pack_header(flags, call_id, grant.lease, *grant.epoch) if grant else pack_header(flags, call_id)
-                )
-                pieces = self._frame(request, header).pieces()
+            request, grant = requests[rank % len(requests)], lease.grant
+            if grant is None:
+                connection.send(self._frame(request, pack_header(request.flags | TO_ALL, call_id)))
+                lease.await_grant()
+                continue
+            if request is not framed:
+                number, port = grant.epoch
+                header = pack_header(request.flags | TO_ALL, call_id, grant.lease, number, port)
+                framed, pieces = request, self._frame(request, header).pieces()
             for piece in pieces:
                 connection.write(piece)
-            if lease.grant is None:
-                lease.await_grant()
-                pieces = []
 
     def _interrupt(self, call_id: int) -> None:
         fanout.ask_each(self.link, dict.fromkeys(self._ranks, InterruptCall(call_id)), _INTERRUPT_SECONDS)
 
     def _result(self, rank: int, reply: Frame) -> Any:
-        if reply.kind == Kind.PICKLE and not self.flags & AS_JSON:
+        if reply.kind == _PICKLE and not self.flags & AS_JSON:
             try:
                 return pickle.loads(reply.body, buffers=reply.buffers)
             except Exception as error:
@@ -254,6 +271,12 @@ class Target:
         return RankError(f"Rank {rank}, which holds {self}, has died or cannot be reached. {error}", rank, host)
 
 
+def _rank_at_fault(replies: Sequence[Frame]) -> int:
+    """A rank that lost its peer in a collective is a consequence."""
+    failed = [rank for rank, reply in enumerate(replies) if reply.kind in _FAILURES]
+    return min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))
+
+
 class Cursor(Iterator[Any]):
     """An iterator that stays on its rank. It lives as long as its connection, so nothing has to count references."""
 
@@ -271,7 +294,7 @@ class Cursor(Iterator[Any]):
         with self._lock:
             if self._connection is None:
                 raise StopIteration
-            connection, request = self._connection, target._request(call.chain, ".advance", (), {})
+            connection, request = self._connection, target._requests(call.chain, ".advance", [((), {})])[0]
             exchange = Exchange(target.link, deadline_in(target.timeout), pinned={connection.peer: connection})
             call.begin_waiting()
             try:
