@@ -46,8 +46,9 @@ class Segment:
 
     def __init__(self, descriptor: int, generation: int, spec: Spec, *, writable: bool, populate: bool = True) -> None:
         size = os.fstat(descriptor).st_size
-        memory = mappings.map_file(descriptor, size, writable=writable, populate=populate and size <= _POPULATE_UP_TO)
-        header, self._bytes = memory[:_HEADER_BYTES], memory[_HEADER_BYTES:]
+        populate = populate and size <= _POPULATE_UP_TO
+        self._memory = mappings.map_file(descriptor, size, writable=writable, populate=populate)
+        header, self._bytes = self._memory[:_HEADER_BYTES], self._memory[_HEADER_BYTES:]
         self._header = header.data.cast("Q")
         self._part_versions = header[_PARTS_START:].view(np.uint32)[:_PARTS]
         self._generation = generation
@@ -86,8 +87,8 @@ class OwnedSegment(Segment):
         self.descriptor = os.memfd_create(f"gpumuster-{generation}")
         try:
             os.ftruncate(self.descriptor, _HEADER_BYTES + spec.nbytes)
-            os.posix_fallocate(self.descriptor, 0, _HEADER_BYTES + self.reserved)
-            super().__init__(self.descriptor, generation, spec, writable=True, populate=not gradually)
+            super().__init__(self.descriptor, generation, spec, writable=True, populate=False)
+            mappings.allocate(self.descriptor, self._memory, 0, _HEADER_BYTES + self.reserved)
         except BaseException:
             os.close(self.descriptor)
             raise
@@ -141,13 +142,12 @@ class OwnedSegment(Segment):
 
     def reserve(self, start: int, stop: int) -> bool:
         """Take the memory for these rows. False if the segment has been dropped."""
-        row_bytes = self.spec.row_bytes
+        first, last = (_HEADER_BYTES + row * self.spec.row_bytes for row in (start, stop))
         with self.lock:
             if self.dropped:
                 return False
-            os.posix_fallocate(self.descriptor, _HEADER_BYTES + start * row_bytes, (stop - start) * row_bytes)
-            self.reserved += (stop - start) * row_bytes
-        mappings.populate(self._bytes[start * row_bytes : stop * row_bytes])
+            mappings.allocate(self.descriptor, self._memory, first, last)
+            self.reserved += last - first
         return True
 
     def drop(self) -> None:
