@@ -20,7 +20,7 @@ _shared: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 def converted(values: Any, dtype: torch.dtype) -> Array:
     """Python's numbers go straight to the dtype. By way of float32 they would lose digits."""
-    if type(values) is torch.Tensor and values.dtype is dtype and values.layout is torch.strided:
+    if type(values) is torch.Tensor and values.dtype is dtype and _is_dense(values):
         return to_array(values)
     values = real(values)
     if isinstance(values, np.integer | np.floating) and values.dtype.name != str(dtype).removeprefix("torch."):
@@ -31,6 +31,10 @@ def converted(values: Any, dtype: torch.dtype) -> Array:
     if given.is_complex() and not dtype.is_complex:
         raise MismatchError(f"{given.dtype} values do not fit a tensor of {dtype}.")
     return to_array(given.to("cpu", dtype))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
 
 
 def _number(value: complex, dtype: torch.dtype) -> torch.Tensor:
@@ -45,6 +49,8 @@ def _number(value: complex, dtype: torch.dtype) -> torch.Tensor:
 
 def scaled(values: Any, alpha: float, dtype: torch.dtype) -> Any:
     """`alpha * values`, to be added to a tensor of this dtype. The product is taken before it is narrowed."""
+    if alpha == 1 and type(values) is torch.Tensor and values.dtype is dtype and _is_dense(values):
+        return values
     values = real(values)
     given = as_tensor(values)
     terms = [given] if alpha == 1 else [given, as_tensor(alpha)]

@@ -10,6 +10,7 @@ from gpumuster_core.serialization.arrays import DISGUISES, DTYPES, Array, dtype_
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 
+_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _DISGUISED = {DTYPES[name]: (DTYPES[integer], TORCH_DTYPES[name]) for name, integer in DISGUISES.items()}
 
 
@@ -31,7 +32,7 @@ def as_tensor(value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 def to_array(tensor: torch.Tensor) -> Array:
     """The values of a tensor in host memory, without a copy if they are there already."""
-    name = dtype_name(tensor.dtype)
+    name = _NAMES.get(tensor.dtype) or dtype_name(tensor.dtype)  # The second only raises.
     tensor = tensor.cpu()  # `numpy` would hold the GIL while it waits for the GPU, and so stop the rank's server.
     if name in DISGUISES:
         disguised = tensor.detach().resolve_neg().view(TORCH_DTYPES[DISGUISES[name]])
