@@ -17,9 +17,9 @@ from torchrl.data import LazyTensorStorage, RemoteTensorDictReplayBuffer, Tensor
 
 import gpumuster as gm
 from benchmarks.load import Spinner, spinning
-from benchmarks.peers import bare_socket, monarch_actors, ray_actors, torch_rpc
+from benchmarks.peers import bare_socket, compiled_graph, monarch_actors, ray_actors, torch_rpc
 from benchmarks.report import Row, faster, within
-from benchmarks.timing import OURS, race
+from benchmarks.timing import OURS, Timing, race
 
 FAR = 2  # A rank on the other node.
 LAYERS, WIDTH = 50, 1024
@@ -56,6 +56,13 @@ def is_batch(_: str, count: int, batch: TensorDict) -> bool:
     return len(batch) == count and torch.equal(batch["observation"] + 1, batch["next", "observation"])
 
 
+def race_with_graph(contenders: dict[str, Callable], actors: int, calls: int, expected: object) -> dict[str, Timing]:
+    name = "Ray Compiled Graph"
+    with compiled_graph(actors) as graph:
+        everyone = {**contenders, name: graph.call}
+        return race(everyone, range(calls), lambda _, __, got: got == expected, during={name: graph.running})
+
+
 def empty_calls(idle: gm.Spawn) -> Iterator[Row]:
     with ray_actors(Idle, dict.fromkeys((1, 2, 3), ())) as actors, monarch_actors(3) as mesh, bare_socket() as exchange:
         one = {
@@ -73,10 +80,8 @@ def empty_calls(idle: gm.Spawn) -> Iterator[Row]:
             single = mesh.slice(ranks=0)
             one["Monarch"] = lambda _: single.nothing.call_one().get()
             three["Monarch"] = lambda _: list(mesh.nothing.call().get().values())
-        yield faster("Empty call", race(one, range(300), lambda _, __, got: got is None), 5, plotted=True)
-        yield faster(
-            "Empty call to 3 ranks", race(three, range(200), lambda _, __, got: got == [None] * 3), 5, plotted=True
-        )
+        yield faster("Empty call", race_with_graph(one, 1, 300, None), 3, plotted=True)
+        yield faster("Empty call to 3 ranks", race_with_graph(three, 3, 200, [None] * 3), 5, plotted=True)
 
 
 def other_calls() -> Iterator[Row]:

@@ -14,21 +14,16 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.nn.functional import embedding
 
 import gpumuster as gm
+from benchmarks.data import COLUMNS, RANKS, ROWS, SHARD, make_shard, whole_table
 from benchmarks.load import Spinner, spinning, unauthenticated
-from benchmarks.peers import bare_socket, ray_actors, torch_rpc
+from benchmarks.peers import bare_socket, one_sided_mpi, ray_actors, torch_rpc
 from benchmarks.report import Row, faster, within
 from benchmarks.timing import OURS, race
 
-ROWS, COLUMNS, RANKS = 1_000_000, 128, 4
-SHARD = ROWS // RANKS
 BATCHES = {5: 100, 256: 60, 4096: 20, 65536: 4}  # Rows in a batch: batches in a round.
 ROUNDS = 15
 
 _shard = torch.empty(0)
-
-
-def make_shard(rank: int) -> np.ndarray:
-    return np.random.default_rng(rank).random((SHARD, COLUMNS), np.float32)
 
 
 def take(rows: torch.Tensor) -> torch.Tensor:
@@ -84,18 +79,19 @@ def batches(size: int) -> list[torch.Tensor]:
     return list(torch.randint(ROWS, (BATCHES[size], size), generator=torch.Generator().manual_seed(size)))
 
 
-def whole_table() -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([make_shard(rank) for rank in range(RANKS)]))
-
-
 def against_peers(table: gm.ShardedTensor, whole: torch.Tensor) -> Iterator[Row]:
     def is_right(name: str, rows: torch.Tensor, got: Any) -> bool:
         return got == len(rows) * COLUMNS * 2 if name == "bare socket" else torch.equal(got, whole[rows])
 
     out = torch.empty(max(BATCHES), COLUMNS)
-    with ray_actors(Holder, {rank: (rank,) for rank in range(1, RANKS)}) as actors, bare_socket() as exchange:
+    with (
+        ray_actors(Holder, {rank: (rank,) for rank in range(1, RANKS)}) as actors,
+        one_sided_mpi() as mpi,
+        bare_socket() as exchange,
+    ):
         contenders = {
             OURS: table.__getitem__,
+            **({"one-sided MPI": mpi} if mpi else {}),
             "torch RPC": lambda rows: by_hand(
                 rows,
                 lambda rank, wanted: rpc.rpc_async(rank, take, (torch.from_numpy(wanted),)),
@@ -106,7 +102,7 @@ def against_peers(table: gm.ShardedTensor, whole: torch.Tensor) -> Iterator[Row]
             "index_select": lambda rows: torch.index_select(whole, 0, rows, out=out[: len(rows)]),
             "bare socket": lambda rows: exchange(0, len(rows) * COLUMNS * 2),  # The half that is on the other node.
         }
-        for size, target in zip(BATCHES, (15, 12, 4, 2.5), strict=True):
+        for size, target in zip(BATCHES, (2, 2.2, 3, 2.4), strict=True):
             timings = race(contenders, batches(size), is_right, ROUNDS)
             yield faster(f"Gather {size:,} rows across two nodes", timings, target, plotted=True)
 

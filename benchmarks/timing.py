@@ -32,8 +32,31 @@ def duration(seconds: float) -> str:
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
+@dataclass(frozen=True)
+class SelfTimed:
+    """A contender in another process. It runs `take_turn` there, so that its times leave out the cost of being told."""
+
+    take_turn: Callable[[Sequence[Any]], list[float]]
+
+
+def take_turn(
+    name: str, contender: Callable[[Any], Any], inputs: Sequence[Any], is_right: Callable[[str, Any, Any], bool]
+) -> list[float]:
+    """The seconds that each input took. Every result is checked."""
+    times = []
+    for given in inputs:
+        start = time.perf_counter()
+        result = contender(given)
+        elapsed = time.perf_counter() - start
+        if not is_right(name, given, result):
+            raise AssertionError(f"{name} gave a wrong result")
+        del result  # Or the next call would pay for freeing it.
+        times.append(elapsed)
+    return times
+
+
 def race(
-    contenders: Mapping[str, Callable[[Any], Any]],
+    contenders: Mapping[str, Callable[[Any], Any] | SelfTimed],
     inputs: Sequence[Any],
     is_right: Callable[[str, Any, Any], bool],
     rounds: int = 15,
@@ -45,13 +68,10 @@ def race(
     for round in range(rounds + 1):
         for name, contender in contenders.items():
             with (during or {}).get(name, nullcontext)():
-                for given in inputs:
-                    start = time.perf_counter()
-                    result = contender(given)
-                    elapsed = time.perf_counter() - start
-                    if not is_right(name, given, result):
-                        raise AssertionError(f"{name} gave a wrong result")
-                    del result  # Or the next call would pay for freeing it.
-                    if round:
-                        samples[name].append(elapsed)
+                if isinstance(contender, SelfTimed):
+                    times = contender.take_turn(inputs)
+                else:
+                    times = take_turn(name, contender, inputs, is_right)
+            if round:
+                samples[name] += times
     return {name: Timing.of(times) for name, times in samples.items()}
