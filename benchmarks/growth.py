@@ -6,35 +6,26 @@ import os
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import numpy as np
 
 from benchmarks import stand_ins
+from benchmarks.nodes import ROWS, is_right, table_on
 from benchmarks.report import Row
 from benchmarks.timing import OURS, Timing, race
-from gpumuster_core import codec
 from gpumuster_core.config.settings import Settings
 from gpumuster_core.config.state_dir import StateDir
-from gpumuster_core.link.membership import Access, NodeAccess
-from gpumuster_core.link.pool import Link
 from gpumuster_core.models import ClusterInfo, Gpu, Node
-from gpumuster_core.rows import create
 from gpumuster_core.rows.client.table import Table
-from gpumuster_core.serialization.arrays import Spec
-from gpumuster_core.system.processes import Child
-from gpumuster_core.wire.server import Endpoint
 from gpumuster_service.api.app import create_app
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.lifecycle.events import GroupRequested
 from gpumuster_service.groups.state import State
 from gpumuster_service.scheduler.placement import Usage, place
 from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
-from gpumuster_workers.attach.node import NodeLaunchSpec
-
-ROWS, COLUMNS = 1_000_000, 128
 
 
 def growth(work: str, timings: dict[int, Timing], noun: str, shown: int) -> Row:
@@ -44,31 +35,6 @@ def growth(work: str, timings: dict[int, Timing], noun: str, shown: int) -> Row:
     named = {OURS if count == shown else f"{count:,} {noun}": timing for count, timing in timings.items()}
     result = f"{ratio:.3g}× the time for {most // least}× the {noun}"
     return Row(f"{work}, {shown:,} {noun}", result, f"at most {most // least}×", ratio <= most // least, named)
-
-
-@contextmanager
-def table_on(servers: int) -> Iterator[Table]:
-    """Real node servers with no Ray around them. Each row holds its own number."""
-    secret, holders = f"secret-{servers}", tuple(range(servers))
-    with ExitStack() as stack:
-        specs = [NodeLaunchSpec("127.0.0.1", "g", secret, node, holders, (os.getpid(),)) for node in holders]
-        children = [Child("gpumuster_workers.attach.node", spec) for spec in specs]
-        for child in children:
-            stack.callback(child.process.wait)
-            stack.callback(child.process.terminate)
-        ends = [codec.decode(Endpoint, child.await_ready("A node server", 300)) for child in children]
-        link = Link.to(Access("g", "g", secret, tuple(NodeAccess(n, "here", ends[n]) for n in holders), holders))
-        yield create.put(
-            link,
-            "t",
-            Spec((ROWS, COLUMNS), "float32"),
-            "cpu",
-            lambda a, b: np.arange(a, b, dtype="f4")[:, None].repeat(COLUMNS, 1),
-        )
-
-
-def is_right(_: object, rows: np.ndarray, got: np.ndarray) -> bool:
-    return np.array_equal(got[:, -1], rows)
 
 
 def read_along(table: Table, gate: multiprocessing.Barrier, results: multiprocessing.Queue) -> None:
