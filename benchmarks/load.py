@@ -1,9 +1,12 @@
 """Keeps CPUs busy with pure Python, in ranks or in processes that have nothing to do with them."""
 
+import mmap
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -54,3 +57,29 @@ def unauthenticated(count: int) -> Iterator[Callable[[], AbstractContextManager[
         yield running
     finally:
         tell(signal.SIGKILL)
+
+
+_COUNTER = """
+import mmap, sys
+count = memoryview(mmap.mmap(int(sys.argv[1]), 8)).cast("Q")
+while True:
+    count[0] += 1
+"""
+
+
+@contextmanager
+def counting(processes: int) -> Iterator[Callable[[], int]]:
+    """Unrelated processes that count as fast as they can. Yields a function that gives the sum of their counts."""
+    counts = []
+    with ExitStack() as stack:
+        for _ in range(processes):
+            memory = os.memfd_create("count")
+            stack.callback(os.close, memory)
+            os.ftruncate(memory, 8)
+            counts.append(memoryview(mmap.mmap(memory, 8)).cast("Q"))
+            process = subprocess.Popen([sys.executable, "-c", _COUNTER, str(memory)], pass_fds=[memory])
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+        while not all(count[0] for count in counts):
+            time.sleep(0.01)
+        yield lambda: sum(count[0] for count in counts)
