@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 #include "frames.h"
+#include "prefetch.h"
 #include "spin.h"
 
 #define CHECK_NANOSECONDS 100000000
@@ -110,8 +111,11 @@ static bool receive_rows(Exchange *exchange, const Share *share, size_t start, s
     size_t row_bytes = exchange->row_bytes, head_bytes = start ? 0 : sizeof(Head);
     Head expected = {.kind = ROWS, .key = exchange->generation, .size = share->count * row_bytes};
     if (!receive_chunk(exchange, share, head_bytes + count * row_bytes, start ? NULL : &expected)) return false;
-    for (size_t i = 0; i < count; i++)
-        memcpy(out + share->positions[start + i] * row_bytes, exchange->chunk + head_bytes + i * row_bytes, row_bytes);
+    const uint32_t *positions = share->positions + start;
+    for (size_t i = 0; i < count; i++) {
+        if (i + ROWS_AHEAD < count) prefetch_row(out + positions[i + ROWS_AHEAD] * row_bytes, row_bytes);
+        memcpy(out + positions[i] * row_bytes, exchange->chunk + head_bytes + i * row_bytes, row_bytes);
+    }
     return true;
 }
 
@@ -169,8 +173,11 @@ bool client_write(Exchange *exchange, const Batch *batch, uint32_t kind, const c
             char *cells = message + sizeof(Head) + count * sizeof *share->numbers;
             *(Head *)message = (Head){.kind = kind, .key = exchange->generation, .size = count * each};
             memcpy(message + sizeof(Head), share->numbers + start, count * sizeof *share->numbers);
-            for (size_t i = 0; i < count; i++)
-                memcpy(cells + i * row_bytes, values + share->positions[start + i] * stride, row_bytes);
+            const uint32_t *positions = share->positions + start;
+            for (size_t i = 0; i < count; i++) {
+                if (i + ROWS_AHEAD < count) prefetch_row(values + positions[i + ROWS_AHEAD] * stride, row_bytes);
+                memcpy(cells + i * row_bytes, values + positions[i] * stride, row_bytes);
+            }
             if (start && !await_written(exchange, share)) return false;
             if (!send_all(exchange, share, message, sizeof(Head) + count * each)) return false;
         }

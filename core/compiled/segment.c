@@ -4,9 +4,7 @@
 #include <string.h>
 
 #include "frames.h"
-
-#define ROWS_AHEAD 8
-#define PREFETCH_BYTES 1024 /* Further into a row, the processor fetches ahead by itself. */
+#include "prefetch.h"
 
 /* A writer needs some nanoseconds for a row. One that takes longer than all these has lost its core, or is Python. */
 #define MOST_LOOKS 20000
@@ -23,13 +21,11 @@ static _Atomic uint32_t *version_of(const Segment *segment, uint64_t row) {
 }
 
 /* Called for each position of a batch in turn. At the first, it starts on all rows up to the one that is ahead. */
-static inline __attribute__((always_inline)) void prefetch(const Segment *segment, const uint64_t *numbers,
-                                                           size_t count, size_t position) {
-    size_t bytes = lesser(segment->row_bytes, PREFETCH_BYTES), stop = lesser(position + ROWS_AHEAD + 1, count);
+PREFETCHING void prefetch(const Segment *segment, const uint64_t *numbers, size_t count, size_t position) {
+    size_t stop = lesser(position + ROWS_AHEAD + 1, count);
     for (size_t ahead = position ? position + ROWS_AHEAD : 1; ahead < stop; ahead++) {
         uint64_t row = numbers[ahead];
-        for (size_t at = 0; row < segment->row_count && at < bytes; at += 64)
-            __builtin_prefetch(segment->rows + row * segment->row_bytes + at, 0, 2);
+        if (row < segment->row_count) prefetch_row(segment->rows + row * segment->row_bytes, segment->row_bytes);
     }
 }
 
@@ -51,6 +47,8 @@ size_t segment_try_take(const Segment *segment, const uint64_t *numbers, size_t 
                         const uint32_t *positions) {
     for (size_t i = 0; i < count; i++) {
         prefetch(segment, numbers, count, i);
+        if (positions && i + ROWS_AHEAD < count)
+            prefetch_row(out + positions[i + ROWS_AHEAD] * segment->row_bytes, segment->row_bytes);
         uint64_t row = numbers[i];
         char *place = out + (positions ? positions[i] : i) * segment->row_bytes;
         if (row >= segment->row_count || !copy_whole(segment, row, place)) return i;
