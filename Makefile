@@ -80,7 +80,8 @@ lint: $(READY)
 
 # The benchmarks go on without Monarch where it cannot be installed.
 bench: $(READY)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]" || $(BIN)/pip install --quiet matplotlib
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]" \
+		|| $(BIN)/pip install --quiet --constraint constraints.txt matplotlib mpich mpi4py
 	$(BIN)/python -m benchmarks
 
 screenshot: $(READY)
