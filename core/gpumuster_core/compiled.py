@@ -82,7 +82,7 @@ class Core(Protocol):
 
 
 def _spin_microseconds() -> int:
-    given = os.environ.get("GPUMUSTER_SPIN_MICROSECONDS") or "100"
+    given = os.environ.get("GPUMUSTER_SPIN_MICROSECONDS") or "500"
     if not (given.isdecimal() and int(given) <= 10_000):
         raise InvalidError(f"GPUMUSTER_SPIN_MICROSECONDS is {given!r}, and must be a whole number from 0 to 10000.")
     return int(given)
