@@ -8,16 +8,17 @@
 _Atomic int64_t spin_nanoseconds;
 
 /* A spin offers its core to others between tries. One who keeps it this long has work of its own, and a thread that
- * sleeps gets the core back from it sooner. So spinning then rests for many times as long as was lost. */
+ * sleeps gets the core back from it sooner. So spinning then rests. A daemon that wakes now and then causes only short
+ * rests, but each is four times the last until spinning has again paid this often in between. */
 #define BUSY_NANOSECONDS 500000
-#define REST_FACTOR 100
+#define CALM_SPINS 200
 #define LONGEST_REST_NANOSECONDS 1000000000
 
 /* After each spin in vain, twice as many waits go without one. */
 #define MOST_SKIPS 32
 
-static _Thread_local int64_t resting_until;
-static _Thread_local unsigned skips, skips_left;
+static _Thread_local int64_t rest, resting_until;
+static _Thread_local unsigned skips, skips_left, paid_since_rest;
 
 int64_t nanoseconds_now(void) {
     struct timespec now;
@@ -41,10 +42,17 @@ bool spin_goes_on(Spin *spin) {
     int64_t now = nanoseconds_now(), lost = spin->last_try ? now - spin->last_try : 0;
     spin->last_try = now;
     if (now < spin->until) return true;
-    if (lost > BUSY_NANOSECONDS) resting_until = now + lesser(lost * REST_FACTOR, LONGEST_REST_NANOSECONDS);
+    if (lost > BUSY_NANOSECONDS) {
+        rest = lesser(4 * rest + lost, LONGEST_REST_NANOSECONDS);
+        resting_until = now + rest;
+        paid_since_rest = 0;
+    }
     skips_left = skips;
     skips = lesser(2 * skips + 1, MOST_SKIPS);
     return false;
 }
 
-void spin_paid(void) { skips = 0; }
+void spin_paid(void) {
+    skips = 0;
+    if (++paid_since_rest >= CALM_SPINS) rest = 0;
+}
