@@ -16,6 +16,7 @@ from gpumuster_core.errors import Error, InvalidError, LimitError
 MEDIA_TYPE = "application/vnd.gpumuster.frame"
 
 HEAD = struct.Struct("<IIQQ")  # kind, number of buffers, key, size of the body
+_HEAD_BYTES = HEAD.size
 _INBOX_BYTES = 64 << 10
 _JOIN_BELOW = 32 << 10  # Copying this much costs less than a second system call and a second packet.
 
@@ -72,14 +73,15 @@ class Frame(NamedTuple):
 
     def pieces(self) -> list[Buffer]:
         """What to send, in order. Small neighbours are joined."""
-        size = memoryview(self.body).nbytes
-        head = HEAD.pack(self.kind, len(self.buffers), self.key, size)
-        if size < _JOIN_BELOW and not self.buffers:
-            return [b"".join((head, self.body))]
-        sizes = [memoryview(buffer).nbytes for buffer in self.buffers]
+        kind, body, buffers, key = self
+        if type(body) is bytes and len(body) < _JOIN_BELOW and not buffers:
+            return [HEAD.pack(kind, 0, key, len(body)) + body]
+        size = memoryview(body).nbytes
+        head = HEAD.pack(kind, len(buffers), key, size)
+        sizes = [memoryview(buffer).nbytes for buffer in buffers]
         _check_size(len(sizes), size + sum(sizes))
         pieces, small = [], [head, struct.pack(f"<{len(sizes)}Q", *sizes)]
-        for piece, length in zip((self.body, *self.buffers), (size, *sizes), strict=True):
+        for piece, length in zip((body, *buffers), (size, *sizes), strict=True):
             if length < _JOIN_BELOW:
                 small.append(piece)
             else:
@@ -127,12 +129,14 @@ class Connection:
         self.stream.sendall(data)
 
     def receive(self) -> Frame:
-        kind, buffers, key, size = self.receive_head()
-        ahead = self._ahead
-        if not buffers and len(ahead) == size:
-            self._ahead = ahead[size:]
-            return Frame(kind, bytearray(ahead), (), key)
-        return self.receive_rest(kind, buffers, key, size)
+        if not self._ahead:
+            inbox = self._inbox
+            received = self._receive_some(inbox)
+            kind, buffers, key, size = HEAD.unpack_from(inbox)
+            if received == _HEAD_BYTES + size and not buffers:  # Most calls and replies come so: small, and whole.
+                return tuple.__new__(Frame, (kind, bytearray(inbox[_HEAD_BYTES:received]), (), key))
+            self._ahead = inbox[:received]
+        return self.receive_rest(*self.receive_head())
 
     def receive_head(self) -> tuple[int, int, int, int]:
         """This reads ahead, so that a small frame takes one system call, and one wait for a busy interpreter."""

@@ -70,7 +70,10 @@ class Session(Connection):
                 if not poll.poll(_PROMPT_MILLISECONDS):
                     return b"".join(pieces)
                 continue
-            pieces[:1] = [memoryview(pieces[0])[sent:]] if sent < len(pieces[0]) else []
+            if sent < len(pieces[0]):
+                pieces[0] = memoryview(pieces[0])[sent:]
+            else:
+                del pieces[0]
         return b""
 
     def client_has_gone(self) -> bool:
