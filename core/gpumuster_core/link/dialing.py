@@ -8,9 +8,13 @@ from gpumuster_core.system.forks import closed_in_children
 from gpumuster_core.wire.frames import tune
 from gpumuster_core.wire.server import Endpoint
 
+_LOCAL_BUFFER_BYTES = 1 << 20  # Unlike TCP's it does not grow, and by default it is smaller than one chunk of a write.
+
 
 def dial_local(endpoint: Endpoint, seconds: float) -> socket.socket:
-    return _dial(socket.AF_UNIX, "\0" + endpoint.local, seconds)
+    sock = _dial(socket.AF_UNIX, "\0" + endpoint.local, seconds)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_BUFFER_BYTES)
+    return sock
 
 
 def dial_remote(endpoint: Endpoint, seconds: float, cut_off_seconds: float) -> socket.socket:
