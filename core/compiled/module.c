@@ -7,6 +7,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "client.h"
 #include "frames.h"
@@ -318,7 +320,15 @@ static PyObject *receive_into(PyObject *Py_UNUSED(module), PyObject *args) {
     for (;;) {
         PyThreadState *thread = PyEval_SaveThread();
         ssize_t got = receive_spinning(socket, into.buf, into.len);
-        if (got < 0 && errno == EAGAIN) got = recv(socket, into.buf, into.len, 0);
+        /* A signal that came during the spin would not end the wait. Only the main thread handles signals, and for
+         * any other, taking the GIL once more could delay a call to a busy rank. */
+        bool must_block = got < 0 && errno == EAGAIN;
+        if (must_block && spin_nanoseconds && syscall(SYS_gettid) == getpid()) {
+            PyEval_RestoreThread(thread);
+            if (PyErr_CheckSignals() < 0) return NULL;
+            thread = PyEval_SaveThread();
+        }
+        if (must_block) got = recv(socket, into.buf, into.len, 0);
         PyEval_RestoreThread(thread); /* It leaves errno alone. */
         if (got >= 0) return PyLong_FromSsize_t(got);
         if (errno != EINTR) return PyErr_SetFromErrno(PyExc_OSError);

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -126,3 +128,20 @@ def test_a_child_that_is_forked_during_a_wait_has_connections_of_its_own(compile
             assert not waiting.done()
             os.kill(compiled.pids[1], signal.SIGCONT)
         assert np.array_equal(waiting.result(10), ROWS)
+
+
+def test_ctrl_c_during_the_spin_of_a_call_is_not_held_back():
+    """In a process of its own, where no earlier wait has made the spin rest."""
+    source = """
+import os, signal, socket, threading
+from gpumuster_core.compiled import core
+ours, theirs = socket.socketpair()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+core.set_spin(500_000)
+threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    core.receive_into(ours.fileno(), bytearray(1))
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert subprocess.run([sys.executable, "-c", source], capture_output=True, timeout=20).stdout == b"interrupted\n"
