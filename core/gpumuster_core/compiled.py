@@ -3,12 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import NamedTuple, NewType, Protocol
 
 from gpumuster_core.errors import InvalidError
-
-_MODULE = "gpumuster_core._compiled"
 
 Segment = NewType("Segment", object)
 Segments = NewType("Segments", object)
@@ -88,16 +85,24 @@ def _spin_microseconds() -> int:
     return int(given)
 
 
+def _load() -> tuple[Core | None, str]:
+    if os.environ.get("GPUMUSTER_COMPILED") == "0":
+        return None, "Python (GPUMUSTER_COMPILED=0)"
+    try:
+        return import_module("gpumuster_core._compiled"), "compiled"
+    except ModuleNotFoundError:
+        return None, "Python (not built)"
+    except ImportError as error:  # It was built for another processor, or for a newer C library.
+        return None, f"Python ({error})"
+
+
 def describe() -> str:
     """The path that this process uses, and why."""
-    if core:
-        return "compiled"
-    return "Python (GPUMUSTER_COMPILED=0)" if _IS_TURNED_OFF else "Python (not built)"
+    return _description
 
 
 SPIN_MICROSECONDS = _spin_microseconds()
-_IS_TURNED_OFF = os.environ.get("GPUMUSTER_COMPILED") == "0"
 
-core: Core | None = import_module(_MODULE) if not _IS_TURNED_OFF and find_spec(_MODULE) else None
+core, _description = _load()
 if core:
     core.set_spin(SPIN_MICROSECONDS)
