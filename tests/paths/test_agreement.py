@@ -86,6 +86,26 @@ def test_every_16_bit_float_is_added_and_rounded_alike(all_ends, dtype):
     assert sums[0] == sums[1] != with_one_nan(every, dtype)
 
 
+def test_16_bit_sums_that_take_several_requests_are_rounded_alike(all_ends):
+    random, sums = np.random.default_rng(0), set()
+    rows, terms = random.integers(8, size=3000), random.random((3000, 512)).astype(np.float16)
+    for ends in all_ends.values():
+        table = ends.zeros((8, 512), "float16")
+        table.write(rows, terms, add=True)
+        sums.add(table.gather(np.arange(8)).tobytes())
+    assert len(sums) == 1
+
+
+def test_unaligned_row_numbers_and_large_strided_values_are_right(ends):
+    table, values = ends.zeros((8, 1 << 18), "int64"), np.arange(8 << 19).reshape(8, -1)[:, ::2]
+    rows = np.frombuffer(b"\0" + np.arange(8)[::-1].tobytes(), np.int64, offset=1)
+    table.write(rows.copy(), values)
+    table.write(rows[:1], values[:1].copy(), add=True)
+    values[0] *= 2
+    assert np.array_equal(table.gather(rows), values)
+    names.remove(ends.link, table.entry)
+
+
 @pytest.mark.parametrize(("length", "width", "count"), [(400_000, 1, 300_000), (999, 250, 5000), (8, CHUNK_BYTES, 11)])
 def test_batches_of_many_chunks_and_rows_larger_than_one_are_right(ends, length, width, count):
     random = np.random.default_rng(0)

@@ -29,7 +29,7 @@ class PythonPath:
         self._gather(self._layout.partition(rows, home), cells, home)
 
     def write(self, rows: Array, values: Array, *, add: bool) -> None:
-        shares = list(self._layout.partition(rows, self._holders.home))
+        shares = _one_for_each_node(self._layout.partition(rows, self._holders.home))
         step = WRITE_BYTES // max(values.nbytes // len(values), 8) or 1
         self._write(Kind.ADD if add else Kind.WRITE, shares, values, step)
 
@@ -100,3 +100,16 @@ class PythonPath:
                         connection.write(message)
             for connection in connections:
                 protocol.receive_rows_head(connection)
+
+
+def _one_for_each_node(shares: Iterable[Share]) -> list[Share]:
+    """As the compiled path has them. 16-bit sums are rounded for each request, so both must send the same ones."""
+    joined: dict[int, Share] = {}
+    for share in shares:
+        earlier = joined.setdefault(share.node, share)
+        if earlier is not share:
+            assert earlier.positions is not None and share.positions is not None
+            positions = np.concatenate((earlier.positions, share.positions))
+            order = positions.argsort(kind="stable")
+            joined[share.node] = Share(share.node, positions[order], np.concatenate((earlier.rows, share.rows))[order])
+    return list(joined.values())
