@@ -14,6 +14,7 @@ from gpumuster_core.link.membership import Access, ListStoppedRanks, NodeAccess
 from gpumuster_core.link.pool import Link
 from gpumuster_core.rows import create
 from gpumuster_core.rows.client.table import Table
+from gpumuster_core.rows.protocol import Allocate
 from gpumuster_core.serialization.arrays import Spec
 from gpumuster_core.wire.frames import HEAD, Frame, Kind
 from gpumuster_core.wire.server import Server
@@ -62,6 +63,12 @@ def test_a_bad_request_gets_an_error_changes_nothing_and_leaves_the_connection_u
         connection.receive().json()
     connection.send(Frame(Kind.GATHER, numbers(0, 1, 2, 3), key=table.entry.generation))
     assert bytes(connection.receive().body) == VALUES[[2, 3, 6, 7]].tobytes()
+
+
+def test_a_second_allocation_of_a_tensor_is_refused_and_leaves_its_rows(alike, table):
+    with pytest.raises(InvalidError, match="allocated already"):
+        alike.link.ask(alike.link.nodes[1], Allocate(table.entry))
+    assert np.array_equal(table.gather(np.arange(8)), VALUES)
 
 
 def test_an_addition_to_float8_is_refused(alike, connection):

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -116,14 +117,11 @@ class Store(ABC):
     def _free(self, generation: int) -> None:
         held = self.held.pop(generation, None)
         if held:
-            self._drop(held)
+            held.rows.drop()
 
     def _free_unless_listed(self, entry: TensorEntry) -> None:
         if not self.directory.lists(entry):
             self._free(entry.generation)
-
-    def _drop(self, held: Held) -> None:
-        held.rows.drop()
 
     def _gather(self, session: Session, request: Frame) -> None:
         held = self.find(request.key)
@@ -168,6 +166,7 @@ class NodeStore(Store):
     def __init__(self, node: int, rank_nodes: Sequence[int], budget: Budget) -> None:
         super().__init__(node, rank_nodes)
         self._budget = budget
+        self._serving = threading.Lock()  # `segments` must never have one that `held` does not keep alive.
         self.segments = core.new_segments() if core else None
 
     def count_served(self) -> Served:
@@ -207,13 +206,26 @@ class NodeStore(Store):
                 ) from None
 
     def _hold(self, held: Held) -> None:
-        self._set_served(held, is_served=True)
-        super()._hold(held)
+        with self._serving:
+            is_new = held.entry.generation not in self.held
+            if is_new:
+                self._set_served(held, is_served=True)
+                super()._hold(held)
+        if not is_new:
+            self._release(held)
+            raise InvalidError(f"The tensor {held.entry.name!r} has been allocated already.")
 
-    def _drop(self, held: Held) -> None:
+    def _free(self, generation: int) -> None:
+        with self._serving:
+            held = self.held.pop(generation, None)
+            if held:
+                self._set_served(held, is_served=False)
+        if held:
+            self._release(held)
+
+    def _release(self, held: Held) -> None:
         assert isinstance(held.rows, OwnedSegment)
-        self._set_served(held, is_served=False)
-        super()._drop(held)
+        held.rows.drop()
         self._budget.refund(held.rows.reserved)
 
     def _set_served(self, held: Held, *, is_served: bool) -> None:
