@@ -4,6 +4,7 @@ import secrets
 import socket
 import threading
 from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from gpumuster_core.serialization.arrays import Spec
 from gpumuster_core.wire.frames import HEAD, Frame, Kind
 from gpumuster_core.wire.server import Server
 from gpumuster_workers.node.server import NodeServer
+from support.waiting import eventually
 
 VALUES = np.arange(16, dtype=np.int64).reshape(8, 2)  # Node 1 has four of the rows: 2, 3, 6 and 7.
 
@@ -118,18 +120,47 @@ def link_to(endpoint, secret):
     return link
 
 
-def test_a_group_gets_no_rows_of_another_groups_tensor():
-    server = NodeServer("127.0.0.1")
-    for group in ("ours", "theirs"):
+@pytest.fixture(scope="module")
+def two_groups():
+    """Links to a node server in this process."""
+    server, groups = NodeServer("127.0.0.1"), ("ours", "theirs")
+    for group in groups:
         server.open(group, group, 0, (0,))
-    theirs = create.put(link_to(server.endpoint, "theirs"), "t", Spec.of(VALUES), "cpu", lambda a, b: VALUES[a:b])
-    ours = Table(link_to(server.endpoint, "ours"), theirs.entry)
+    yield [link_to(server.endpoint, group) for group in groups]
+    for group in groups:
+        server.close(group)
+
+
+def test_a_group_gets_no_rows_of_another_groups_tensor(two_groups):
+    theirs = create.put(two_groups[1], "t", Spec.of(VALUES), "cpu", lambda a, b: VALUES[a:b])
+    ours = Table(two_groups[0], theirs.entry)
     for use in (lambda: ours.gather(np.arange(8)), lambda: ours.write(np.arange(8), -VALUES)):
         with pytest.raises(NotFoundError):
             use()
     assert np.array_equal(theirs.gather(np.arange(8)), VALUES)
-    for group in ("ours", "theirs"):
-        server.close(group)
+
+
+def test_a_group_cannot_end_another_groups_session(two_groups):
+    ours, theirs = (link.connect(link.nodes[0]) for link in two_groups)
+    with closing(ours), closing(theirs):
+        ours.send(Frame(Kind.SETTLE, theirs.session_id))
+        ours.receive().json()
+        theirs.send(ListStoppedRanks().to_frame())
+        assert theirs.receive().json() == []
+
+
+def test_a_node_server_that_can_start_no_thread_says_so_and_still_serves_rows(two_groups, monkeypatch):
+    link, earlier = two_groups[0], set(threading.enumerate())
+    table = create.put(link, "t", Spec.of(VALUES), "cpu", lambda a, b: VALUES[a:b])
+    for connection in [link.take(link.nodes[0]) for _ in range(2)]:
+        link.give_back(connection)
+    eventually(lambda: set(threading.enumerate()) <= earlier)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("can't start new thread")))
+        assert np.array_equal(table.gather(np.arange(8)), VALUES)
+        with pytest.raises(LimitError, match=r"The node server on .* cannot start a thread"):
+            link.ask(link.nodes[0], ListStoppedRanks())
+    assert link.ask(link.nodes[0], ListStoppedRanks()) == []
 
 
 @pytest.mark.parametrize("use_compiled", [True, False], ids=["compiled", "python"])

@@ -1,11 +1,14 @@
 """The few compiled threads that serve a node server's connections while those ask for nothing but rows."""
 
+import logging
 import os
 import socket
 from collections.abc import Callable
 
 from gpumuster_core.compiled import Core, Segments
 from gpumuster_core.system import threads
+
+log = logging.getLogger("gpumuster")
 
 Resume = Callable[[bytes | None], None]
 """Takes a connection back, with the bytes that have been read from it, or with None if it has ended."""
@@ -35,5 +38,9 @@ class Loops:
 
     def _pass_on_returns(self) -> None:
         while True:
-            descriptor, read = self._core.next_returned(self._loops)
-            self._adopted.pop(descriptor)[0](read)
+            try:
+                descriptor, read = self._core.next_returned(self._loops)
+                resume, _ = self._adopted.pop(descriptor)
+                resume(read)
+            except Exception:  # Without this thread, only rows would be answered from now on.
+                log.exception("Taking a connection back from the loops failed")

@@ -46,6 +46,7 @@ class Session(Connection):
         super().__init__(sock)
         self.socket = sock
         self.id = handshake.new_nonce()
+        self.group = ""  # The one that the client has named in the handshake.
         self.ended = threading.Event()
         self.cleanup = ExitStack()
         self.memo: Any = None  # For a handler to keep something between requests.
@@ -168,20 +169,26 @@ class Server:
 
     def _serve(self, session: Session, tenant: _Tenant) -> None:
         """Answer requests until the client goes, or the loops have taken the connection."""
-        loops, segments, is_adopted = self._loops, tenant.segments, False
+        is_adopted = False
         try:
             with suppress(OSError):
                 try:
-                    while not (loops and segments) or session.has_read_ahead:
-                        _answer(session, session.receive(), tenant.handlers)
+                    while not is_adopted:
+                        is_adopted = self._leave_to_loops(session, tenant)
+                        if not is_adopted:
+                            _answer(session, session.receive(), tenant.handlers)
                 except LimitError as error:
                     session.send(Frame.of_error(error))
-                else:
-                    loops.adopt(session.socket, segments, partial(self._resume, session, tenant))
-                    is_adopted = True
         finally:
             if not is_adopted:
                 self._end(session)
+
+    def _leave_to_loops(self, session: Session, tenant: _Tenant) -> bool:
+        """False if there are none, or if a request has been read that this thread has to answer first."""
+        if self._loops is None or tenant.segments is None or session.has_read_ahead:
+            return False
+        self._loops.adopt(session.socket, tenant.segments, partial(self._resume, session, tenant))
+        return True
 
     def _resume(self, session: Session, tenant: _Tenant, read: bytes | None) -> None:
         """Even ending takes a thread, since a session's clean-up may free a large tensor."""
@@ -193,6 +200,8 @@ class Server:
                 threads.start("connection", self._end, session)
         except LimitError as error:
             log.warning("A connection was ended. %s", error)
+            with suppress(OSError):
+                session.send_promptly(Frame.of_error(LimitError(f"The node server on {socket.gethostname()}: {error}")))
             self._end(session)
 
     def _end(self, session: Session) -> None:
@@ -210,7 +219,7 @@ class Server:
         ids, size = bytes(request.body), handshake.NONCE_BYTES
         for start in range(0, len(ids), size):
             other = self._sessions.get(ids[start : start + size])
-            if other and other is not session:
+            if other and other is not session and other.group == session.group:
                 _hang_up(other.socket)
                 while not other.ended.wait(1):
                     if session.client_has_gone():
@@ -222,7 +231,7 @@ class Server:
         try:
             tune(sock)
             sock.settimeout(limits.HANDSHAKE_SECONDS)
-            group = handshake.challenge(session, self._secret_of, session.id)
+            group = handshake.challenge(session, partial(self._secret_for, session), session.id)
         finally:
             with self._lock:
                 self._unauthenticated.pop(sock, None)
@@ -234,7 +243,8 @@ class Server:
         session.cleanup.callback(partial(tenant.sockets.discard, sock))
         return tenant if group in self._tenants else None
 
-    def _secret_of(self, group: str) -> str | None:
+    def _secret_for(self, session: Session, group: str) -> str | None:
+        session.group = group  # Before the welcome goes out, since the client may give the session up at once.
         tenant = self._tenants.get(group)
         return tenant.secret if tenant else None
 
