@@ -1,5 +1,7 @@
 """The versions in a segment's header, on both paths and in one process."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -71,3 +73,17 @@ def test_the_compiled_code_refuses_buffers_of_the_wrong_size_and_read_only_segme
     ]:
         with pytest.raises(ValueError):
             function(*arguments)
+
+
+def test_a_large_segment_is_mapped_so_that_it_can_have_huge_pages_and_a_drop_frees_them():
+    spec = Spec((5, 3 << 20), "uint8")
+    owned = OwnedSegment(7, spec, gradually=True)
+    descriptor = os.dup(owned.descriptor)
+    reader = Segment(descriptor, 7, spec, writable=False, populate=False)
+    assert [mapped._memory.ctypes.data % (2 << 20) for mapped in (owned, reader)] == [0, 0]
+    owned.reserve(1, 3)
+    assert 6 << 20 <= os.fstat(descriptor).st_blocks * 512 < 7 << 20
+    owned.reserve(0, 1)
+    owned.drop()
+    assert os.fstat(descriptor).st_blocks * 512 <= 2 << 20  # The header stays, and may share a huge page.
+    os.close(descriptor)
