@@ -69,14 +69,14 @@ static bool is_about_rows(const Head *head) {
     return is_known && !head->buffers && head->size <= FRAME_BYTES;
 }
 
-/* AWAITS_ROOM once the whole request is there. So a writer that dies leaves no row half-written. */
+/* HAS_WORK once the whole request is there. So a writer that dies leaves no row half-written. */
 static State receive_request(Connection *connection, Spares *spares) {
     Buffer *in = &connection->in;
     for (;;) {
         const Head *head = head_of(connection);
         if (head && !is_about_rows(head)) return NEEDS_PYTHON;
         size_t wanted = head ? sizeof(Head) + head->size : FIRST_READ_BYTES;
-        if (head && in->filled >= wanted) return AWAITS_ROOM;
+        if (head && in->filled >= wanted) return HAS_WORK;
         if (!make_room(in, wanted, spares)) return NEEDS_PYTHON;
         size_t most = lesser(wanted - in->filled, USUAL_BYTES);
         ssize_t got = recv(connection->socket, in->bytes + in->filled, most, MSG_DONTWAIT);
@@ -135,27 +135,27 @@ static State advance(Connection *connection, Spares *spares) {
     Buffer *in = &connection->in, *out = &connection->out;
     if (!out->bytes) {
         State state = receive_request(connection, spares);
-        if (state != AWAITS_ROOM) return state;
+        if (state != HAS_WORK) return state;
         if (!prepare_reply(connection, true, spares)) return NEEDS_PYTHON;
     } else if (connection->sent == out->filled && !prepare_reply(connection, false, spares)) {
         return HAS_ENDED; /* An error sent now would be read as rows. The client asks again, and then hears why. */
     }
     size_t left = out->filled - connection->sent;
     ssize_t sent = send(connection->socket, out->bytes + connection->sent, left, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (sent < 0) return errno == EAGAIN ? AWAITS_ROOM : HAS_ENDED;
+    if (sent < 0) return errno == EAGAIN ? HAS_WORK : HAS_ENDED;
     connection->sent += sent;
-    if (connection->sent < out->filled || connection->rows_left) return AWAITS_ROOM;
+    if (connection->sent < out->filled || connection->rows_left) return HAS_WORK;
 
     size_t answered = sizeof(Head) + head_of(connection)->size;
     in->filled -= answered;
     memmove(in->bytes, in->bytes + answered, in->filled);
     release(out, spares);
-    return in->filled ? AWAITS_ROOM : AWAITS_INPUT; /* The next request may be here already. */
+    return in->filled ? HAS_WORK : AWAITS_INPUT; /* The next request may be here already. */
 }
 
 State connection_advance(Connection *connection, Spares *spares) {
     State state = advance(connection, spares);
-    if (state != AWAITS_ROOM) release(&connection->out, spares);
+    if (state != HAS_WORK) release(&connection->out, spares);
     if (state == HAS_ENDED || !connection->in.filled) release(&connection->in, spares);
     return state;
 }

@@ -1,7 +1,7 @@
 /* The node server's answers to gathers and writes, on one connection that never blocks.
  *
- * Only a request that is right in every way is answered here. Any other, and every other kind of frame, goes to
- * Python with nothing changed, which answers it or says what is wrong. */
+ * Only a valid request is answered here. Any other, and every other kind of frame, goes to Python with nothing
+ * changed, which answers it or says what is wrong. */
 #pragma once
 
 #include "segment.h"
@@ -29,7 +29,8 @@ typedef struct {
     size_t count;
 } Spares;
 
-typedef enum { AWAITS_INPUT, AWAITS_ROOM, NEEDS_PYTHON, HAS_ENDED } State;
+/* A connection that HAS_WORK is advanced again as soon as its socket has room for a reply. */
+typedef enum { AWAITS_INPUT, HAS_WORK, NEEDS_PYTHON, HAS_ENDED } State;
 
 typedef struct Connection {
     int socket;

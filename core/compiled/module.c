@@ -65,8 +65,10 @@ static PyObject *new_segment(PyObject *Py_UNUSED(module), PyObject *args) {
                                 &value_bytes, &dtype)) {
         bool has_header = (size_t)mapped->header.len >= sizeof(Header) && (uintptr_t)mapped->header.buf % 64 == 0;
         if (has_header && value_bytes > 0 && row_bytes > 0 && row_bytes % value_bytes == 0) {
-            mapped->segment = (Segment){generation, mapped->header.buf, mapped->rows.buf, mapped->rows.len / row_bytes,
-                                        row_bytes,  value_bytes,        addition_of(dtype), PTHREAD_MUTEX_INITIALIZER};
+            mapped->segment = (Segment){
+                .generation = generation, .header = mapped->header.buf, .rows = mapped->rows.buf,
+                .row_count = mapped->rows.len / row_bytes, .row_bytes = row_bytes, .value_bytes = value_bytes,
+                .addition = addition_of(dtype), .writing = PTHREAD_MUTEX_INITIALIZER};
             return capsule;
         }
         refuse("These are not the header and the rows of a segment.");
@@ -196,7 +198,7 @@ static PyObject *next_returned(PyObject *Py_UNUSED(module), PyObject *capsule) {
 /* The client */
 
 typedef struct {
-    Exchange exchange;
+    Exchange exchange; /* It comes first, so that `is_interrupted` finds the rest from it. */
     PyThreadState *thread;
     Batch batch;
 } Request;
@@ -245,13 +247,14 @@ static PyObject *open_sources(Request *request, PyObject *connect, bool may_map)
         PyObject *holder = PyLong_FromSize_t(batch->shares[i].holder);
         if (!holder || PyList_SetItem(holders, i, holder)) Py_CLEAR(holders);
     }
-    PyObject *given = holders ? PyObject_CallFunctionObjArgs(connect, holders, may_map ? Py_True : Py_False, NULL) : NULL;
+    PyObject *given = holders ? PyObject_CallFunction(connect, "ON", holders, PyBool_FromLong(may_map)) : NULL;
     PyObject *sources = given && given != Py_None ? PySequence_Tuple(given) : NULL;
     Py_XDECREF(holders);
     Py_XDECREF(given);
     for (size_t i = 0; sources && i < batch->share_count; i++) {
         PyObject *source = PyTuple_GetItem(sources, i);
-        Mapped *mapped = may_map && PyCapsule_IsValid(source, "segment") ? PyCapsule_GetPointer(source, "segment") : NULL;
+        bool is_segment = may_map && PyCapsule_IsValid(source, "segment");
+        Mapped *mapped = is_segment ? PyCapsule_GetPointer(source, "segment") : NULL;
         if (mapped && mapped->segment.row_bytes != request->exchange.row_bytes) refuse("The segment has other rows.");
         batch->shares[i].segment = mapped ? &mapped->segment : NULL;
         batch->shares[i].socket = mapped || !source ? -1 : (int)PyLong_AsLong(source);

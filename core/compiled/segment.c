@@ -7,7 +7,7 @@
 #include "prefetch.h"
 
 /* A writer needs some nanoseconds for a row. One that takes longer than all these has lost its core, or is Python. */
-#define MOST_LOOKS 20000
+#define MOST_TRIES 20000
 #define MOST_COPIES 8
 
 bool are_below(const uint64_t *numbers, size_t count, uint64_t limit) {
@@ -32,7 +32,7 @@ PREFETCHING void prefetch(const Segment *segment, const uint64_t *numbers, size_
 /* The reading side of a sequence lock. */
 static bool copy_whole(const Segment *segment, uint64_t row, char *out) {
     _Atomic uint32_t *version = version_of(segment, row);
-    for (int looks = 0, copies = 0; looks < MOST_LOOKS && copies < MOST_COPIES; looks++) {
+    for (int tries = 0, copies = 0; tries < MOST_TRIES && copies < MOST_COPIES; tries++) {
         uint32_t before = atomic_load_explicit(version, memory_order_acquire);
         if (before & 1) continue;
         memcpy(out, segment->rows + row * segment->row_bytes, segment->row_bytes);

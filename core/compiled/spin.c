@@ -7,9 +7,8 @@
 
 _Atomic int64_t spin_nanoseconds;
 
-/* A spin offers its core to others between tries. One who keeps it this long has work of its own, and a thread that
- * sleeps gets the core back from it sooner. So spinning then rests. A daemon that wakes now and then causes only short
- * rests, but each is four times the last until spinning has again paid this often in between. */
+/* A spin yields between tries. If that takes this long, the core is contended, and a thread that sleeps would get it
+ * back sooner. So spinning rests, with exponential back-off that starts afresh after this many spins have paid. */
 #define BUSY_NANOSECONDS 500000
 #define CALM_SPINS 200
 #define LONGEST_REST_NANOSECONDS 1000000000

@@ -45,7 +45,7 @@ static void feed_holder(int ours, int theirs, size_t piece, const uint8_t *data,
     Connection connection = {.socket = theirs, .segments = &segments};
     Spares spares = {0};
     static char replies[1 << 16];
-    for (State state = AWAITS_INPUT; state == AWAITS_INPUT || state == AWAITS_ROOM;) {
+    for (State state = AWAITS_INPUT; state == AWAITS_INPUT || state == HAS_WORK;) {
         if (state == AWAITS_INPUT) {
             ssize_t sent = size ? send(ours, data, lesser(piece, size), MSG_DONTWAIT) : shutdown(ours, SHUT_WR);
             if (sent > 0) data += sent, size -= sent;

@@ -138,12 +138,12 @@ class PeerConnection(Connection):
         assert self._socket
         return self._socket.fileno()
 
-    def lost(self, number: int) -> Lost:
+    def lost(self, error_number: int) -> Lost:
         """What the compiled core means by this errno."""
-        if number == errno.EAGAIN:
+        if error_number == errno.EAGAIN:
             return Lost(self.peer, "stopped")
-        if number == errno.ETIMEDOUT:
-            return Lost(self.peer, "cut off", OSError(number, os.strerror(number)))
+        if error_number == errno.ETIMEDOUT:
+            return Lost(self.peer, "cut off", OSError(error_number, os.strerror(error_number)))
         return Lost(self.peer, "closed", "the connection was closed")
 
     def is_stale(self) -> bool:

@@ -1,7 +1,7 @@
 """The shared memory that holds one node's shards of one tensor.
 
-Readers take no lock. They compare a version before and after they copy, and it is odd while a write is under way. Rows
-are dealt out in turn to the parts of the segment, and each part has a version, so a write disturbs only the readers of
+Readers use sequence locks: they compare a version before and after they copy, and it is odd while a write is under way.
+Rows are dealt out in turn to the parts of the segment, and each part has a version, so a write disturbs only readers of
 its own parts. The whole has one too, which spares the Python path from looking at the parts while nobody writes.
 
     generation: u64, which is 0 after a drop | version: u64 | ... | from byte 64, the version of each part: u32 ...
@@ -70,10 +70,11 @@ class Segment:
                 return None
         parts = rows % _PARTS
         before = self._part_versions.take(parts)
-        if (before & 1).all():  # Reading a dropped segment would give it memory again.
+        was_being_written = (before & 1).astype(bool)
+        if was_being_written.all():  # Reading a dropped segment would give it memory again.
             return np.arange(len(rows))
         self.cells.take(rows, None, out, "clip")
-        spoiled = np.flatnonzero(before & 1 | before ^ self._part_versions.take(parts))
+        spoiled = np.flatnonzero(was_being_written | (self._part_versions.take(parts) != before))
         return spoiled if len(spoiled) else None
 
 
