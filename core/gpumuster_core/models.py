@@ -1,11 +1,13 @@
 """What the service tells its clients: the topology, groups and runs."""
 
-from collections.abc import Sequence
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from gpumuster_core import text
-from gpumuster_core.errors import Problem
+from gpumuster_core.errors import InvalidError, Problem
 
 HOW_TO_SIMULATE = (
     'To try gpumuster without GPUs, simulate some: "gpumuster serve --simulate 2x4", '
@@ -252,6 +254,29 @@ def rank_rows(ranks: Sequence[Rank]) -> list[Sequence[object]]:
     return [("Rank", "Node", "Host", "Local rank", "GPUs", "Process"), *rows]
 
 
+def chosen_ranks(given: Iterable[int], world_size: int) -> tuple[int, ...]:
+    """Some of a group's ranks, in the order given. Raises `InvalidError` for anything else."""
+    try:
+        items = list(given)
+        ranks = tuple(map(operator.index, items))
+        # A mask would pass for ranks 0 and 1, and bytes for their codes.
+        is_mask = any(isinstance(item, bool) or "bool" in str(getattr(item, "dtype", "")) for item in items)
+        are_numbers = not is_mask and not isinstance(given, str | bytes)
+    except TypeError:
+        are_numbers = False
+    if not are_numbers:
+        raise InvalidError(f"ranks must be a list of whole numbers, such as [0, 2], and not {given!r:.200}.")
+    if not ranks:
+        raise InvalidError("ranks is empty. Choose at least one rank, or leave it out for all.")
+    unknown = {rank for rank in ranks if not 0 <= rank < world_size}
+    if unknown:
+        raise InvalidError(f"The group has no {text.numbered('rank', unknown)}. Its ranks are 0 to {world_size - 1}.")
+    repeated = [rank for rank, times in Counter(ranks).items() if times > 1]
+    if repeated:
+        raise InvalidError(f"ranks has {text.numbered('rank', repeated)} more than once. Give each rank once.")
+    return ranks
+
+
 @dataclass(frozen=True)
 class Proposal:
     """The answer of a dry run.
@@ -302,7 +327,7 @@ RunState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 @dataclass(frozen=True)
 class RunInfo:
-    """The state of a run: a function or a command on every rank of a group.
+    """The state of a run: a function or a command on the ranks of a group.
 
     Attributes:
         id: Identifies the run within its group.
@@ -312,6 +337,7 @@ class RunInfo:
         exit_codes: A command's exit codes by rank, with None for a rank that has none.
         lines: The output that the request asked for. `Run.logs` gives all that is kept.
         results: A function's results by rank, if the run was sent as JSON.
+        ranks: The ranks that were chosen for it, in the order of its results. None if it is on all.
 
     Example:
         >>> run = group.submit(pow, 2, 10)
@@ -326,6 +352,7 @@ class RunInfo:
     exit_codes: tuple[int | None, ...] | None = None
     lines: tuple[LogLine, ...] = ()
     results: list[Any] | None = None
+    ranks: tuple[int, ...] | None = None
 
     @property
     def done(self) -> bool:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumuster._run import Options
+from gpumuster._options import Options
 from gpumuster_core import codec
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import InvalidError
@@ -255,6 +255,7 @@ class Collectives(ABC):
         return tensor.name
 
     def _send(self, kind: Collective, inputs: object, buffers: Sequence[Any], **terms: object) -> Frame:
+        self._options.check_for_collective(kind)
         if self._options.timeout is not None:
             terms["timeout"] = self._options.timeout
         frame = Frame.of_json({"collective": kind, "inputs": inputs, **terms}, buffers)

@@ -8,25 +8,29 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import wraps
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from gpumuster._collectives import Collectives
 from gpumuster._lease import Leases
-from gpumuster._run import Options, Run, command_request, function_request
+from gpumuster._options import Options
+from gpumuster._run import Run, command_request, function_request
 from gpumuster_core import text
 from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import CancelledError, CapacityError, Error, NotFoundError, RankError
 from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link
-from gpumuster_core.models import GroupInfo, LogLine, Rank, rank_rows
+from gpumuster_core.models import GroupInfo, LogLine, Rank, chosen_ranks, rank_rows
 from gpumuster_core.objects import sharing
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
-from gpumuster_core.rows.tables import Tables
+from gpumuster_core.rows.tables import Plan, Tables
 from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.rest import Client
 
 if TYPE_CHECKING:
     from types import EllipsisType
+
+    from gpumuster_core.rows.client.table import Table
 
 T = TypeVar("T")
 Command = Sequence[str | os.PathLike[str] | float]
@@ -132,10 +136,12 @@ class Group(Collectives, Tables, Objects):
         rank: int | EllipsisType = ...,
         concurrent: bool | EllipsisType = ...,
         name: str | EllipsisType | None = ...,
+        ranks: Iterable[int] | EllipsisType | None = ...,
     ) -> Self:
         """Make a copy of this handle, with options for whatever is started through the copy.
 
-        Options that are left out keep their values. They are checked when they are used.
+        Options that are left out keep their values. They are checked when they are used, and what is started with an
+        option that it would have to ignore gives a warning.
 
         Args:
             timeout: Seconds after which a run or collective is stopped, counted from when it is asked for.
@@ -146,7 +152,12 @@ class Group(Collectives, Tables, Objects):
             quiet: Do not print what the ranks print, nor the progress of a load.
             rank: The rank on which `share` makes an object.
             concurrent: Let the calls of a new object overlap. The object must then do its own locking.
-            name: The name of a new spawn.
+            name: The name of a new spawn or run.
+            ranks: `run` and `submit` call the function on these ranks only, and give their results in this order.
+                None means all. Whatever else needs every rank refuses it.
+
+        Raises:
+            InvalidError: `ranks` is empty, repeats a rank, or has one that the group lacks.
 
         Example:
             >>> group.options(timeout=60, env={"SEED": 7}).run(lambda: os.environ["SEED"])
@@ -155,10 +166,14 @@ class Group(Collectives, Tables, Objects):
         given = {"timeout": timeout, "retries": retries, "env": env, "working_dir": working_dir, "quiet": quiet}
         given |= {"rank": rank, "concurrent": concurrent, "name": name}
         changes: dict[str, Any] = {key: value for key, value in given.items() if value is not ...}
+        if ranks is not ...:
+            changes["ranks"] = None if ranks is None else chosen_ranks(ranks, self.world_size)
         other = copy.copy(self)
         other._options = replace(self._options, **changes)
         chosen = other._options
-        other._object_options = ObjectOptions(chosen.rank, chosen.concurrent, chosen.timeout)
+        other._object_options = ObjectOptions(
+            0 if chosen.rank is None else chosen.rank, chosen.concurrent, chosen.timeout
+        )
         return other
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
@@ -170,7 +185,7 @@ class Group(Collectives, Tables, Objects):
             **kwargs: Passed to the function. Options for the run itself go to `options`.
 
         Returns:
-            The function's results, by rank. Tensors arrive on the CPU.
+            The function's results, by rank or in the order of `ranks` from `options`. Tensors arrive on the CPU.
 
         Raises:
             RankError: The function raised, its result cannot be pickled, or a rank died. The earliest failure is named.
@@ -263,7 +278,13 @@ class Group(Collectives, Tables, Objects):
             >>> lists.count("a"), lists.count.each(["a", "b"]), lists[1].count("b")
             ([2, 2], [2, 1], 1)
         """
+        self._options.check_for_spawn()
         return sharing.spawn(self._link, self._options.name, factory, args, kwargs, self._object_options)
+
+    @wraps(Objects.share, assigned=["__doc__"])
+    def share(self, name: str, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._options.check_for_share(name)
+        return super().share(name, factory, *args, **kwargs)
 
     def logs(self) -> str:
         """The last 10,000 lines that the ranks have printed, each with its rank in front.
@@ -316,6 +337,10 @@ class Group(Collectives, Tables, Objects):
             access = self._client.get(Access, f"{self._path}/access")
             self._shared.link = Link.to(replace(access, relay=f"{self._client.url}{self._path}/relay"))
         return self._shared.link
+
+    def _make_table(self, plan: Callable[[], Plan]) -> Table:
+        self._options.check_for_tensor()
+        return super()._make_table(plan)
 
     def _new_run(self) -> Run:
         self._link  # noqa: B018 - handles among the results must find this link, which knows the way to the relay

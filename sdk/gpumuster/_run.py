@@ -1,16 +1,16 @@
-"""A function or command that is running on every rank."""
+"""A function or command that is running on a group's ranks."""
 
 import os
 import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gpumuster._options import Options
 from gpumuster_core import codec, limits
 from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, RankError
 from gpumuster_core.models import LogLine, RunInfo, RunState
@@ -19,23 +19,10 @@ from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.rest import Client
 
 
-@dataclass(frozen=True)
-class Options:
-    """What `Group.options` sets."""
-
-    timeout: float | None = None
-    retries: int = 0
-    env: Mapping[str, object] | None = None
-    working_dir: str | os.PathLike[str] | None = None
-    quiet: bool = False
-    rank: int = 0
-    concurrent: bool = False
-    name: str | None = None
-
-
 def function_request(function: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Frame:
     if not callable(function):
         raise InvalidError(f"Pass the function itself, not a {type(function).__name__}. For a command, use launch().")
+    options.check_for_function()
     name = str(getattr(function, "__name__", type(function).__name__))[:200]
     payload = shipping.pack((function, args, kwargs), f"{name} or one of its arguments", _working_files(options))
     return _request({"name": name, "python": shipping.PYTHON}, payload, options)
@@ -44,6 +31,7 @@ def function_request(function: Callable[..., Any], args: Any, kwargs: Any, optio
 def command_request(command: Sequence[str | os.PathLike[str] | float], options: Options) -> Frame:
     if isinstance(command, str | bytes | os.PathLike) or not command:
         raise InvalidError('Give the command as a list, such as ["python", "train.py"]. No shell is used.')
+    options.check_for_command()
     words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
     trees = _working_files(options) or {str(Path.cwd()): shipping.script_files(words, Path.cwd())}
     payload = shipping.pack(
@@ -64,6 +52,10 @@ def _request(what: dict[str, Any], payload: Frame, options: Options) -> Frame:
         what["client_dir"] = str(Path.cwd())
     else:
         what["working_dir"] = str(Path(options.working_dir).expanduser().resolve())
+    if options.name is not None:
+        what["name"] = options.name
+    if options.ranks is not None:
+        what["ranks"] = options.ranks
     env = {name: str(value) for name, value in (options.env or {}).items()}
     return Frame.of_json(
         {**what, "env": env, "timeout": options.timeout, "retries": options.retries}, [payload.to_bytes()]
@@ -71,7 +63,7 @@ def _request(what: dict[str, Any], payload: Frame, options: Options) -> Frame:
 
 
 class Run:
-    """A function or command that is queued or running on every rank, from `group.submit` or `launch(wait=False)`.
+    """A function or command that is queued or running on the ranks, from `group.submit` or `launch(wait=False)`.
 
     The service keeps its outcome until `result` has fetched it, or the group is released.
 
@@ -127,7 +119,7 @@ class Run:
             timeout: The most seconds to wait. If they pass first, the run goes on.
 
         Returns:
-            Each rank's return value, or for a command its exit code.
+            Each rank's return value, or for a command its exit code. With `ranks`, those of the chosen ranks.
 
         Raises:
             RankError: A rank raised, died or was stopped.

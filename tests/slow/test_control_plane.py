@@ -154,6 +154,20 @@ def test_a_time_out_a_queued_run_and_an_unfetched_result_outlive_the_service(ser
     assert (cancelled.status, (tmp_path / "notes").read_text()) == ("cancelled", "aabb")
 
 
+def test_runs_on_chosen_ranks_outlive_the_service(server, group, tmp_path):
+    def rank():
+        return gm.here().rank
+
+    wait = waiting_for(tmp_path / "go")
+    running = group.options(ranks=[1]).submit(lambda: wait() or rank())
+    queued = group.options(ranks=[1, 0]).submit(rank)
+    eventually(running.logs)
+    crash(server)
+    assert [run.info().ranks for run in (running, queued)] == [(1,), (1, 0)]
+    (tmp_path / "go").touch()
+    assert [running.result(), queued.result()] == [[1], [1, 0]]
+
+
 def test_a_large_result_that_has_been_fetched_is_not_kept_again_by_the_next_service(server, group):
     run = group.submit(torch.ones, MIB)
     assert [int(values.sum()) for values in run.result()] == [MIB] * 2

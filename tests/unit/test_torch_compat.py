@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from torch._C._distributed_c10d import ErrorType, _resolve_process_group
 from torch.distributed import distributed_c10d as c10d
 
 from gpumuster_workers.jobs import GLOO
-from gpumuster_workers.torch_compat import backends, registry, sockets, stores
+from gpumuster_workers.torch_compat import backends, partners, registry, sockets, stores
 from gpumuster_workers.torch_compat.world import World, own_subgroup
 from support.children import in_new_processes
 from support.waiting import eventually
@@ -65,6 +66,28 @@ def test_only_a_thread_that_has_entered_a_world_sees_it():
         return [inside] == list(spawns.groups.values()), [elsewhere] == list(own.groups.values()), inside != elsewhere
 
     assert on_two_ranks(look) == [(True, True, True)] * 2
+
+
+def test_a_watcher_hears_whom_its_worlds_transfers_and_new_groups_need():
+    def listen(rank, own, spawns):
+        heard = []
+        watcher = SimpleNamespace(
+            world=spawns, making_group=heard.append, transferring=lambda peer: nullcontext(heard.append(f"peer {peer}"))
+        )
+        partners.add(watcher)
+        for world in (own, spawns):
+            with world.entered():
+                dist.new_group()
+                dist.new_group([0, 1], use_local_synchronization=True)
+                dist.new_group([1])
+                for source in (1, None):
+                    dist.send(torch.ones(1), 0) if rank else dist.recv(torch.ones(1), source)
+        return heard, [spawns.ranks_behind(key) for key in spawns.collectives_begun_by_backend()]
+
+    assert on_two_ranks(listen) == [
+        ([None, [0, 1], None, "peer 1", "peer None"], [[0, 1]] * 3),
+        ([None, [0, 1], None, "peer 0", "peer 0"], [[0, 1]] * 3 + [[1]]),
+    ]
 
 
 def test_a_world_hears_of_each_group_that_is_made_or_destroyed_in_it():

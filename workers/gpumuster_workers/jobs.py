@@ -48,6 +48,8 @@ class Attempt:
 
     `id` is the run's, and for a retry has the number of retries left after a slash. `submitted` is in seconds since
     1970. Users' functions and commands are `listed`, and collectives are not.
+
+    With `ranks`, only those do the job. The others are still told of it, so that all remember the same attempt.
     """
 
     id: str
@@ -57,10 +59,14 @@ class Attempt:
     listed: bool = False
     is_command: bool = False
     as_json: bool = False
+    ranks: tuple[int, ...] | None = None
 
     @property
     def run(self) -> str:
         return self.id.partition("/")[0]
+
+    def is_on(self, rank: int) -> bool:
+        return self.ranks is None or rank in self.ranks
 
 
 def forming_id(store: StoreAddress) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,9 @@ from gpumuster_core.link.connection import deadline_in
 from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
+
+checks: list[Callable[[], None]] = []
+"""Called before this process joins a round. One raises if it knows that some ranks will never come."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,8 @@ class Participant:
 
     def swap(self, value: object, timeout: float | None = limits.SLOW_SECONDS) -> list[Any]:
         """Every rank's value, by rank. If any rank passes an `Error`, all raise it."""
+        for check in list(checks):
+            check()
         link = self.link
         offer = Offer(problem=value.to_problem()) if isinstance(value, Error) else Offer(value)
         request = Swap(next(self._keys), self.rank, offer)

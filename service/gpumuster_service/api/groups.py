@@ -100,7 +100,7 @@ async def restart_group(cluster: TheCluster, group: TheGroup, body: RestartReque
 @router.get("/groups/{group}/diagnosis", response_model=Diagnosis)
 async def diagnose_group(group: TheGroup) -> Response:
     """Every rank's Python stack, and which ranks have not reached the collective that the others wait in."""
-    return json_response(await group.started().diagnose(group.life.health.dead))
+    return json_response(await group.diagnose())
 
 
 @router.get("/groups/{group}/access")

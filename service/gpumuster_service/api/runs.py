@@ -1,4 +1,4 @@
-"""Routes for functions and commands that run on every rank."""
+"""Routes for functions and commands that run on a group's ranks."""
 
 import base64
 import shlex
@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 
 from gpumuster_core import limits, text
 from gpumuster_core.errors import CancelledError, InvalidError, StateError
-from gpumuster_core.models import LogLine, RunInfo
+from gpumuster_core.models import LogLine, RunInfo, chosen_ranks
 from gpumuster_core.serialization.shipping import require_same_python
 from gpumuster_core.wire.frames import Frame
 from gpumuster_service.api import common
@@ -125,6 +125,7 @@ async def _submit(request: Request, cluster: Cluster, group: Group) -> RunRecord
         listed=True,
         is_command=bool(body.command),
         as_json=frame is None,
+        ranks=None if body.ranks is None else chosen_ranks(body.ranks, group.life.resources.ranks),
     )
     return cluster.submit(group, RunSpec(attempt, body.retries), _work(body, frame))
 
@@ -140,6 +141,8 @@ def _work(body: RunRequest, frame: Frame | None) -> Work:
         raise InvalidError('Give either "command", such as ["python", "train.py"], or "function".')
     if body.command and (body.args or body.kwargs):
         raise InvalidError('"args" and "kwargs" are for a function. Put the arguments of a command in its list.')
+    if body.command and body.ranks is not None:
+        raise InvalidError('"ranks" is for a function. A command is started on every rank, as torchrun would.')
     if not body.command and body.python is not None:
         require_same_python(body.python)
     folder = body.working_dir or getattr(body, "client_dir", None)

@@ -84,6 +84,9 @@ class RunRequest(Body):
     working_dir: Text | None = Field(None, description="A folder that the nodes have.")
     timeout: Seconds | None = None
     retries: int = Field(0, ge=0, le=1000, description="How often to restart and try again when a rank dies.")
+    ranks: list[int] | None = Field(
+        None, description="Call the function on these ranks only. Results are in this order."
+    )
 
 
 class FramedRunRequest(RunRequest):

@@ -164,7 +164,7 @@ class Controller:
             case instructions.Form():
                 await ranks.form(self._settings.start_timeout)
             case instructions.Diagnose():
-                return events.Diagnosed(group.id, number, (await ranks.diagnose(health.dead)).report)
+                return events.Diagnosed(group.id, number, (await group.diagnose()).report)
             case instructions.Inspect():
                 await ranks.flush(unfinished_lines=True)
                 faults = await ranks.lasting_faults(set(step.ranks) - health.dead.keys())

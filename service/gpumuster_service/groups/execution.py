@@ -62,7 +62,10 @@ class Execution:
                 calls.append((jobs.pack_order(self.attempt, job, payload),))
             else:
                 calls.append((jobs.pack_order(self.attempt, job, None), await self._driver.store(payload)))
-        return calls
+        if self.attempt.ranks is None:
+            return calls
+        notice = (jobs.pack_order(self.attempt, job, None),)
+        return [calls[0] if self.attempt.is_on(rank) else notice for rank in range(len(self._ranks.places))]
 
     async def _call_all(self, method: str, arguments: list[tuple[object, ...]]) -> None:
         group, actors = self._ranks.link.access.name, dict(self._ranks.actors)

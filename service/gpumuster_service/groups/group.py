@@ -1,8 +1,10 @@
 """All that the service has of one group, beside its place in the lifecycle."""
 
 import asyncio
+from dataclasses import replace
 
-from gpumuster_core import limits
+from gpumuster_core import limits, text
+from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import Error
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import GroupInfo
@@ -56,6 +58,19 @@ class Group:
     async def await_adoption(self) -> bool:
         """Just after a restart of the service, it is not yet known which run the ranks are in. False if it stays so."""
         return await self.changes.until(lambda: self.life.phase is not lifecycle.Phase.ADOPTING, _ADOPTION_SECONDS)
+
+    async def diagnose(self) -> Diagnosis:
+        """Ranks that a run is not on look idle, so the report says that they will stay so."""
+        diagnosis = await self.started().diagnose(self.life.health.dead)
+        attempt = self.life.attempt.attempt if self.life.attempt else None
+        absent = [rank for rank in self.life.health.ranks if attempt and not attempt.is_on(rank)]
+        if not (attempt and attempt.ranks and absent):
+            return diagnosis
+        note = (
+            f"The run of {attempt.name} is only on {text.numbered('rank', attempt.ranks)}. If it is waiting for "
+            f"{text.numbered('rank', absent)}, that will never end: make the run on all ranks."
+        )
+        return replace(diagnosis, report=f"{note}\n\n{diagnosis.report}")
 
     def info(self, standing: tuple[int, str] | None) -> GroupInfo:
         life = self.life

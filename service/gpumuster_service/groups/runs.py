@@ -38,7 +38,10 @@ class _SpooledResult:
 
 @dataclass(eq=False)
 class RunRecord:
-    """`values` go by rank, and are None once they are not in memory. `watchers` are waiting for the run's end."""
+    """`values` go by their place among the results, and are None once they are not in memory.
+
+    `watchers` are waiting for the run's end.
+    """
 
     attempt: Attempt
     info: RunInfo
@@ -118,7 +121,7 @@ class Runs:
     def note_value(self, attempt: Attempt, rank: int, value: Buffer) -> None:
         run = self.unfinished.get(attempt.run)
         if run and run.attempt.id == attempt.id and run.values is not None:
-            run.values[rank] = value
+            run.values[rank if attempt.ranks is None else attempt.ranks.index(rank)] = value
 
     def end(self, id: str, error: Error | None, exit_codes: tuple[int | None, ...], *, cancelled: bool) -> None:
         run = self.unfinished.pop(id, None)
@@ -152,11 +155,11 @@ class Runs:
         return RunRecord(result.attempt, result.info, values=None)
 
     async def values_of(self, run: RunRecord) -> Sequence[Buffer]:
-        """By rank. Commands have none."""
+        """In the order of the run's ranks. Commands have none."""
         if run.info.state != "succeeded" or run.attempt.is_command:
             return []
         if run.values is not None:
-            return [run.values[rank] for rank in sorted(run.values)]
+            return [run.values[place] for place in sorted(run.values)]
         if self._result_file(run.info.id) not in self._spool:
             raise StateError(f"The results of {run.info.name} have been fetched already.")
         return (await self._spool.get(self._result_file(run.info.id))).buffers
@@ -191,7 +194,7 @@ class Runs:
 
     def _add(self, attempt: Attempt, lines_before: int) -> RunRecord:
         run = self.unfinished[attempt.run] = RunRecord(
-            attempt, RunInfo(attempt.run, attempt.name, "queued"), lines_before
+            attempt, RunInfo(attempt.run, attempt.name, "queued", ranks=attempt.ranks), lines_before
         )
         if attempt.listed:
             self._list(run)
@@ -207,7 +210,7 @@ class Runs:
     def _spool_result(self, run: RunRecord) -> None:
         self._cancel_spooling(run)
         values = run.values or {}
-        frame = Frame.of_json(_SpooledResult(run.attempt, run.info), [values[rank] for rank in sorted(values)])
+        frame = Frame.of_json(_SpooledResult(run.attempt, run.info), [values[place] for place in sorted(values)])
         self._spool.put(self._result_file(run.info.id), frame)
         if run.has_large_values:
             run.values = None

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -54,6 +54,7 @@ from gpumuster_workers.node.output import OutputGauge
 from gpumuster_workers.node.roster import RANK_VARIABLE, OpenOutput, peer_pid
 from gpumuster_workers.node.server import serving
 from gpumuster_workers.rank import collectives, here
+from gpumuster_workers.rank.absentees import AbsenteeWatch
 from gpumuster_workers.rank.command import Command
 from gpumuster_workers.rank.interruption import Interruption
 from gpumuster_workers.rank.spawns import Spawns
@@ -132,7 +133,9 @@ class RankProcess:
             work = partial(self._collect, job, payload)
         value, failure = [], None
         try:
-            value = self._interruption.guard(attempt.id, work, world.abort)
+            if attempt.is_on(self._me.rank):
+                with self._watching_for_absentees(attempt):
+                    value = self._interruption.guard(attempt.id, work, world.abort)
         except BaseException as error:
             failure = _failure(error)
         if command.exit_code:
@@ -183,6 +186,13 @@ class RankProcess:
                 queued.append("the run")
             queued += [f"spawn {name!r}" for name in self._spawns.waiting_on_gpu()]
         return stacks.from_inside(self._me.rank, self._world.collectives_begun() - self._begun, queued)
+
+    def _watching_for_absentees(self, attempt: Attempt) -> AbstractContextManager[None]:
+        size = self._me.world_size
+        if attempt.ranks is None or len(attempt.ranks) == size:
+            return nullcontext()
+        # An aborted NCCL collective raises nothing, so the function has to be interrupted too.
+        return AbsenteeWatch(self._world, attempt.ranks, size, "run", partial(self._interruption.cancel, attempt.id))
 
     def _end_world(self, timeout: float) -> None:
         """NCCL's abort frees memory, which waits for every kernel. A spawn's may rightly be waiting for a peer."""

@@ -128,7 +128,8 @@ def _intercept_registration() -> None:
     os.register_at_fork(after_in_child=gc.freeze)
 
 
-def _owner() -> Owner:
+def current() -> Owner:
+    """The owner that `torch.distributed` means in this thread."""
     owner = _current.owner or _process_wide
     assert owner, "A process has its own world before it has a spawn's."
     return owner
@@ -136,21 +137,21 @@ def _owner() -> Owner:
 
 def _hashed_name(hash_ranks: Callable[[list[int]], str], ranks: list[int]) -> str:
     """Some groups are named by their ranks instead of a count, and two owners may have groups of the same ranks."""
-    number = _owner().number
+    number = current().number
     return hash_ranks([*ranks, -number] if number else ranks)
 
 
 def _register(name: c10d.GroupName, group: dist.ProcessGroup) -> None:
     _register_process_group(name, group)
-    _owner().add(name, group)
+    current().add(name, group)
 
 
 def _unregister(name: str) -> None:
     _unregister_process_group(c10d.GroupName(name))
-    _owner().remove(name)
+    current().remove(name)
 
 
 def _unregister_all() -> None:
     """torch's own would take the other owners' groups too, and DTensor finds groups by their names."""
-    for name in list(_owner().groups):
+    for name in list(current().groups):
         _unregister(name)

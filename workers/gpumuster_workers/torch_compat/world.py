@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gpumuster_core import limits
 from gpumuster_core.errors import StateError
 from gpumuster_workers.jobs import NCCL, StoreAddress
-from gpumuster_workers.torch_compat import backends, registry, sockets
+from gpumuster_workers.torch_compat import backends, partners, registry, sockets
 
 ABORT_SECONDS = 10
 
@@ -137,6 +137,11 @@ class World:
         for key, backend in self._keyed_backends:
             begun[key] = backends.collectives_begun_by(backend)
         return begun
+
+    def ranks_behind(self, key: str) -> Sequence[int]:
+        """The members of the group that a key of `collectives_begun_by_backend` stands for."""
+        group = self.groups.get(key.rpartition(" ")[0])
+        return () if group is None else partners.ranks_of(self, group)
 
     def nccl_collectives_begun(self) -> int:
         return sum(map(backends.collectives_begun_by, list(self.nccl_backends.values())))
