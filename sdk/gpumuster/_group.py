@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -176,11 +176,15 @@ class Group(Collectives, Tables, Objects):
         )
         return other
 
-    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+    @overload
+    def run(self, function: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> list[T]: ...
+    @overload
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]: ...
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a function on every rank, with the process group ready. Ctrl-C cancels the run.
 
         Args:
-            function: It is pickled, together with those of your own modules that it uses.
+            function: It is pickled, together with those of your own modules that it uses. It may be `async`.
             *args: Passed to the function.
             **kwargs: Passed to the function. Options for the run itself go to `options`.
 

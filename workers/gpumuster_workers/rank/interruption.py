@@ -3,7 +3,8 @@
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from gpumuster_core.objects.interrupts import Interrupted
@@ -17,6 +18,7 @@ class Interruption:
     def __init__(self) -> None:
         self._running: tuple[str, Callable[[], None]] | None = None
         self._cancelled: deque[str] = deque(maxlen=16)
+        self._handler: Callable[[], None] | None = None
 
     def guard(self, attempt: str, job: Callable[[], T], unblock: Callable[[], None]) -> T:
         """Run a job on the main thread. It raises `Interrupted` if its attempt is cancelled, even beforehand.
@@ -31,6 +33,15 @@ class Interruption:
         finally:
             self._running = None
 
+    @contextmanager
+    def handled_by(self, handler: Callable[[], None]) -> Iterator[None]:
+        """Meanwhile an interruption calls this on the main thread, as a signal's handler, in place of raising."""
+        try:
+            self._handler = handler
+            yield
+        finally:
+            self._handler = None
+
     def cancel(self, attempt: str) -> None:
         self._cancelled.append(attempt)
         running = self._running
@@ -41,4 +52,6 @@ class Interruption:
     def _on_signal(self, *_: object) -> None:
         if self._running and self._running[0] in self._cancelled:
             self._running = None
-            raise Interrupted
+            if self._handler is None:
+                raise Interrupted
+            self._handler()

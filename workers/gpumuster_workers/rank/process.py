@@ -1,6 +1,7 @@
 """A rank: it runs jobs on its main thread, and answers its own socket from other threads meanwhile."""
 
 import faulthandler
+import inspect
 import os
 import sys
 import time
@@ -9,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from types import FrameType
+from itertools import dropwhile
+from types import CoroutineType, FrameType
 
 import numpy as np
 import psutil
@@ -56,6 +58,7 @@ from gpumuster_workers.node.server import serving
 from gpumuster_workers.rank import collectives, here
 from gpumuster_workers.rank.absentees import AbsenteeWatch
 from gpumuster_workers.rank.command import Command
+from gpumuster_workers.rank.event_loop import EventLoop
 from gpumuster_workers.rank.interruption import Interruption
 from gpumuster_workers.rank.spawns import Spawns
 from gpumuster_workers.torch_compat import stores
@@ -70,6 +73,7 @@ class RankProcess:
         self._backend = assignment.backend
         self._link = Link.to(access)
         self._interruption = Interruption()
+        self._event_loop = EventLoop(self._interruption)
         self._stores: dict[bool, dist.TCPStore] = {}
         self._world = World.of_process()
         self._last_attempt = Attempt("")
@@ -185,7 +189,9 @@ class RankProcess:
             if self._world.nccl_collectives_begun() > self._begun_by_nccl and streams.run_is_busy(self._gpus):
                 queued.append("the run")
             queued += [f"spawn {name!r}" for name in self._spawns.waiting_on_gpu()]
-        return stacks.from_inside(self._me.rank, self._world.collectives_begun() - self._begun, queued)
+        dump = stacks.from_inside(self._me.rank, self._world.collectives_begun() - self._begun, queued)
+        awaiting = self._event_loop.awaiting()
+        return replace(dump, stack=f"{dump.stack}  and the function is awaiting:\n{awaiting}") if awaiting else dump
 
     def _watching_for_absentees(self, attempt: Attempt) -> AbstractContextManager[None]:
         size = self._me.world_size
@@ -216,6 +222,8 @@ class RankProcess:
             function, args, kwargs = call
             with _variables(job.env):
                 result = function(*args, **kwargs)
+                if isinstance(result, CoroutineType):
+                    result = self._event_loop.complete(result)
             self._await_gpus()
         frame = Frame.of_json(to_json(result)) if as_json else pickling.dump(result, "The function's result")
         return frame.pieces()
@@ -298,9 +306,12 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 
 def _users_frames(frames: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
-    """Those below this module's last one, which are all that a user cares about."""
+    """Those below this module's last one and below the event loop, which are all that a user cares about."""
     ours = [position for position, (frame, _) in enumerate(frames) if frame.f_code.co_filename == __file__]
-    return frames[ours[-1] + 1 :] if ours else []
+    below = frames[ours[-1] + 1 :] if ours else []
+    if below and below[0][0].f_code is EventLoop.complete.__code__:
+        return list(dropwhile(lambda entry: not entry[0].f_code.co_flags & inspect.CO_COROUTINE, below))
+    return below
 
 
 def _failure(error: BaseException) -> Failure:
