@@ -1,4 +1,7 @@
+import functools
 import threading
+import types
+from os import environ
 
 import numpy as np
 import pytest
@@ -84,3 +87,110 @@ def test_a_closure_travels_with_what_it_holds():
 def test_a_value_that_cannot_be_pickled_is_named_with_the_cause():
     with pytest.raises(InvalidError, match=r"The function's result cannot be pickled, .*_thread\.lock"):
         pickling.dump({"lock": threading.Lock()}, "The function's result")
+
+
+LOCK = threading.Lock()
+JOURNAL = types.SimpleNamespace(handlers=[types.SimpleNamespace(lock=LOCK)])
+
+
+class Slotted:
+    __slots__ = ("inner",)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def method(self):
+        pass
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+class LabelledArray(np.ndarray):
+    pass
+
+
+def calls_that_cannot_be_sent():
+    held = {"a": [1, {LOCK}]}
+    cycle = []
+    cycle += [cycle, Slotted(LOCK)]
+    model = torch.nn.Sequential(torch.nn.ReLU())
+    model[0].guard = LOCK
+
+    def train(data=None, *more):
+        pass
+
+    def log():
+        return JOURNAL
+
+    def guarded(guard=LOCK):
+        pass
+
+    class Agent:
+        guard = LOCK
+
+    return {
+        "the global 'JOURNAL' of log, in JOURNAL.handlers[0].lock": (lambda: log(), (), {}),
+        "the closure variable 'held' of <lambda>, in held['a'][1]": (lambda: held, (), {}),
+        "the default 'guard' of guarded": (guarded, (), {}),
+        "the attribute 'guard' of the class Agent": (train, (Agent(),), {}),
+        "the argument 'data', in data[1].inner": (train, (cycle,), {}),
+        "the argument 'data', in data.0.guard": (train, (), {"data": model}),
+        "the argument 'data'": ((), (), ".share", ("entry", train, (LOCK,), {}), {}),
+        "the argument 'rows'": (functools.partial(train, rows=(row for row in "ab")), (), {}),
+        "argument 2, at [0]": ((), (), "add", (1, [LOCK]), {}),
+        "the callable, in self.inner": (Slotted(LOCK).method, (), {}),
+    }
+
+
+@pytest.mark.parametrize("holder", calls_that_cannot_be_sent())
+def test_the_variable_that_holds_what_cannot_be_sent_is_named(holder):
+    with pytest.raises(InvalidError, match="cannot be pickled") as caught:
+        pickling.dump(calls_that_cannot_be_sent()[holder], "The call")
+    assert str(caught.value).endswith(f" object. It is held by {holder}.")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: TABLE[1].clone(),
+        lambda: TABLE[1].bfloat16(),
+        lambda: TABLE[:2, :3].to_sparse(),
+        lambda: torch.empty(2, device="meta"),
+        lambda: torch.nn.Parameter(TABLE[1].clone()),
+        lambda: torch.nn.Buffer(TABLE[1].clone()),
+        lambda: TABLE[1].clone().as_subclass(Labelled),
+    ],
+    ids=["plain", "bfloat16", "sparse", "meta", "parameter", "buffer", "subclass"],
+)
+def test_a_tensor_keeps_its_own_attributes(make):
+    tensor = make()
+    tensor.unit = "metres"
+    back = carried(tensor)
+    assert (type(back), vars(back)) == (type(tensor), vars(tensor))
+
+
+@pytest.mark.parametrize(("layout", "shape"), [("channels_last", (2, 3, 4, 5)), ("channels_last_3d", (2, 3, 2, 2, 5))])
+def test_a_tensor_keeps_its_memory_format(layout, shape):
+    tensor = TABLE.view(-1)[:120].view(shape).contiguous(memory_format=getattr(torch, layout)).requires_grad_()
+    back = carried(tensor)
+    assert (back.stride(), back.is_leaf, back.requires_grad) == (tensor.stride(), True, True)
+    assert torch.equal(back, tensor)
+
+
+def test_arrays_keep_their_class_their_mask_and_their_order():
+    rows = TABLE[:2, :3].numpy()
+    labelled, masked, fortran = carried([rows.view(LabelledArray), np.ma.masked_less(rows, 2), np.asfortranarray(rows)])
+    assert (type(labelled), masked.count(), fortran.flags.f_contiguous) == (LabelledArray, 4, True)
+
+
+@pytest.mark.parametrize(
+    "module", [torch.backends, torch.backends.cudnn, torch.backends.mkldnn, torch.ops, torch.ops.aten], ids=str
+)
+def test_modules_of_a_librarys_own_class_go_by_name(module):
+    assert carried(module) is module
+
+
+def test_a_function_reads_the_environment_of_the_process_that_it_runs_in():
+    assert carried(lambda: environ)() is environ

@@ -218,3 +218,10 @@ def test_a_module_that_an_installed_one_hides_is_not_sent(project, tmp_path, mon
     assert shipped(packed(script(source))) == {"own_unrelated.py"}
     monkeypatch.syspath_prepend(write(tmp_path / "site-packages", {"own_unrelated.py": ""}))
     assert shipped(packed(script(source))) == set()
+
+
+def test_files_that_were_used_in_place_and_have_gone_since_are_written_again(project, unpacker):
+    frame = packed(script("def work():\n import own_helper\n return own_helper.answer()"))
+    unpacker.unpack(frame)
+    become_a_node(project, with_the_files=False)
+    assert unpacker.unpack(frame)() == 42

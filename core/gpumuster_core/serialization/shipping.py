@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 
 from gpumuster_core import limits, text
 from gpumuster_core.errors import FileError, InvalidError, LimitError, NotFoundError, VersionError
-from gpumuster_core.serialization import pickling
+from gpumuster_core.serialization import definitions, pickling, scopes
+from gpumuster_core.serialization.bytecode import names_in
+from gpumuster_core.serialization.shipment import Shipment, script_globals
 from gpumuster_core.wire.frames import Frame
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -33,6 +35,7 @@ _OURS = {"gpumuster", "gpumuster_core", "gpumuster_workers", "gpumuster_service"
 _NOT_SHIPPED = {"__main__", "__mp_main__", *_OURS, *sys.stdlib_module_names}
 _INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
 _SITES = {"site-packages", "dist-packages"}
+_SEARCHING = frozenset({"globals", "eval", "exec"})
 
 _as_path = lru_cache(4096)(Path)
 
@@ -45,14 +48,50 @@ def require_same_python(client: str | None) -> None:
         )
 
 
-def pack(value: object, what: str, trees: Trees | None = None) -> Frame:
-    """Pickle a value together with the user's modules that it refers to, and those that they import."""
+class _Script(NamedTuple):
+    """What a run or a constructor learns about the client's script, besides the code that it mentions.
+
+    Attributes:
+        definitions: Pickles by name, from `definitions.collect`.
+        defined: The names to which the value itself gives the client's values.
+        is_searched: Whether the code may look for names in its globals, so that all must be there.
+    """
+
+    arguments: list[str]
+    definitions: dict[str, bytes]
+    defined: set[str]
+    is_searched: bool
+
+
+def pack(value: object, what: str, trees: Trees | None = None, *, defines: bool = True) -> Frame:
+    """Pickle a value together with the user's modules that it refers to, and those that they import.
+
+    With `defines`, as for a run or a constructor, the receiver's scope takes on the classes and globals as they are
+    here. Without it, as for the arguments of a call, that scope keeps what it has.
+    """
     code: set[Any] = set()
-    frame = pickling.dump(value, what, code.add)
+    shipment = pickling.new_shipment(defines=defines)
+    frame = pickling.dump(value, what, code.add, shipment=shipment)
+    script = _describe_script(shipment, code) if defines and value is not None else None
     files = {item.co_filename for item in code if isinstance(item, CodeType)}
     sources = {name: linecache.getlines(name) for name in files}
     trees = _merge(_follow(modules_of(code), sys.path), trees or {})
-    return frame._replace(body=pickle.dumps((trees, sources, frame.body), 5))
+    return frame._replace(body=pickle.dumps((trees, sources, frame.body, script), 5))
+
+
+def _describe_script(shipment: Shipment, code: set[Any]) -> _Script | None:
+    """Adds the code of the script's other definitions to `code`."""
+    if pickling.is_main_shared():
+        return None
+    is_searched = any(_SEARCHING.intersection(names_in(item).used) for item in code if isinstance(item, CodeType))
+    return _Script(_arguments(), definitions.collect(script_globals(), code.add), shipment.defined, is_searched)
+
+
+def _arguments() -> list[str]:
+    """Those with which Jupyter started a kernel are no more the user's than Ray's are."""
+    given = sys.argv[1:]
+    is_kernel = hasattr(getattr(sys.modules.get("IPython"), "get_ipython", object)(), "kernel")
+    return sys.argv[:1] if is_kernel and given == sys.orig_argv[len(sys.orig_argv) - len(given) :] else list(sys.argv)
 
 
 def modules_of(code: Iterable[Any]) -> set[str]:
@@ -115,13 +154,16 @@ class Unpacker:
         self._folders: dict[str, Path] = {}
 
     def unpack(self, frame: Frame) -> Any:
-        trees, sources, body = pickle.loads(frame.body)
+        trees, sources, body, *rest = pickle.loads(frame.body)  # A function that came by REST has no script.
         for name, lines in sources.items():  # So that tracebacks show the lines of scripts and notebook cells.
             linecache.cache[name] = (0, None, lines, name)
         with self._lock:
             for root, files in trees.items():
                 self._install(root, files)
-        return pickling.load(frame._replace(body=body))
+        value = pickling.load(frame._replace(body=body))
+        if rest and rest[0]:
+            _take_on(rest[0])
+        return value
 
     def folder(self, root: str) -> Path:
         """Where a folder of the client is on this node."""
@@ -129,7 +171,8 @@ class Unpacker:
 
     def _install(self, root: str, files: Files) -> None:
         known = self._known.get(root, {})
-        if root in self._folders and files.items() <= known.items():
+        before = self._folders.get(root)
+        if before and files.items() <= known.items() and all(os.access(f"{before}/{name}", os.R_OK) for name in files):
             return
         edited = [name for name, content in files.items() if known.get(name, content) != content]
         known = known | files
@@ -141,14 +184,23 @@ class Unpacker:
                 _write(folder, name, content)
         for name in edited:
             _drop_bytecode(folder / name)
-        before = self._folders.get(root)
         if before and (edited or before != folder):
             stale = {str(before / name) for name in known}
-            for name in [name for name, module in list(sys.modules.items()) if _file_of(module) in stale]:
-                del sys.modules[name]
+            for name, module in list(sys.modules.items()):
+                if name not in _NOT_SHIPPED and _file_of(module) in stale:
+                    del sys.modules[name]
         self._known[root], self._folders[root] = known, folder
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in (str(before), str(folder)))]
         importlib.invalidate_caches()
+
+
+def _take_on(script: _Script) -> None:
+    if scopes.group:
+        sys.argv[:] = script.arguments
+    main = scopes.current().namespace()
+    main.offer(script.definitions, script.defined)
+    if script.is_searched:
+        main.need(list(main.waiting))
 
 
 def _holds(path: Path, content: bytes) -> bool:
