@@ -3,10 +3,12 @@
 import gc
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING
 
 import ray
 
+from gpumuster_core.serialization import scopes
 from gpumuster_core.wire.frames import Buffer
 from gpumuster_workers.jobs import Assignment, StoreAddress, unpack_order
 
@@ -35,8 +37,11 @@ class GpuActor:
 
     def join(self, assignment: Assignment) -> int:
         self.warm()
+        from gpumuster_core.serialization import main_module
         from gpumuster_workers.rank.process import RankProcess
 
+        main_module.install()
+        sys.argv[:] = ["gpumuster"]  # Until a client sends its own. Ray's would make argparse exit.
         self._rank = RankProcess(assignment)
         return os.getpid()
 
@@ -48,7 +53,11 @@ class GpuActor:
 
     def execute(self, order: bytes, large_payload: Buffer | None = None) -> bytes:
         attempt, job, payload = unpack_order(order)
-        return self._rank.execute(attempt, job, payload if large_payload is None else large_payload)
+        scopes.default.enter()
+        try:
+            return self._rank.execute(attempt, job, payload if large_payload is None else large_payload)
+        finally:
+            scopes.default.publish()
 
     def outcome_of(self, attempt: str) -> bytes:
         return self._rank.outcome_of(attempt)

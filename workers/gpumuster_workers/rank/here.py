@@ -41,6 +41,7 @@ class Here(Tables, Objects):
         gpus: The cluster's ids of its GPUs.
         devices: The same GPUs as torch knows them in this process. A simulated GPU is the CPU.
         device: The first of `devices`, or the CPU for a rank without a GPU.
+        state: A dict for your own use, which lasts as long as the rank. Its runs, cells and objects all see it.
 
     Example:
         >>> me = gm.here()
@@ -57,6 +58,7 @@ class Here(Tables, Objects):
         self.gpus = list(place.gpus)
         self.devices = devices
         self.device = devices[0] if devices else torch.device("cpu")
+        self.state: dict[Any, Any] = {}
         self._own_link = link
         self._participant = Participant(link, self.rank, "")
 
