@@ -239,6 +239,9 @@ KINDS = """
         __slots__ = ("item", "__hidden")
         def __init__(self, item: Id):
             self.item = self.__hidden = item
+    P, Dims = typing.ParamSpec("P"), typing.TypeVarTuple("Dims")
+    class Hook(typing.Generic[P, *Dims]):
+        pass
     class Shape(abc.ABC):
         @abc.abstractmethod
         def area(self): ...
@@ -283,6 +286,7 @@ KINDS = """
         "(Config(0.1), dataclasses.fields(Config)[0].default is dataclasses.MISSING, hasattr(Config(1), '__dict__'))",
         "(Pair(1, 2)._replace(left=3), Point(1), Point._fields, Movie(year=1), Movie.__required_keys__)",
         "(Box[int](Id(1)).item, Box(2)._Box__hidden, hasattr(Box(1), '__dict__'), isinstance(Box(1), Shape))",
+        "str(Hook.__parameters__)",
         "(Shape.__abstractmethods__, Sized._is_protocol, Tagged.tag, Tagged.upper, Csv().columns, Failed(1).args)",
         "(fibonacci.cache_clear(), fibonacci(30), tuple(fibonacci.cache_info()), kind(1), kind(''), nested())",
     ],
@@ -357,3 +361,38 @@ def test_unmentioned_values_that_are_large_or_cannot_be_pickled_stay_behind_and_
         "other",
         "small",
     ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "Plain.size = 2",
+        "Plain.get.__defaults__ = (2,)",
+        "Plain.get = lambda self: 2",
+        "Plain.sizes = [1]; shipping.pack(print, ''); Plain.sizes.append(2)",
+        "extra = 2",
+    ],
+)
+def test_an_unmentioned_class_is_sent_as_it_is_now(change):
+    client = Client("""
+        class Plain:
+            size, sizes = 1, (1,)
+            def get(self, factor=1):
+                try:
+                    return extra
+                except NameError:
+                    return self.size * self.sizes[-1] * factor
+    """)
+    for source, expected in [("", 1), (change, 2)]:
+        client.do(source)
+        main = Scope().namespace()
+        client.define(main.scope, "print")
+        assert main.find("Plain") and main.values["Plain"]().get() == expected
+
+
+def test_a_run_that_sends_on_an_objects_instance_does_not_make_its_class_the_groups(group):
+    client = Client(COUNTER)
+    counter = client.define(Scope(), "Counter()")
+    client.receive(group, counter)
+    client.do("Counter.start = 20")
+    assert (client.define(group, "Counter()").next(), counter.next()) == (21, 11)

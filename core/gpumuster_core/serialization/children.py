@@ -4,6 +4,7 @@ All children share one socket, which they inherit. Each question brings a socket
 their threads and forks can ask at once.
 """
 
+import contextvars
 import itertools
 import os
 import socket
@@ -91,7 +92,7 @@ def _serve(questions: socket.socket) -> None:
             with suppress(OSError), forks.closed_in_children(socket.socket(fileno=descriptor)) as answers:
                 answers.set_inheritable(False)
                 answers.settimeout(_ANSWER_SECONDS)
-                answers.sendall(_answer(question))
+                answers.sendall(contextvars.Context().run(_answer, question))
 
 
 def _answer(question: bytes) -> bytes:

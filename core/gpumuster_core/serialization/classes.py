@@ -47,8 +47,9 @@ def is_written_in_python(cls: type) -> bool:
 def reduce_class(cls: type, shipment: Shipment) -> tuple[Any, ...]:
     """The class is made empty and then filled, since its attributes may lead back to it."""
     record = _records.get(cls) or _records.setdefault(cls, _Record(secrets.token_hex(12)))
-    scopes.current().classes.setdefault(record.id, cls)
-    if record.is_copy:
+    if not record.is_copy:  # A copy stays in the one scope that may update it.
+        scopes.current().classes.setdefault(record.id, cls)
+    else:
         shipment.has_copies = True
         if shipment.copies_by_id:
             return _known_class, (record.id, cls.__qualname__, shipment.copies_by_id)

@@ -12,13 +12,11 @@ from types import ModuleType
 from typing import Any
 
 from gpumuster_core.serialization import children, pickling, scopes
-from gpumuster_core.serialization.scopes import MAIN, Namespace
+from gpumuster_core.serialization.scopes import MAIN
 from gpumuster_core.serialization.shipment import innermost_main
 
 _replaced: dict[str, Any] = {}
 """The globals of the program that started this process, such as Ray's worker. Its frame is still on the stack."""
-
-_OWN_ATTRIBUTES = frozenset({"__class__", "__name__", "__loader__", "__doc__"})
 
 
 class _View:
@@ -26,7 +24,8 @@ class _View:
 
     def __init__(self) -> None:
         assert scopes.group
-        self._namespaces: list[Namespace] = [scopes.current().namespace(), scopes.group.namespace()]
+        self._scope = scopes.current()
+        self._namespaces = [self._scope.namespace(), scopes.group.namespace()]
         innermost = innermost_main()
         is_private = innermost and innermost is not _replaced and not scopes.lasting_namespace(innermost)
         self._private = innermost if innermost and is_private else {}
@@ -40,21 +39,23 @@ class _View:
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
     def pickled(self, name: str) -> bytes:
+        self._scope.enter()
         script = ChainMap(self._private, *(namespace.values for namespace in self._namespaces))
         return pickling.dump_definition(name, self.find(name), script)
 
 
 class _Main(ModuleType):
     def __getattribute__(self, name: str) -> Any:
-        if name in _OWN_ATTRIBUTES:
-            return super().__getattribute__(name)
         if name == "__spec__":
             return _SPEC
         if name == "__dict__":
             namespace = scopes.current().namespace()
             namespace.need(list(namespace.waiting))
             return namespace.values
-        value = _View().find(name)
+        try:
+            value = _View().find(name)
+        except AttributeError:
+            return super().__getattribute__(name)
         if name == "__file__" and not os.path.isfile(value):  # noqa: PTH113 - this one accepts any text
             raise AttributeError("The script's file is not on this node.")  # Libraries would try to read it.
         return value

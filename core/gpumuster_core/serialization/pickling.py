@@ -20,7 +20,7 @@ import numpy as np
 
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.serialization import classes, culprits, functions, scopes
-from gpumuster_core.serialization.shipment import Shipment, is_importable, is_registered_by_value
+from gpumuster_core.serialization.shipment import Call, Shipment, is_importable, is_registered_by_value
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
 stand_ins: dict[int, Any] = {}
@@ -41,6 +41,8 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
     typing.NewType: lambda value: (
         NotImplemented if is_importable(value) else (type(value), (value.__name__, value.__supertype__), vars(value))
     ),
+    typing.ParamSpec: lambda value: (type(value), (value.__name__,)),
+    typing.TypeVarTuple: lambda value: (type(value), (value.__name__,)),
     weakref.WeakKeyDictionary: lambda value: (type(value), (), None, None, iter(list(value.items()))),
 }
 
@@ -66,6 +68,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_code(value)
         if kind is MethodType and id(value.__self__) in stand_ins and value.__self__ is not self.itself:
             return getattr, (value.__self__, value.__name__)
+        if kind is Call:  # It spares cloudpickle's slow table.
+            return value.__reduce__()
         if kind is np.memmap:
             return np.asarray(value).__reduce_ex__(5)
         return _REDUCERS[kind](value) if kind in _REDUCERS else NotImplemented
