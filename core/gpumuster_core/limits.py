@@ -32,4 +32,5 @@ CUT_OFF_SECONDS = 8.0  # A machine that acknowledges nothing for this long count
 SILENCE_SECONDS = 30.0  # The default of `silence_timeout`: a process that says nothing for this long has stopped.
 SLOW_SECONDS = 1800.0  # For waits on other ranks and on disks. torch's own default for collectives.
 KEEP_ALIVE_SECONDS = 120
+LIVE_LINE_SECONDS = 0.2  # Between two states of a rank's progress bars that are passed on.
 POLL_SECONDS = 60.0  # The longest that a request for a status is held back.

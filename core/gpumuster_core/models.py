@@ -306,6 +306,8 @@ class LogLine:
         stream: "stdout" or "stderr".
         text: The line, without its newline.
         run: The id of the run during which it was printed, if any.
+        finished: False for a live line, such as a progress bar, which only those who ask for them get. The next line
+            of its rank and stream replaces it. Live lines are numbered apart, and may have several rows or none.
 
     Example:
         >>> print(LogLine(1, 3, "stdout", "hello"))
@@ -317,6 +319,7 @@ class LogLine:
     stream: Literal["stdout", "stderr"]
     text: str
     run: str | None = None
+    finished: bool = True
 
     def __str__(self) -> str:
         return f"[rank {self.rank}] {self.text}"

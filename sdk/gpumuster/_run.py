@@ -1,8 +1,8 @@
 """A function or command that is running on a group's ranks."""
 
+import math
 import os
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumuster._options import Options
+from gpumuster._output import LogPosition, Printer
 from gpumuster_core import codec, limits
 from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, RankError
 from gpumuster_core.models import LogLine, RunInfo, RunState
@@ -81,8 +82,8 @@ class Run:
         self.id = f"r-{secrets.token_hex(6)}"
         self._client = client
         self._runs = f"{group_path}/runs"
-        self._print: Callable[[LogLine], object] | None = None if quiet else _print
-        self._shown = 0
+        self._printer = None if quiet else Printer()
+        self._shown = LogPosition()
         self._info: RunInfo | None = None
         self._values: Sequence[Any] = ()
         self._results: list[Any] | None = None
@@ -127,16 +128,15 @@ class Run:
             CancelledError: The run was cancelled, or its group was restarted.
             NotFoundError: The group has been released.
         """
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not (self._info and self._info.done):
-            wait = limits.POLL_SECONDS if deadline is None else max(0, deadline - time.monotonic())
-            with self._lock:
-                if not (self._info and self._info.done):
-                    query = {"wait": min(wait, limits.POLL_SECONDS), "after": self._shown}
-                    self._take_in(self._client.exchange("GET", f"{self._runs}/{self.id}", None, **query))
-            if not wait and not (self._info and self._info.done):
-                raise DeadlineError(f"The run has not ended after {timeout:g} s. It goes on until you cancel it.")
-        self._show(self._info.lines)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            while not (self._info and self._info.done):
+                wait = max(0, deadline - time.monotonic())
+                if not self._poll(min(wait, limits.POLL_SECONDS)) and not wait:
+                    raise DeadlineError(f"The run has not ended after {timeout:g} s. It goes on until you cancel it.")
+            self._show(self._info.lines)
+        finally:
+            self._stop_showing()
         codes = self._info.exit_codes
         if self._info.error:
             error = Error.from_problem(self._info.error)
@@ -155,6 +155,16 @@ class Run:
         """What the ranks have printed in this run so far, each line with its rank in front."""
         return "".join(f"{line}\n" for line in self._client.get(list[LogLine], f"{self._runs}/{self.id}/logs"))
 
+    def _poll(self, wait: float) -> bool:
+        """Wait for news for so long at most, and show it. Returns whether the outcome is here."""
+        with self._lock:
+            if not (self._info and self._info.done):
+                query = {"wait": wait, "after": self._shown.after}
+                if self._printer:
+                    query["live"] = self._shown.live
+                self._take_in(self._client.exchange("GET", f"{self._runs}/{self.id}", None, **query))
+        return bool(self._info and self._info.done)
+
     def _take_in(self, frame: Frame) -> None:
         info = codec.decode(RunInfo, frame.json())
         self._values = frame.buffers
@@ -165,19 +175,17 @@ class Run:
         self._show(info.lines)
 
     def _show(self, lines: Sequence[LogLine]) -> None:
-        for line in lines:
-            if line.number > self._shown:
-                self._shown = line.number
-                if self._print:
-                    self._print(line)
+        new = self._shown.advance(lines) if lines else None
+        if new and self._printer:
+            self._printer.show(new)
+
+    def _stop_showing(self) -> None:
+        self._shown.live = 0  # The next wait has to draw the bars again.
+        if self._printer:
+            self._printer.close()
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
-
-
-def _print(line: LogLine) -> None:
-    with suppress(UnicodeError):
-        print(line, file=sys.stdout if line.stream == "stdout" else sys.stderr, flush=True)
 
 
 def _unpack(value: Any) -> Any:

@@ -1,10 +1,12 @@
 import os
 import threading
+import time
 
 import pytest
 
 from gpumuster_core import limits
 from gpumuster_workers.node.output import Line, Pipe
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def printing(monkeypatch):
 
 
 def texts(pipe, *, flush=False):
-    return [line.text for line in pipe.take(flush=flush)]
+    return [line.text for line in pipe.take(flush=flush) if line.finished]
 
 
 def test_lines_come_once_with_their_rank_and_stream(printing):
@@ -51,6 +53,20 @@ def test_a_progress_bar_shows_its_last_state(printing):
     pipe, writer, _ = printing
     writer.write(b"\r10%\r50%\r99%\nwindows\r\n")
     assert texts(pipe) == ["99%", "windows"]
+
+
+def test_a_bar_is_live_until_its_successor_comes_and_is_not_passed_on_at_every_step(printing):
+    pipe, writer, _ = printing
+    began, seen = time.monotonic(), []
+    for step in range(2000):
+        writer.write(b"\r%d" % step)
+        seen += pipe.take(flush=False)
+    eventually(lambda: seen.extend(pipe.take(flush=False)) or Line(3, "stderr", "1999", finished=False) in seen)
+    assert len(seen) <= (time.monotonic() - began) / limits.LIVE_LINE_SECONDS
+    writer.write(b"\rnote\r\n" + b"\rbar")
+    assert eventually(lambda: [line for line in pipe.take(flush=False) if line.finished]) == [Line(3, "stderr", "note")]
+    writer.write(b"\r   \r")
+    assert pipe.take(flush=True) == [Line(3, "stderr", "", finished=False)]
 
 
 def test_a_rank_that_prints_more_than_a_pipe_holds_goes_on_and_loses_the_oldest_lines(printing):

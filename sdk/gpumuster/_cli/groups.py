@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +11,11 @@ from typing import Annotated, Any
 import typer
 
 import gpumuster as gm
-from gpumuster._cli.terminal import GroupName, Json, Url, integers, show
+from gpumuster._cli.terminal import GroupName, Json, Url, integers, printable, show
+from gpumuster._output import LogPosition, Printer
 from gpumuster_core import text
 from gpumuster_core.models import GroupInfo, LogLine, rank_rows
+from gpumuster_core.system.console import Console
 
 app = typer.Typer(help="Take GPUs as a group, look at it, and release it.", no_args_is_help=True)
 
@@ -25,6 +29,25 @@ MinMemory = Annotated[str | None, typer.Option(help="Only GPUs with this much me
 Strategy = Annotated[str | None, typer.Option(metavar="pack|spread", help="Use the fewest nodes, or the most.")]
 Wait = Annotated[float | None, typer.Option(help="Seconds to spend in the queue if the GPUs are taken.")]
 Name = Annotated[str | None, typer.Option(help="What others can find the group by.")]
+
+
+class _JsonPrinter(Printer):
+    """Programs read this, and would take each state of a bar for a line."""
+
+    def show(self, lines: Sequence[LogLine]) -> None:
+        for line in lines:
+            if line.finished:
+                show(line, True)
+
+
+class _LogPrinter(Printer):
+    """A log is one text, and may be somebody else's."""
+
+    def __init__(self) -> None:
+        self.console = Console(all_to_stdout=True)
+
+    def show(self, lines: Sequence[LogLine]) -> None:
+        super().show([replace(line, text=printable(line.text)) for line in lines])
 
 
 @app.command()
@@ -82,16 +105,15 @@ def logs(
     url: Url = None,
 ) -> None:
     """Show what the ranks have printed. As JSON, each line is one object."""
-    with gm.connect(url) as cluster:
-        path, after = f"/v1/groups/{cluster.find(group).id}/logs", 0
+    with gm.connect(url) as cluster, closing(_JsonPrinter() if as_json else _LogPrinter()) as printer:
+        path, position = f"/v1/groups/{cluster.find(group).id}/logs", LogPosition()
         while True:
+            query = {"wait": 30, "after": position.after, "live": position.live} if follow else {}
             try:
-                lines = cluster._client.get(list[LogLine], path, after=after, wait=30 if follow else 0)
+                lines = cluster._client.get(list[LogLine], path, **query)
             except gm.NotFoundError:
                 return
-            for line in lines:
-                show(line, as_json, str(line))
-                after = line.number
+            printer.show(position.advance(lines))
             if not follow:
                 return
 
@@ -158,7 +180,7 @@ def run(
         chosen = cluster.find(group) if group else cluster.group(**terms)
         started = chosen.options(timeout=timeout, env=variables, working_dir=working_dir).launch(command, wait=False)
         if as_json:
-            started._print = lambda line: show(line, True)
+            started._printer = _JsonPrinter()
         try:
             started.result()
         finally:

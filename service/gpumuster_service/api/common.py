@@ -39,6 +39,9 @@ async def _group(request: Request, group: Annotated[str, Path(description="Its n
 
 TheGroup = Annotated[Group, Depends(_group)]
 Wait = Annotated[float, Query(ge=0, le=limits.POLL_SECONDS, description="Seconds to wait for news before answering.")]
+Live = Annotated[
+    int | None, Query(ge=0, description="Also give the live lines, such as progress bars, that have a higher number.")
+]
 
 
 def parse(model: type[M], body: bytes) -> M:

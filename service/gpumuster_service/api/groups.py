@@ -12,7 +12,7 @@ from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import Error
 from gpumuster_core.link.membership import Access
 from gpumuster_core.models import GroupInfo, LogLine, Proposal, Topology
-from gpumuster_service.api.common import TheCluster, TheGroup, Wait, json_response
+from gpumuster_service.api.common import Live, TheCluster, TheGroup, Wait, json_response
 from gpumuster_service.api.schemas import Choice, GroupRequest, RestartRequest
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
@@ -115,14 +115,15 @@ async def group_logs(
     after: Annotated[int, Query(ge=0, description="Only lines with a higher number.")] = 0,
     follow: Annotated[bool, Query(description="Stream plain text until the group is released.")] = False,
     wait: Wait = 0,
+    live: Live = None,
 ) -> Response:
     """What the ranks have printed."""
     if follow:
         return StreamingResponse(follow_logs(group, after), media_type="text/plain")
     if group.ranks and group.life.has_started and not wait:
         await group.ranks.flush(unfinished_lines=False)
-    await group.changes.until(lambda: group.logs.count > after or group.gone, wait)
-    return json_response(group.logs.after(after))
+    await group.changes.until(lambda: group.logs.count > after or group.logs.live_after(live) or group.gone, wait)
+    return json_response(group.logs.after(after) + group.logs.live_after(live))
 
 
 async def follow_logs(group: Group, after: int, run: str | None = None) -> AsyncIterator[str]:

@@ -14,7 +14,7 @@ from gpumuster_core.models import LogLine, RunInfo, chosen_ranks
 from gpumuster_core.serialization.shipping import require_same_python
 from gpumuster_core.wire.frames import Frame
 from gpumuster_service.api import common
-from gpumuster_service.api.common import TheCluster, TheGroup, Wait, json_response
+from gpumuster_service.api.common import Live, TheCluster, TheGroup, Wait, json_response
 from gpumuster_service.api.groups import follow_logs
 from gpumuster_service.api.schemas import FramedRunRequest, RunRequest
 from gpumuster_service.groups import work
@@ -56,12 +56,18 @@ async def list_runs(group: TheGroup) -> Response:
 
 @router.get("/{run}", response_model=RunInfo)
 async def show_run(
-    request: Request, cluster: TheCluster, group: TheGroup, run: str, wait: Wait = 0, after: After = None
+    request: Request,
+    cluster: TheCluster,
+    group: TheGroup,
+    run: str,
+    wait: Wait = 0,
+    after: After = None,
+    live: Live = None,
 ) -> Response:
     """A run's state, and once it has ended its exit codes, results or error."""
     found = await _find(group, run)
-    await _await_news(cluster, group, found, wait, after)
-    return await _report(request, group, found, after)
+    await _await_news(cluster, group, found, wait, after, live)
+    return await _report(request, group, found, after, live)
 
 
 @router.delete("/{run}/results", status_code=204, include_in_schema=False)
@@ -150,22 +156,27 @@ def _work(body: RunRequest, frame: Frame | None) -> Work:
     return Work(Code(command, body.env, folder, bool(body.working_dir)), [payload])
 
 
-def _lines(group: Group, run: RunRecord, after: int | None) -> tuple[LogLine, ...]:
-    return () if after is None else group.logs.after(max(after, run.lines_before), run.info.id)
+def _lines(group: Group, run: RunRecord, after: int | None, live: int | None) -> tuple[LogLine, ...]:
+    finished = () if after is None else group.logs.after(max(after, run.lines_before), run.info.id)
+    return finished + group.logs.live_after(live, run.info.id)
 
 
-async def _await_news(cluster: Cluster, group: Group, run: RunRecord, wait: float, after: int | None) -> None:
+async def _await_news(
+    cluster: Cluster, group: Group, run: RunRecord, wait: float, after: int | None, live: int | None = None
+) -> None:
     run.watchers += 1
     try:
         with cluster.attending(group):
-            await group.changes.until(lambda: run.info.done or _lines(group, run, after), wait)
+            await group.changes.until(lambda: run.info.done or _lines(group, run, after, live), wait)
     finally:
         run.watchers -= 1
 
 
-async def _report(request: Request, group: Group, run: RunRecord, after: int | None) -> Response:
+async def _report(
+    request: Request, group: Group, run: RunRecord, after: int | None, live: int | None = None
+) -> Response:
     """Pickled values are only for the SDK. Any other look at such a run leaves it unfetched."""
-    info, wants_frame = replace(run.info, lines=_lines(group, run, after)), common.wants_frame(request)
+    info, wants_frame = replace(run.info, lines=_lines(group, run, after, live)), common.wants_frame(request)
     if not info.done or not (wants_frame or run.attempt.as_json):
         return common.frame_response(Frame.of_json(info)) if wants_frame else json_response(info)
     values = await group.runs.values_of(run)

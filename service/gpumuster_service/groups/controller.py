@@ -97,8 +97,7 @@ class Controller:
                 self._owner.note_change(group, of_runs=True)
             case instructions.EndRun(run=run, error=error):
                 group.runs.end(run, error, instruction.exit_codes, cancelled=isinstance(error, CancelledError))
-                if group.logs.current_run == run:
-                    group.logs.current_run = None
+                group.logs.end_run(run)
                 self._owner.note_change(group, of_runs=True)
             case instructions.Begin(number=number, step=step):
                 if group.step:

@@ -15,12 +15,14 @@ export const findGroup = (id) => state.groups.find((group) => group.id === id ||
 export async function loadGroup(group) {
   if (!["ready", "failed"].includes(group?.state) || state.outcomes[`release ${group.id}`]?.busy) return true;
   const known = state.detail?.id === group.id && !state.detail.outdated ? state.detail.lines : [];
-  const parts = ["tensors", "objects", "runs", `logs?after=${known.at(-1)?.number ?? 0}`];
+  const parts = ["tensors", "objects", "runs", `logs?after=${known.at(-1)?.number ?? 0}&live=0`];
   // What cannot be had, as when a node is lost, must not hide the rest.
   const answers = await Promise.allSettled(parts.map((part) => request("GET", `/v1/groups/${group.id}/${part}`)));
   const [tensors, objects, runs, lines] = answers.map((answer) => answer.value ?? []);
   const trouble = answers.find((answer) => answer.reason)?.reason.message;
-  state.detail = { id: group.id, trouble, tensors, objects, runs, lines: [...known, ...lines].slice(-LINES_SHOWN) };
+  const finished = [...known, ...lines.filter((line) => line.finished)].slice(-LINES_SHOWN);
+  const live = lines.filter((line) => !line.finished && line.text).sort((a, b) => a.rank - b.rank);
+  state.detail = { id: group.id, trouble, tensors, objects, runs, lines: finished, live };
   return !trouble;
 }
 
@@ -92,7 +94,9 @@ function runs({ runs }) {
   return section("Runs", runs.length ? h("ul.runs", runs.slice(-RUNS_SHOWN).reverse().map(run)) : empty("Nothing has run yet."));
 }
 
-function logs({ lines }) {
+function logs({ lines: finished, live }) {
+  const bars = live.flatMap((line) => line.text.split("\n").map((text) => ({ ...line, text })));
+  const lines = [...finished, ...bars];
   const line = ({ rank, stream, text }) => h(`div.${stream}`, h("span.hint", `[rank ${rank}] `), text);
   return section("Logs", lines.length ? h("pre", { role: "log", tabindex: 0 }, lines.map(line)) : empty("Nothing has been printed."));
 }

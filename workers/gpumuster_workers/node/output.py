@@ -6,21 +6,27 @@ import select
 import sys
 import termios
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpumuster_core import limits
 from gpumuster_core.system import threads
+from gpumuster_core.system.console import Stream
+from gpumuster_core.system.screen import Screen
 
-Stream = Literal["stdout", "stderr"]
+# After the last write, lines that are held back become due by time alone.
+_REMINDER_SECONDS, _REMINDERS = 0.1, 5
 
 
 class Line(NamedTuple):
+    """One that is not `finished` is live, and the next of its rank and stream takes its place."""
+
     rank: int
     stream: Stream
     text: str
+    finished: bool = True
 
 
 class Pipe:
@@ -36,38 +42,51 @@ class Pipe:
         self._read_signal = os.eventfd(0) if read_signal is None else os.dup(read_signal)
         self._rank = rank
         self._stream = stream
-        self._lines: deque[bytes] = deque(maxlen=limits.LOG_LINES)
-        self._count = 0
-        self._partial = b""
+        self._screen = Screen()
+        self._sent_live = ""
+        self._live_due: float | None = None
         self._lock = threading.Lock()
         self._reader, self.writer = os.pipe()
         self._open = True
         threads.start("output", self._follow)
 
     def take(self, *, flush: bool) -> list[Line]:
-        """The lines since the last call. With `flush`, a last line that has not been ended comes too."""
+        """The lines since the last call, and then the live one if it is due. With `flush`, that is finished too."""
         with self._lock:
             self._read()
-            lines, dropped = list(self._lines), self._count - len(self._lines)
-            self._lines.clear()
-            self._count = 0
-            if self._partial and (flush or not self._open):
-                lines.append(self._partial)
-                self._partial = b""
-        if dropped:
-            lines.insert(0, f"[{dropped:,} lines were dropped]".encode())
-        # Of a progress bar that redraws itself, the last state is kept.
-        shown = (line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace") for line in lines)
-        return [Line(self._rank, self._stream, text) for text in shown]
+            is_end = flush or not self._open
+            texts = self._screen.take(time.monotonic(), flush=is_end)
+            lines = [Line(self._rank, self._stream, text) for text in texts]
+            live = self._take_live(is_replaced=bool(lines), is_end=is_end)
+        return lines if live is None else [*lines, Line(self._rank, self._stream, live, finished=False)]
+
+    def _take_live(self, *, is_replaced: bool, is_end: bool) -> str | None:
+        """A change waits a moment. That limits the rate, and hides ordinary lines that are written in pieces."""
+        live, now = self._screen.live, time.monotonic()
+        is_urgent = is_end or (is_replaced and bool(self._sent_live))  # A bar must not flicker as lines go by.
+        if is_replaced:
+            self._sent_live, self._live_due = "", None
+        if live == self._sent_live:
+            self._live_due = None
+            return None
+        self._live_due = self._live_due or now + limits.LIVE_LINE_SECONDS
+        if not is_urgent and now < self._live_due:
+            return None
+        self._sent_live, self._live_due = live, None
+        return live
 
     def _follow(self) -> None:
         poll = select.poll()
         poll.register(self._reader, select.POLLIN)
+        reminders = 0
         while self._open:
-            ((_, happened),) = poll.poll()
+            events = poll.poll(1000 * _REMINDER_SECONDS if reminders else None)
+            reminders = _REMINDERS if events else reminders - 1
             with self._lock:
-                self._open = self._read() or not happened & select.POLLHUP
-            self._wake.set()
+                self._open = self._read() or not any(happened & select.POLLHUP for _, happened in events)
+                has_news = bool(events or self._sent_live or not self._screen.is_clear)
+            if has_news:
+                self._wake.set()
         os.close(self._reader)
         os.close(self._read_signal)
 
@@ -76,10 +95,7 @@ class Pipe:
         size = _unread_bytes(self._reader) if self._open else 0
         if size:
             os.eventfd_write(self._read_signal, 1)
-            lines = (self._partial + os.read(self._reader, size)).split(b"\n")
-            *ended, self._partial = (piece for line in lines for piece in _cut(line))
-            self._lines += ended
-            self._count += len(ended)
+            self._screen.write(os.read(self._reader, size), time.monotonic())
         return size > 0
 
 
@@ -105,13 +121,3 @@ class OutputGauge:
 
 def _unread_bytes(pipe: int) -> int:
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
-
-
-def _cut(line: bytes) -> Iterator[bytes]:
-    """A line in pieces that are not too long, cut between UTF-8 characters."""
-    most = limits.LOG_LINE_BYTES
-    while len(line) > most:
-        end = next((end for end in range(most, most - 4, -1) if line[end] & 0xC0 != 0x80), most)
-        yield line[:end]
-        line = line[end:]
-    yield line
