@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
+from gpumuster._awaiting import Awaited
 from gpumuster._collectives import Collectives
 from gpumuster._lease import Leases
 from gpumuster._options import Options
@@ -20,7 +21,7 @@ from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import CancelledError, CapacityError, Error, NotFoundError, RankError
 from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link
-from gpumuster_core.models import GroupInfo, LogLine, Rank, chosen_ranks, rank_rows
+from gpumuster_core.models import GroupInfo, LogLine, Rank, RunInfo, chosen_ranks, rank_rows
 from gpumuster_core.objects import sharing
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.rows.tables import Plan, Tables
@@ -41,7 +42,12 @@ class _Shared:
     """What a group and its copies from `options` have in common."""
 
     info: GroupInfo
+    awaited: Awaited
     link: Link | None = None
+
+
+def _run_states(client: Client, group_path: str) -> dict[str, str]:
+    return {info.id: info.state for info in client.get(list[RunInfo], f"{group_path}/runs")}
 
 
 class Group(Collectives, Tables, Objects):
@@ -69,7 +75,7 @@ class Group(Collectives, Tables, Objects):
         self._client = client
         self._leases = leases
         self._path = f"/v1/groups/{info.id}"
-        self._shared = _Shared(info)
+        self._shared = _Shared(info, Awaited(partial(_run_states, client, self._path)))
         self._options = Options()
 
     @property
@@ -215,7 +221,7 @@ class Group(Collectives, Tables, Objects):
             **kwargs: Passed to the function.
 
         Returns:
-            The run. Its `result()` returns or raises what `run` would.
+            The run. Its `result()` returns or raises what `run` would, and so does awaiting it.
 
         Raises:
             InvalidError: `function` is not callable, or it or an argument cannot be pickled.
@@ -259,6 +265,34 @@ class Group(Collectives, Tables, Objects):
         """
         request = command_request(command, self._options)
         return self._finish(request) if wait else self._begin(request)
+
+    def runs(self) -> list[Run]:
+        """The group's last 1,000 functions and commands, oldest first, whichever client has started them.
+
+        Example:
+            >>> _ = group.run(pow, 2, 10)
+            >>> group.runs()[-1].result()
+            [1024, 1024]
+        """
+        return [self._new_run(info) for info in self._client.get(list[RunInfo], f"{self._path}/runs")]
+
+    def find_run(self, id: str) -> Run:
+        """Get a run by its id, for its logs and its result. It may still be going.
+
+        Args:
+            id: The run's `id`, which the page and REST show too.
+
+        Raises:
+            InvalidError: No run can have this id.
+            NotFoundError: The group has no such run, or no longer keeps it.
+
+        Example:
+            >>> id = group.submit(pow, 2, 10).id
+            >>> group.find_run(id).result()
+            [1024, 1024]
+        """
+        path = f"{self._path}/runs/{text.check_name(id, 'run')}"
+        return self._new_run(self._client.get(RunInfo, path, results=False))
 
     def spawn(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make one instance on each rank, with that rank's GPU as the current device.
@@ -346,9 +380,9 @@ class Group(Collectives, Tables, Objects):
         self._options.check_for_tensor()
         return super()._make_table(plan)
 
-    def _new_run(self) -> Run:
+    def _new_run(self, found: RunInfo | None = None) -> Run:
         self._link  # noqa: B018 - handles among the results must find this link, which knows the way to the relay
-        return Run(self._client, self._path, quiet=self._options.quiet)
+        return Run(self._client, self._path, self._shared.awaited, quiet=self._options.quiet, found=found)
 
     def _begin(self, request: Frame) -> Run:
         run = self._new_run()

@@ -5,19 +5,23 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gpumuster._awaiting import Awaited
 from gpumuster._options import Options
 from gpumuster._output import LogPosition, Printer
 from gpumuster_core import codec, limits
 from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, RankError
 from gpumuster_core.models import LogLine, RunInfo, RunState
 from gpumuster_core.serialization import pickling, shipping
-from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.rest import Client
+
+_AWAIT_POLL_SECONDS = 1  # So long may a thread go on waiting for a task that has been cancelled.
+_FRESH_SECONDS = 1  # A state that is older is asked for again before it is shown.
 
 
 def function_request(function: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> Frame:
@@ -66,7 +70,11 @@ def _request(what: dict[str, Any], payload: Frame, options: Options) -> Frame:
 class Run:
     """A function or command that is queued or running on the ranks, from `group.submit` or `launch(wait=False)`.
 
-    The service keeps its outcome until `result` has fetched it, or the group is released.
+    The service keeps its outcome until `result` has fetched it, or the group is released. Any client can find it
+    again with `group.runs` or `group.find_run`.
+
+    `await run` does what `result` does, without blocking the event loop. If the task that awaits it is cancelled, as
+    by `asyncio.wait_for`, the run goes on until you `cancel` it, and can be awaited again.
 
     Attributes:
         id: The run's id, as REST and the page show it.
@@ -78,9 +86,13 @@ class Run:
         >>> losses = run.result()
     """
 
-    def __init__(self, client: Client, group_path: str, *, quiet: bool) -> None:
-        self.id = f"r-{secrets.token_hex(6)}"
+    def __init__(
+        self, client: Client, group_path: str, awaited: Awaited, *, quiet: bool, found: RunInfo | None = None
+    ) -> None:
+        self.id = found.id if found else f"r-{secrets.token_hex(6)}"
         self._client = client
+        self._awaited = awaited
+        self._last_seen, self._seen_at = found, time.monotonic()
         self._runs = f"{group_path}/runs"
         self._printer = None if quiet else Printer()
         self._shown = LogPosition()
@@ -107,7 +119,7 @@ class Run:
         """
         if self._info and self._info.done:
             return self._info
-        return self._client.get(RunInfo, f"{self._runs}/{self.id}")
+        return self._note(self._client.get(RunInfo, f"{self._runs}/{self.id}", results=False))
 
     def done(self) -> bool:
         """Whether the run has succeeded, failed or been cancelled."""
@@ -127,6 +139,7 @@ class Run:
             DeadlineError: This `timeout` has passed, or the one from `group.options`.
             CancelledError: The run was cancelled, or its group was restarted.
             NotFoundError: The group has been released.
+            StateError: The results were large, and another `Run` has fetched them already.
         """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
@@ -142,31 +155,52 @@ class Run:
             error = Error.from_problem(self._info.error)
             if not (codes and isinstance(error, RankError) and codes[error.rank] is not None):
                 raise error
-        if self._results is None:
-            self._results = list(codes) if codes else [_unpack(value) for value in self._values]
-            self._values = ()
+        with self._lock:
+            if self._results is None:
+                self._results = list(codes) if codes else [_unpack(value) for value in self._values]
+                self._values = ()
         return self._results
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        return self._awaited.outcome(self.id, self._result_unless).__await__()
 
     def cancel(self) -> bool:
         """Stop the run. False if it had ended already. The group stays usable."""
-        return self._client.post(RunInfo, f"{self._runs}/{self.id}/cancel").state == "cancelled"
+        return self._note(self._client.post(RunInfo, f"{self._runs}/{self.id}/cancel")).state == "cancelled"
 
     def logs(self) -> str:
         """What the ranks have printed in this run so far, each line with its rank in front."""
         return "".join(f"{line}\n" for line in self._client.get(list[LogLine], f"{self._runs}/{self.id}/logs"))
 
+    def _result_unless(self, is_abandoned: Callable[[], bool]) -> list[Any] | None:
+        try:
+            while not is_abandoned():
+                if self._poll(_AWAIT_POLL_SECONDS):
+                    return self.result()
+        finally:
+            self._stop_showing()
+        return None
+
+    def _note(self, info: RunInfo) -> RunInfo:
+        self._last_seen, self._seen_at = info, time.monotonic()
+        return info
+
     def _poll(self, wait: float) -> bool:
         """Wait for news for so long at most, and show it. Returns whether the outcome is here."""
-        with self._lock:
-            if not (self._info and self._info.done):
-                query = {"wait": wait, "after": self._shown.after}
-                if self._printer:
-                    query["live"] = self._shown.live
-                self._take_in(self._client.exchange("GET", f"{self._runs}/{self.id}", None, **query))
+        deadline = time.monotonic() + wait
+        if self._lock.acquire(timeout=wait):  # Another thread may be waiting too, and for longer.
+            try:
+                if not (self._info and self._info.done):
+                    query = {"wait": max(0, deadline - time.monotonic()), "after": self._shown.after}
+                    if self._printer:
+                        query["live"] = self._shown.live
+                    self._take_in(self._client.exchange("GET", f"{self._runs}/{self.id}", None, **query))
+            finally:
+                self._lock.release()
         return bool(self._info and self._info.done)
 
     def _take_in(self, frame: Frame) -> None:
-        info = codec.decode(RunInfo, frame.json())
+        info = self._note(codec.decode(RunInfo, frame.json()))
         self._values = frame.buffers
         self._info = info  # Last, so that after Ctrl-C the results are here whole, or are fetched again.
         if sum(map(len, frame.buffers)) > limits.KEPT_RESULT_BYTES:
@@ -185,12 +219,24 @@ class Run:
             self._printer.close()
 
     def __repr__(self) -> str:
-        return f"<Run {self.id}>"
+        if not (self._last_seen and self._last_seen.done) and time.monotonic() - self._seen_at > _FRESH_SECONDS:
+            try:
+                path, query = f"{self._runs}/{self.id}", {"results": False}
+                answer = self._client.request("GET", path, query=query, patient=False, seconds=_FRESH_SECONDS)
+                self._note(codec.decode(RunInfo, answer.json()))
+            except Error:
+                return self._described("unknown")
+        return self._described(self._last_seen.state if self._last_seen else "unknown")
+
+    def _described(self, state: str) -> str:
+        name = f" {self._last_seen.name!r}" if self._last_seen else ""
+        return f"<Run {self.id}{name}: {state}>"
 
 
 def _unpack(value: Any) -> Any:
     try:
-        return pickling.load(Frame.from_bytes(value))
+        frame = Frame.from_bytes(value)
+        return frame.json() if frame.kind == Kind.JSON else pickling.load(frame)  # A run may have been sent as JSON.
     except LimitError:
         raise
     except Exception as error:

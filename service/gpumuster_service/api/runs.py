@@ -63,10 +63,13 @@ async def show_run(
     wait: Wait = 0,
     after: After = None,
     live: Live = None,
+    results: Annotated[bool, Query(description="With false, leave the results unfetched.")] = True,
 ) -> Response:
     """A run's state, and once it has ended its exit codes, results or error."""
     found = await _find(group, run)
     await _await_news(cluster, group, found, wait, after, live)
+    if not results:
+        return json_response(replace(found.info, lines=_lines(group, found, after, live)))
     return await _report(request, group, found, after, live)
 
 
@@ -74,6 +77,8 @@ async def show_run(
 async def discard_results(group: TheGroup, run: str) -> None:
     """The SDK says that large results have arrived whole. Until then they are kept."""
     found = await _find(group, run)
+    if found.attempt.as_json:  # Whoever sent it may not have fetched them. They go when their room is needed.
+        return
     group.runs.discard_values(found)
     if found.info.done and group.ranks:
         group.ranks.forget_values(found.attempt.id)

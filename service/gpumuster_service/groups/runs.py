@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpumuster_core import codec, limits
+from gpumuster_core import codec, limits, text
 from gpumuster_core.errors import Error, NotFoundError, StateError
 from gpumuster_core.models import RunInfo
 from gpumuster_core.wire.frames import Buffer, Frame
@@ -161,7 +161,11 @@ class Runs:
         if run.values is not None:
             return [run.values[place] for place in sorted(run.values)]
         if self._result_file(run.info.id) not in self._spool:
-            raise StateError(f"The results of {run.info.name} have been fetched already.")
+            raise StateError(
+                f"The results of {run.info.name} have been fetched already, and those over "
+                f"{text.size(limits.KEPT_RESULT_BYTES)} are not kept after that. To get such values more than once, "
+                "keep them on the ranks or in a file."
+            )
         return (await self._spool.get(self._result_file(run.info.id))).buffers
 
     def note_sent(self, run: RunRecord, values: Sequence[Buffer]) -> None:
