@@ -6,6 +6,7 @@
 #include <Python.h>
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -339,6 +340,27 @@ static PyObject *receive_into(PyObject *Py_UNUSED(module), PyObject *args) {
     }
 }
 
+static bool await_event(int epoll, struct epoll_event *event, int milliseconds) {
+    for (Spin spin = spin_begin(); spin_goes_on(&spin);) {
+        if (epoll_wait(epoll, event, 1, 0) <= 0) continue;
+        spin_paid();
+        return true;
+    }
+    return epoll_wait(epoll, event, 1, milliseconds) > 0;
+}
+
+static PyObject *receive_any(PyObject *Py_UNUSED(module), PyObject *args) {
+    int epoll, milliseconds;
+    VIEW(into);
+    if (!PyArg_ParseTuple(args, "iw*i", &epoll, &into, &milliseconds)) return NULL;
+    struct epoll_event event;
+    PyThreadState *thread = PyEval_SaveThread();
+    int ready = await_event(epoll, &event, milliseconds) ? event.data.fd : -1;
+    ssize_t got = ready < 0 ? 0 : recv(ready, into.buf, into.len, MSG_DONTWAIT);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("in", ready, got > 0 ? got : 0);
+}
+
 static PyObject *set_spin(PyObject *Py_UNUSED(module), PyObject *args) {
     int microseconds;
     if (!PyArg_ParseTuple(args, "i", &microseconds)) return NULL;
@@ -360,6 +382,7 @@ static PyMethodDef functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"write", write_rows, METH_VARARGS, NULL},
     {"receive_into", receive_into, METH_VARARGS, NULL},
+    {"receive_any", receive_any, METH_VARARGS, NULL},
     {"set_spin", set_spin, METH_VARARGS, NULL},
     {0},
 };

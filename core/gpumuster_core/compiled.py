@@ -74,6 +74,12 @@ class Core(Protocol):
     def receive_into(self, socket: int, buffer: object, /) -> int:
         """`recv_into` for a blocking socket, which spins before it blocks."""
 
+    def receive_any(self, epoll: int, buffer: object, milliseconds: int, /) -> tuple[int, int]:
+        """Wait for a descriptor of the epoll, spinning at first, and read from it if it is a socket.
+
+        Gives the descriptor, or -1 if none was ready in time, and the number of bytes.
+        """
+
     def set_spin(self, microseconds: int, /) -> None:
         """For how long any wait of this process may spin."""
 

@@ -22,7 +22,7 @@ from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.objects import futures, protocol
 from gpumuster_core.objects.lease import SequencerLease
-from gpumuster_core.objects.lock import Chain, context, new_call_id
+from gpumuster_core.objects.lock import Chain, current_call, new_call_id
 from gpumuster_core.objects.protocol import AS_JSON, PACKED, TO_ALL, InterruptCall, Message, pack_header
 from gpumuster_core.serialization import pickling, shipping
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
@@ -36,9 +36,10 @@ _INTERRUPT_SECONDS = 2
 
 @dataclass(slots=True)
 class Pickled:
-    """A call's pickled `Message`, the flags that say how to read it, and the user's modules that come with it."""
+    """A call's pickled `Message`, what its header needs, and the user's modules that come with it."""
 
     flags: int
+    causes: Chain
     body: Buffer
     buffers: Sequence[Buffer] = ()
     modules: frozenset[str] = frozenset()
@@ -100,7 +101,7 @@ class Target:
 
     def call(self, method: str, arguments: Sequence[Arguments]) -> Any:
         """With one set of arguments, or on all ranks perhaps with one for each."""
-        call = context.call
+        call = current_call()
         requests = self._requests(call.chain, method, arguments)
         call.begin_waiting()
         try:
@@ -114,35 +115,33 @@ class Target:
             call.end_waiting()
 
     def future(self, method: str, arguments: Sequence[Arguments]) -> Future[Any]:
-        requests = self._requests(context.call.chain, method, arguments)
+        requests = self._requests(current_call().chain, method, arguments)
         # The caller may change its tensors as soon as this returns.
         copies = [replace(request, buffers=list(map(bytearray, request.buffers))) for request in requests]
         order = None if self.entry.concurrent else self._order
         return futures.in_background(lambda: self._exchange(method, copies), order)
 
     def _requests(self, chain: Chain, method: str, arguments: Sequence[Arguments]) -> list[Pickled]:
-        if self.rank is None:
-            if self.entry.generation in chain:
-                raise StateError(f"A call to all of {self} cannot be made from within another. Call them by index.")
-            chain = (*chain, self.entry.generation)
+        if chain and self.rank is None and self.entry.generation in chain:
+            raise StateError(f"A call to all of {self} cannot be made from within another. Call them by index.")
         requests = []
         for args, kwargs in arguments:
-            message = (chain, self.path, method, args, kwargs)
+            message = (self.path, method, args, kwargs)
             if kwargs or (args and not protocol.ATOMS.issuperset(map(type, args))):
-                requests.append(self._pickle_with_modules(method, message))
+                requests.append(self._pickle_with_modules(chain, method, message))
             else:
-                requests.append(Pickled(self.flags, pickle.dumps(message, 5)))
+                requests.append(Pickled(self.flags, chain, pickle.dumps(message, 5)))
         return requests
 
-    def _pickle_with_modules(self, method: str, message: Message) -> Pickled:
+    def _pickle_with_modules(self, chain: Chain, method: str, message: Message) -> Pickled:
         what = f"An argument of {self}.{method.lstrip('.')}"
         code: set[Any] = set()
         frame = pickling.dump(message, what, code.add)
         modules = shipping.modules_of(code)
         if modules <= self.link.shipped[self._order]:
-            return Pickled(self.flags, frame.body, frame.buffers)
+            return Pickled(self.flags, chain, frame.body, frame.buffers)
         frame = shipping.pack(message, what)
-        return Pickled(self.flags | PACKED, frame.body, frame.buffers, frozenset(modules))
+        return Pickled(self.flags | PACKED, chain, frame.body, frame.buffers, frozenset(modules))
 
     def _frame(self, request: Pickled, header: bytes) -> Frame:
         return Frame(_CALL, header + request.body, request.buffers, self.entry.generation)
@@ -156,7 +155,7 @@ class Target:
         try:
             with exchange:
                 connection = exchange.take(self._ranks[0])
-                connection.send(self._frame(request, pack_header(request.flags, call_id)))
+                connection.send(self._frame(request, pack_header(request.flags, request.causes, call_id)))
                 reply = connection.receive()
                 if request.modules and reply.kind != Kind.ERROR:
                     self.link.shipped[self._order] |= request.modules
@@ -220,12 +219,12 @@ class Target:
         for rank, connection in enumerate(lease.connections):
             request, grant = requests[rank % len(requests)], lease.grant
             if grant is None:
-                connection.send(self._frame(request, pack_header(request.flags | TO_ALL, call_id)))
+                connection.send(self._frame(request, pack_header(request.flags | TO_ALL, request.causes, call_id)))
                 lease.await_grant()
                 continue
             if request is not framed:
                 number, port = grant.epoch
-                header = pack_header(request.flags | TO_ALL, call_id, grant.lease, number, port)
+                header = pack_header(request.flags | TO_ALL, request.causes, call_id, grant.lease, number, port)
                 framed, pieces = request, self._frame(request, header).pieces()
             for piece in pieces:
                 connection.write(piece)
@@ -287,7 +286,7 @@ class Cursor(Iterator[Any]):
         self._pid = os.getpid()
 
     def __next__(self) -> Any:
-        target, call = self._target, context.call
+        target, call = self._target, current_call()
         assert target.rank is not None
         if os.getpid() != self._pid:
             raise StateError(f"An iterator over {target} belongs to the process that began it. Begin another here.")
@@ -300,7 +299,7 @@ class Cursor(Iterator[Any]):
             try:
                 with exchange:  # If it closes the connection, later steps fail too, and do not pass for the end.
                     exchange.take(connection.peer, [connection.peer])
-                    connection.send(target._frame(request, pack_header(request.flags)))
+                    connection.send(target._frame(request, pack_header(request.flags, request.causes)))
                     reply = connection.receive()
             except BaseException as error:
                 target._fail(target.rank, "next", error, exchange.deadline)

@@ -1,14 +1,16 @@
 """Calls in the background. Those of one caller to one object keep their order."""
 
+import asyncio
+import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gpumuster_core.objects.lock import context
+from gpumuster_core.objects.lock import current_call
 from gpumuster_core.system import threads
 
 
@@ -17,15 +19,15 @@ class _Waiters(list[Any]):
 
     def append(self, waiter: Any) -> None:
         super().append(waiter)
-        context.call.begin_waiting()
+        current_call().begin_waiting()
 
     def remove(self, waiter: Any) -> None:
         super().remove(waiter)
-        context.call.end_waiting()
+        current_call().end_waiting()
 
 
 class CallFuture(Future[Any]):
-    """A method that waits for one of these can be called back meanwhile."""
+    """It can also be awaited. A method that waits for one of these can be called back meanwhile."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,13 +42,35 @@ class CallFuture(Future[Any]):
 
     def done(self) -> bool:
         """A method that polls this is waiting too, so callbacks get a moment."""
-        if context.call.lock and not super().done():
+        if current_call().lock and not super().done():
             with suppress(TimeoutError, CancelledError):
                 self.exception(0.001)
         return super().done()
 
+    def __await__(self) -> Generator[Any, None, Any]:
+        """If the task is cancelled, so is a call that has not been sent yet."""
+        call, ended = current_call(), asyncio.wrap_future(self._when_done())
+        call.begin_waiting()
+        try:
+            yield from ended
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        finally:
+            call.end_waiting()
+        if self.cancelled():
+            raise asyncio.CancelledError
+        return super().result()
+
+    def _when_done(self) -> Future[None]:
+        """asyncio is not given the outcome, because it replaces some exceptions and hangs on StopIteration."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self.add_done_callback(lambda _: done.set_result(None))
+        return done
+
     def _wait(self, wait: Callable[[float | None], Any], timeout: float | None) -> Any:
-        call = context.call
+        call = current_call()
         call.begin_waiting()
         try:
             return wait(timeout)
@@ -94,10 +118,10 @@ class _SerialExecutor:
 
 def in_background(work: Callable[[], Any], order: Hashable | None) -> Future[Any]:
     """Work with the same `order` from the same caller is done one after another."""
-    executor = _SerialExecutor() if order is None else context.call.executors.setdefault(order, _SerialExecutor())
+    executor = _SerialExecutor() if order is None else current_call().executors.setdefault(order, _SerialExecutor())
     future = CallFuture()
     try:
-        executor.add(partial(_fulfil, future, work))
+        executor.add(partial(_fulfil, future, work, contextvars.copy_context()))
     except BaseException:
         future.cancel()  # It may be in the queue, and must not happen later, behind its caller's back.
         raise
@@ -106,7 +130,7 @@ def in_background(work: Callable[[], Any], order: Hashable | None) -> Future[Any
 
 def catch_up(order: Hashable, timeout: float | None) -> None:
     """Wait for this caller's earlier futures, so that a plain call does not overtake them."""
-    executor = context.call.executors.get(order)
+    executor = current_call().executors.get(order)
     if executor is None or executor.is_idle:
         return
     behind = threading.Lock()  # Unlike an event or a future, a bare lock cannot be left half-taken by Ctrl-C.
@@ -116,9 +140,10 @@ def catch_up(order: Hashable, timeout: float | None) -> None:
         raise TimeoutError
 
 
-def _fulfil(future: CallFuture, work: Callable[[], Any]) -> None:
+def _fulfil(future: CallFuture, work: Callable[[], Any], context: contextvars.Context) -> None:
+    """The caller's context says whose classes the result has, and where the method's output goes."""
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(work())
+            future.set_result(context.run(work))
         except BaseException as error:
             future.set_exception(error)

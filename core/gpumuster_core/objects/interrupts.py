@@ -1,10 +1,12 @@
 """Stops a method on the thread that serves it, when its caller has pressed Ctrl-C."""
 
+import asyncio
 import ctypes
 import threading
+import types
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -22,6 +24,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._threads: dict[int, int] = {}
+        self._tasks: dict[int, asyncio.Task[Any]] = {}
         self._interrupted: deque[int] = deque(maxlen=64)
         self._lock = threading.Lock()
 
@@ -36,12 +39,56 @@ class Interrupts:
             if self._threads.pop(call, None) is None:
                 self._take_delivery()
 
+    def complete(
+        self, call: int, coroutine: Coroutine[Any, Any, T], complete: Callable[[Coroutine[Any, Any, T]], T]
+    ) -> T:
+        """Within `run`, pass a method's coroutine to `complete`, which runs it on an event loop.
+
+        The loop itself would swallow `Interrupted`. So while the coroutine waits, its task is cancelled instead.
+        """
+        if self._threads.pop(call, None) is None:
+            self._take_delivery()
+        return complete(self._as_task(call, coroutine))
+
+    async def _as_task(self, call: int, coroutine: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.current_task()
+        assert task
+        self._tasks[call] = task
+        try:
+            if call in self._interrupted:
+                coroutine.close()
+                raise Interrupted
+            return await self._step_through(call, coroutine)
+        finally:
+            with self._lock:
+                del self._tasks[call]
+
+    @types.coroutine
+    def _step_through(self, call: int, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+        step: Callable[[Any], Any] = coroutine.send
+        value = None
+        while True:
+            try:
+                self._threads[call] = threading.get_ident()
+                awaited = step(value)
+            except StopIteration as end:
+                return end.value  # type: ignore[no-any-return]
+            finally:
+                if self._threads.pop(call, None) is None:
+                    self._take_delivery()
+            try:
+                step, value = coroutine.send, (yield awaited)
+            except BaseException as error:
+                step, value = coroutine.throw, error
+
     def interrupt(self, call: int) -> None:
         with self._lock:
             self._interrupted.append(call)
             thread = self._threads.pop(call, None)
             if thread is not None:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))
+            elif call in self._tasks:
+                self._tasks[call].get_loop().call_soon_threadsafe(self._tasks[call].cancel)
 
     def _take_delivery(self) -> None:
         """Once `interrupt` has let go of the lock, the exception is pending, and Python raises it after any call."""

@@ -5,6 +5,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 Chain = tuple[int, ...]
@@ -39,14 +40,24 @@ class ReentrantLock:
         self._inside: list[Call] = []  # All but the last are waiting.
         self._sleepers = 0
 
-    def enter(self, call: Call, has_left: Callable[[], bool]) -> None:
-        """Wait until the call may go in. If its caller has left by then, it is not carried out."""
+    def enter(self, call: Call) -> None:
+        """For the object's own thread. It has to wait only for a callback that has outlasted its cause."""
         with self._lock:
-            while self._inside and not (self._inside[-1].waits and self._inside[-1].id in call.chain):
+            while self._inside:
+                self._sleep()
+            self._inside.append(call)
+
+    def enter_as_callback(self, call: Call, has_left: Callable[[], bool]) -> bool:
+        """Go in while the call's cause waits. False if no cause of it is inside, or that leaves without waiting."""
+        with self._lock:
+            while any(other.id in call.chain for other in self._inside):
+                if self._inside[-1].waits and self._inside[-1].id in call.chain:
+                    self._inside.append(call)
+                    return True
                 self._sleep()
                 if has_left():
                     raise ConnectionResetError
-            self._inside.append(call)
+            return False
 
     def leave(self, call: Call) -> None:
         with self._lock:
@@ -75,12 +86,20 @@ class ReentrantLock:
             self._sleepers -= 1
 
 
-class _Context(threading.local):
-    """The call that this thread serves. A thread that serves none has a stand-in, with no causes and no lock."""
+class _Outside(threading.local):
+    """A thread that serves no call has a stand-in, with no causes and no lock."""
 
     def __init__(self) -> None:
         self.call = Call(None, ())
         self.call.chain = ()
+
+
+served_call: ContextVar[Call | None] = ContextVar("served_call", default=None)
+"""It goes by context and not by thread, because the async methods of a concurrent object share a thread."""
+
+
+def current_call() -> Call:
+    return served_call.get() or _outside.call
 
 
 def new_call_id() -> int:
@@ -94,13 +113,14 @@ def _start_afresh() -> None:
 
 def _forget_after_fork() -> None:
     _start_afresh()
-    inherited = context.call.chain  # A child that a method waits for may call it back.
-    context.call = Call(None, ())
-    context.call.chain = inherited
+    inherited = current_call().chain  # A child that a method waits for may call it back.
+    served_call.set(None)
+    _outside.call = Call(None, ())
+    _outside.call.chain = inherited
 
 
 _ids = itertools.count()
 _start_afresh()
-context = _Context()
+_outside = _Outside()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_after_fork)

@@ -28,8 +28,8 @@ class Epoch(NamedTuple):
 
 _known_epoch = lru_cache(Epoch)  # Finding one takes a quarter of the time of making one.
 
-_HEADER = struct.Struct("<IQQII")
-HEADER_BYTES = _HEADER.size
+_HEADER = struct.Struct("<IQQIII")
+_HEADER_BYTES = _HEADER.size
 
 
 @dataclass(slots=True)
@@ -37,23 +37,34 @@ class CallHeader:
     """What comes before the pickled `Message` in the body of a call. Zeros stand for none.
 
     Only a call with a `call_id` can be interrupted. A call to all ranks has the number of its caller's sequencer
-    `lease` and the `epoch` in which it runs, unless it is the one that asks rank 0 for them.
+    `lease` and the `epoch` in which it runs, unless it is the one that asks rank 0 for them. `causes` are the ids of
+    the calls that led to this one, with the generations of the spawns that they and it have called on all ranks. The
+    message begins at `end`.
     """
 
     flags: int
     call_id: int
     lease: int
     epoch: Epoch
+    causes: tuple[int, ...]
+    end: int
 
     @staticmethod
     def of(call: Frame) -> "CallHeader":
-        flags, call_id, lease, epoch_number, epoch_port = _HEADER.unpack_from(call.body)
-        return CallHeader(flags, call_id, lease, _known_epoch(epoch_number, epoch_port))
+        flags, call_id, lease, epoch_number, epoch_port, count = _HEADER.unpack_from(call.body)
+        causes = struct.unpack_from(f"<{count}Q", call.body, _HEADER_BYTES) if count else ()
+        if flags & TO_ALL:
+            causes += (call.key,)
+        epoch = _known_epoch(epoch_number, epoch_port)
+        return CallHeader(flags, call_id, lease, epoch, causes, _HEADER_BYTES + 8 * count)
 
 
-def pack_header(flags: int, call_id: int = 0, lease: int = 0, epoch_number: int = 0, epoch_port: int = 0) -> bytes:
+def pack_header(
+    flags: int, causes: tuple[int, ...], call_id: int = 0, lease: int = 0, epoch_number: int = 0, epoch_port: int = 0
+) -> bytes:
     """The bytes of a `CallHeader`. Making one first would be a measurable part of an empty call."""
-    return _HEADER.pack(flags, call_id, lease, epoch_number, epoch_port)
+    fixed = _HEADER.pack(flags, call_id, lease, epoch_number, epoch_port, len(causes))
+    return fixed + struct.pack(f"<{len(causes)}Q", *causes) if causes else fixed
 
 
 @dataclass(frozen=True)
@@ -71,8 +82,8 @@ class Discard(Request[None]):
     generation: int
 
 
-Message = tuple[tuple[int, ...], tuple[str, ...], str, tuple[Any, ...], dict[str, Any]]
-"""The chain of causes, the attributes that lead to the target, the method, and its arguments.
+Message = tuple[tuple[str, ...], str, tuple[Any, ...], dict[str, Any]]
+"""The attributes that lead to the target, the method, and its arguments.
 
 Methods whose names start with a dot stand for Python's operations, such as `.len`.
 """

@@ -30,12 +30,18 @@ class ObjectStreams:
         for stream in self._streams:
             weakref.finalize(self, _give_back, stream)
 
-    def enter(self) -> None:
-        """Make them this thread's current streams, and the first GPU its current device."""
+    def current_device(self) -> int | None:
+        """This thread's, which must have entered them."""
+        return torch.cuda.current_device() if self._streams else None
+
+    def enter(self, device: int | None = None) -> None:
+        """Make them this thread's current streams, and `device` its current device, or else the first GPU."""
         if self._streams:
             for stream in reversed(self._streams):
                 torch.cuda.set_device(stream.device)
                 torch.cuda.set_stream(stream)
+            if device is not None:
+                torch.cuda.set_device(device)
             # For a GPU, autograd would run backward on a thread of its own, where hooks see the rank's process group.
             torch.autograd.set_multithreading_enabled(False)
 

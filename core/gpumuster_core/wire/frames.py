@@ -191,6 +191,18 @@ class Connection:
         return received
 
 
+def whole_frame(inbox: memoryview, size: int) -> Frame | None:
+    """A copy of the frame that the first `size` bytes hold. None if they hold less than one, or more."""
+    kind, buffers, key, body_size = HEAD.unpack_from(inbox)
+    if not buffers:
+        is_whole = size == _HEAD_BYTES + body_size
+        return tuple.__new__(Frame, (kind, bytearray(inbox[_HEAD_BYTES:size]), (), key)) if is_whole else None
+    try:
+        return Frame.from_bytes(inbox[:size])
+    except Error:
+        return None
+
+
 def receive_into(stream: Stream, buffer: Buffer) -> int:
     """On the compiled path a blocking socket spins for a moment first, which spares a quick peer from waking us."""
     if core and type(stream) is socket.socket and stream.gettimeout() is None:

@@ -50,6 +50,8 @@ class Session(Connection):
         self.ended = threading.Event()
         self.cleanup = ExitStack()
         self.memo: Any = None  # For a handler to keep something between requests.
+        self.last_object = 0  # The generation of the object that the client has called last.
+        self.unsent = b""
 
     def send_descriptors(self, descriptors: list[int]) -> None:
         self.send(Frame.of_json(None))
@@ -59,23 +61,31 @@ class Session(Connection):
     def report(self, nbytes: int) -> None:
         self.send(Frame(Kind.PROGRESS, key=nbytes))
 
-    def send_promptly(self, frame: Frame) -> bytes:
-        """Send for as long as the client keeps reading. Returns a copy of what is left."""
+    def send_promptly(self, frame: Frame, milliseconds: int = _PROMPT_MILLISECONDS) -> None:
+        """Send for as long as the client keeps reading. A copy of what is left stays in `unsent`, for `flush`."""
         pieces = frame.pieces()
+        if self.unsent:
+            pieces.insert(0, self.unsent)
+            self.unsent = b""
         while pieces:
             try:
                 sent = self.socket.send(pieces[0], socket.MSG_DONTWAIT)
             except BlockingIOError:
                 poll = select.poll()
                 poll.register(self.socket, select.POLLOUT)
-                if not poll.poll(_PROMPT_MILLISECONDS):
-                    return b"".join(pieces)
+                if not poll.poll(milliseconds):
+                    self.unsent = b"".join(pieces)
+                    return
                 continue
             if sent < len(pieces[0]):
                 pieces[0] = memoryview(pieces[0])[sent:]
             else:
                 del pieces[0]
-        return b""
+
+    def flush(self) -> None:
+        unsent, self.unsent = self.unsent, b""
+        if unsent:
+            self.socket.sendall(unsent)
 
     def client_has_gone(self) -> bool:
         try:
@@ -254,15 +264,21 @@ def _answer(session: Session, request: Frame, handlers: Mapping[int, Handler]) -
         if request.kind not in handlers:
             raise InvalidError(f"This server takes no frames of kind {request.kind}.")
         reply = handlers[request.kind](session, request)
-    except Error as error:
-        reply = Frame.of_error(error)
-    except ConnectionError:
-        raise
     except Exception as error:
-        log.exception("A request failed")
-        reply = Frame.of_error(Error(f"{type(error).__name__} on {socket.gethostname()}: {error}"))
+        reply = error_reply(error)
+    session.flush()
     if reply is not None:
         session.send(reply)
+
+
+def error_reply(error: Exception) -> Frame:
+    """What a client is told when a handler has raised. If it is the connection that has failed, that is raised."""
+    if isinstance(error, Error):
+        return Frame.of_error(error)
+    if isinstance(error, ConnectionError):
+        raise error
+    log.error("A request failed", exc_info=error)
+    return Frame.of_error(Error(f"{type(error).__name__} on {socket.gethostname()}: {error}"))
 
 
 def _hang_up(sock: socket.socket) -> None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ import torch
 from gpumuster_core.errors import Error, LimitError, NotFoundError, RankError, StateError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.pool import Link
-from gpumuster_core.objects.host import Host, Served, instance_missing
+from gpumuster_core.objects.host import Host, Served
+from gpumuster_core.objects.hosted import instance_missing
 from gpumuster_core.objects.lease import Grant
 from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard, Epoch
 from gpumuster_core.objects.sequencer import LeaseLog, LeaseUse, Sequencer
@@ -127,7 +129,7 @@ _WITHOUT_NCCL = _CallStart(0, had_failed=False)
 class _SpawnWorld:
     """A spawn's process group in one epoch. Once it is `retired`, the last call that leaves destroys it.
 
-    It is `reported` once the sequencer knows that it has failed. `calls` go by the threads that serve them.
+    It is `reported` once the sequencer knows that it has failed. `calls` go by their sessions.
     `begun_before` counts the collectives that had been begun before the latest call to all ranks.
     """
 
@@ -137,19 +139,19 @@ class _SpawnWorld:
     reported: bool = False
     retired: bool = False
     dropped: bool = False
-    calls: dict[int, _CallStart] = field(default_factory=dict)
+    calls: dict[Session, _CallStart] = field(default_factory=dict)
     begun_before: dict[str, int] = field(default_factory=dict)
 
-    def note_call(self) -> None:
+    def note_call(self, session: Session) -> None:
         """When it arrives, and again when it has taken the object's lock."""
         world, start = self.world, _WITHOUT_NCCL
         if world.nccl_backends:
             start = _CallStart(world.nccl_collectives_begun(), had_failed=bool(world.nccl_error()))
-        self.calls[threading.get_ident()] = start
+        self.calls[session] = start
 
-    def another_call_has_collectives(self) -> bool:
-        """Whether NCCL collectives have been queued during a call that another thread still serves."""
-        others = [start for thread, start in list(self.calls.items()) if thread != threading.get_ident()]
+    def another_call_has_collectives(self, own: Session) -> bool:
+        """Whether NCCL collectives have been queued during a call that is still being served, other than this one."""
+        others = [start for session, start in list(self.calls.items()) if session is not own]
         return any(start.collectives_begun < self.world.nccl_collectives_begun() for start in others)
 
 
@@ -167,21 +169,17 @@ class Spawns:
         self._lock = threading.Lock()
 
     def serve(self, session: Session, request: Frame) -> None:
-        """Any call. A spawn's methods see its own process group as the default one."""
+        """Any call, on its session's thread. A spawn's methods see its own process group as the default one."""
         header, generation = CallHeader.of(request), request.key
-        if header.flags & TO_ALL:
-            if not header.lease:  # Only rank 0 is called without one, by a caller that asks for one in this way.
-                grant = self._grant_lease(session, generation, creating=bool(header.flags & CREATE))
-                header.lease, header.epoch = grant.lease, grant.epoch
+        if not (header.flags & TO_ALL or generation in self._worlds):
+            self._host.serve(session, request)
+        elif header.flags & TO_ALL and not header.lease:  # Only rank 0 is called so, by a caller that asks for one.
+            grant = self._grant_lease(session, generation, creating=bool(header.flags & CREATE))
+            header.lease, header.epoch = grant.lease, grant.epoch
             self._serve_with_all(session, request, header)
-        elif generation in self._worlds:
-            current = self._enter(generation, None)
-            try:
-                self._host.finish(session, self._perform(session, request, header, current))
-            finally:
-                self._leave(current)
         else:
-            self._host.serve(session, request, header)
+            (self._serve_with_all if header.flags & TO_ALL else self._serve_alone)(session, request, header)
+            self._host.lend(session, request, self._serve_borrowed)
 
     def release(self, session: Session, request: Frame) -> None:
         sequencer = self._sequencers.get(request.key)
@@ -219,12 +217,12 @@ class Spawns:
 
     @answers
     def abort_epoch(self, session: Session, request: AbortEpoch) -> None:
-        with suppress(StateError), self._using(request.generation, request.epoch) as current:
+        with suppress(StateError), self._using(session, request.generation, request.epoch) as current:
             current.world.abort()
 
     @answers
     def count_collectives(self, session: Session, request: CountCollectives) -> dict[str, int]:
-        with self._using(request.generation, request.epoch) as current:
+        with self._using(session, request.generation, request.epoch) as current:
             begun = current.world.collectives_begun_by_backend()
             return {backend: count - current.begun_before.get(backend, 0) for backend, count in begun.items()}
 
@@ -259,6 +257,25 @@ class Spawns:
         session.send(grant.to_frame())
         return grant
 
+    def _serve_borrowed(self, session: Session, request: Frame) -> bool:
+        """On the instance's thread, which must not wait for the lease or for a new process group."""
+        header = CallHeader.of(request)
+        if not header.flags & TO_ALL:
+            self._serve_alone(session, request, header)
+            return True
+        current = self._worlds.get(request.key)
+        if not (header.lease and current and current.formed and current.epoch == header.epoch):
+            return False
+        self._serve_with_all(session, request, header)
+        return True
+
+    def _serve_alone(self, session: Session, request: Frame, header: CallHeader) -> None:
+        current = self._enter(session, request.key, None)
+        try:
+            self._host.admit(session, request, header, partial(self._perform, current, None))
+        finally:
+            self._leave(session, current)
+
     def _serve_with_all(self, session: Session, request: Frame, header: CallHeader) -> None:
         generation, epoch = request.key, header.epoch
         if not header.flags & CREATE and generation not in self._host.hosted:
@@ -267,16 +284,14 @@ class Spawns:
         lease_log = self._lease_logs[generation]
         lease_log.begin(header)
         try:
-            current = self._enter(generation, epoch)
+            current = self._enter(session, generation, epoch)
             try:
                 if not current.formed:
                     self._form(generation, current)
                 current.begun_before = current.world.collectives_begun_by_backend()
-                served = self._perform(session, request, header, current)
-                lease_log.end(header)  # Sending the reply is waiting for the caller, and not work.
-                self._host.finish(session, served)
+                self._host.admit(session, request, header, partial(self._perform, current, lease_log))
             finally:
-                self._leave(current)
+                self._leave(session, current)
         except BaseException as error:
             lease_log.end(header)
             if isinstance(error, NotFoundError):
@@ -285,18 +300,24 @@ class Spawns:
                 self._tell_sequencer(NoteRaised(generation, epoch))
             raise
 
-    def _perform(self, session: Session, request: Frame, header: CallHeader, current: _SpawnWorld) -> Served:
-        """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word."""
-        world, generation, with_all = current.world, request.key, header.flags & TO_ALL
-        if self._backend == NCCL and not world.aborted and world.has_lost_a_peer():
-            world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
+    def _perform(self, current: _SpawnWorld, lease_log: LeaseLog | None, served: Served) -> None:
+        """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word.
+
+        Only a call to all ranks has a `lease_log`.
+        """
+        world, generation, session = current.world, served.request.key, served.session
+        if self._backend == NCCL:
+            if not world.aborted and world.has_lost_a_peer():
+                world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
+            current.note_call(session)
         outer = registry.switch_to(world)
         try:
-            served = self._host.perform(session, request, header, on_entry=current.note_call)
-            if with_all and served.has_raised:
+            self._host.perform(served)
+            if lease_log and served.has_raised:
                 self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
-            gpus_work = self._host.await_gpus(served, unless=None if with_all else current.another_call_has_collectives)
+            unless = None if lease_log else partial(current.another_call_has_collectives, session)
+            gpus_work = self._host.await_gpus(served, unless)
         finally:
             registry.switch_to(outer)
         error = world.nccl_error() if world.nccl_backends else None
@@ -306,21 +327,22 @@ class Spawns:
         if not current.reported and (has_failed or (served.has_raised and world.has_lost_a_peer())):
             current.reported = True
             self._tell_sequencer(EndEpoch(generation, current.epoch))
-        return served
+        if lease_log:
+            lease_log.end(served.header)  # Sending the reply is waiting for the caller, and not work.
 
     def _fail_if_cut_short(self, served: Served, current: _SpawnWorld, error: str) -> None:
         """NCCL does not count sends and receives. So unless the failure is old or a drop, no result is trusted.
 
         After an old failure, new collectives raise by themselves, and other work is fine.
         """
-        start = current.calls[threading.get_ident()]
+        start = current.calls[served.session]
         began_collectives = current.world.nccl_collectives_begun() > start.collectives_begun
         if began_collectives or not (start.had_failed or current.dropped):
             rank, host = self._host.rank, self._host.name
             detail = f"Rank {rank} on {host} lost a peer under NCCL, so its result cannot be trusted: {error}."
             served.reply = Frame.of_error(RankError(f"{detail} Make the call again.", rank, host))
 
-    def _enter(self, generation: int, epoch: Epoch | None) -> _SpawnWorld:
+    def _enter(self, session: Session, generation: int, epoch: Epoch | None) -> _SpawnWorld:
         """The spawn's world in this epoch, or without one in its latest. It is not destroyed before `_leave`."""
         with self._lock:
             earlier = current = self._worlds.get(generation)
@@ -330,30 +352,30 @@ class Spawns:
                 raise instance_missing(self._host.rank)
             if epoch and epoch != current.epoch:
                 raise StateError(f"Rank {self._host.rank} lost a peer: this call came after a later one had begun.")
-            current.note_call()
+            current.note_call(session)
         if earlier and earlier is not current:
             try:
                 self._retire(earlier)
             except BaseException:
-                self._leave(current)
+                self._leave(session, current)
                 raise
         return current
 
-    def _leave(self, current: _SpawnWorld) -> None:
+    def _leave(self, session: Session, current: _SpawnWorld) -> None:
         with self._lock:
-            del current.calls[threading.get_ident()]
+            del current.calls[session]
             is_last = current.retired and not current.calls
         if is_last:
             current.world.destroy()
 
     @contextmanager
-    def _using(self, generation: int, epoch: Epoch) -> Iterator[_SpawnWorld]:
+    def _using(self, session: Session, generation: int, epoch: Epoch) -> Iterator[_SpawnWorld]:
         """Calls do without this, because a generator would be a tenth of an empty one's time on the rank."""
-        current = self._enter(generation, epoch)
+        current = self._enter(session, generation, epoch)
         try:
             yield current
         finally:
-            self._leave(current)
+            self._leave(session, current)
 
     def _retire(self, old: _SpawnWorld) -> None:
         old.world.abort()

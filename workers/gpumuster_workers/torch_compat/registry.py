@@ -6,9 +6,9 @@ own multi-threaded tests do, so that `dist.all_reduce(x)` in a spawn's method ne
 
 import gc
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -31,11 +31,8 @@ class Owner(Protocol):
     def remove(self, name: str) -> None: ...
 
 
-class _Current(threading.local):
-    owner: Owner | None = None
-
-
-_current = _Current()
+# A new thread starts without one, and an asyncio task has that of whoever made it.
+_current: ContextVar[Owner | None] = ContextVar("owner", default=None)
 _process_wide: Owner | None = None
 
 
@@ -53,7 +50,8 @@ def switch_to(owner: Owner | None) -> Owner | None:
 
     Switch back when the call ends: a forked child frees what its parent's other threads have left here.
     """
-    before, _current.owner = _current.owner, owner
+    before = _current.get()
+    _current.set(owner)
     return before
 
 
@@ -99,11 +97,13 @@ def _empty_value(name: str) -> Any:
 def _answer_by_thread() -> None:
     def by_thread(name: str, field: property) -> property:
         def get(world: Any) -> Any:
-            records = _current.owner and _current.owner.records
+            owner = _current.get()
+            records = owner and owner.records
             return records[name] if records else field.__get__(world)
 
         def set(world: Any, value: Any) -> None:
-            records = _current.owner and _current.owner.records
+            owner = _current.get()
+            records = owner and owner.records
             if records:
                 records[name] = value
             else:
@@ -130,7 +130,7 @@ def _intercept_registration() -> None:
 
 def current() -> Owner:
     """The owner that `torch.distributed` means in this thread."""
-    owner = _current.owner or _process_wide
+    owner = _current.get() or _process_wide
     assert owner, "A process has its own world before it has a spawn's."
     return owner
 

@@ -1,0 +1,59 @@
+"""What a rank keeps for each object."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gpumuster_core.errors import NotFoundError
+from gpumuster_core.objects.lock import ReentrantLock
+from gpumuster_core.objects.thread import ObjectThread
+from gpumuster_core.system.streams import ObjectStreams
+
+
+@dataclass(frozen=True)
+class ThreadState:
+    """What the constructor has left on its thread, as far as another thread can be given it."""
+
+    grad_enabled: bool = True
+    default_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    cuda_device: int | None = None
+
+
+@dataclass
+class Hosted:
+    """An object on its rank. A concurrent one has no lock, and neither has one that is still being made."""
+
+    streams: ObjectStreams
+    thread: ObjectThread = field(default_factory=ObjectThread)
+    state: ThreadState = field(default_factory=ThreadState)
+    name: str = ""
+    instance: Any = None
+    lock: ReentrantLock | None = None
+
+    def note_thread_state(self) -> None:
+        self.state = ThreadState(torch.is_grad_enabled(), torch.get_default_device(), self.streams.current_device())
+
+    @contextmanager
+    def on_another_thread(self) -> Iterator[None]:
+        """For callbacks, and for the calls of a concurrent object."""
+        state = self.state
+        self.streams.enter(state.cuda_device)
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(state.grad_enabled))
+            if state.default_device.type != "cpu":
+                stack.enter_context(state.default_device)
+            yield
+
+    def let_go(self) -> None:
+        """On the object's thread, so that `__del__` runs there too."""
+        self.instance = None
+
+
+def instance_missing(rank: int) -> NotFoundError:
+    return NotFoundError(
+        f"The object is no longer on rank {rank}: it has been dropped, or was lost when that rank was replaced. "
+        "Make it again."
+    )

@@ -1,0 +1,186 @@
+"""What a call does to its object, and what becomes of the result."""
+
+import asyncio
+import operator
+import pickle
+import sys
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from io import IOBase
+from types import AsyncGeneratorType, CoroutineType
+from typing import Any
+
+from gpumuster_core import text
+from gpumuster_core.coordination import names
+from gpumuster_core.coordination.names import ObjectEntry
+from gpumuster_core.errors import Error, NotFoundError
+from gpumuster_core.link.pool import Link
+from gpumuster_core.objects import protocol
+from gpumuster_core.objects.caller import Target
+from gpumuster_core.objects.hosted import Hosted
+from gpumuster_core.objects.interrupts import Interrupts
+from gpumuster_core.objects.lock import ReentrantLock
+from gpumuster_core.objects.protocol import AS_JSON, CREATE, TO_ALL, CallHeader, Message
+from gpumuster_core.objects.proxy import Handle, SharedObject
+from gpumuster_core.objects.thread import ThreadEnded
+from gpumuster_core.serialization import pickling
+from gpumuster_core.serialization.json_values import from_json, to_json
+from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.server import Session
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{f".{f.__name__}": f for f in (getattr, setattr, delattr, len, bool, str, iter, next, reversed)},
+    **{f".{name}": getattr(operator, name) for name in ("call", "contains", "getitem", "setitem", "delitem")},
+    ".fetch": lambda target: target,
+}
+_END = object()
+_NONE = Frame(Kind.PICKLE, pickle.dumps(None, 5))  # The commonest reply.
+
+# A thread that wants the interpreter from a rank that runs pure Python gets it after this long. Python's default is
+# 5 ms, and a call needs it at least twice.
+_SWITCH_SECONDS = 0.001
+
+Cursor = Iterator[Any] | AsyncGenerator[Any, Any]
+
+
+class Operations:
+    """New objects are put into `hosted`, by their generations."""
+
+    def __init__(self, link: Link, rank: int, hosted: dict[int, Hosted], interrupts: Interrupts) -> None:
+        self._link = link
+        self._rank = rank
+        self._hosted = hosted
+        self._interrupts = interrupts
+        self._cursors: dict[Session, Cursor] = {}
+
+    def answer(self, session: Session, hosted: Hosted, header: CallHeader, message: Message) -> Frame:
+        path, method, args, kwargs = message
+        flags = header.flags
+        if flags & CREATE:
+            return pickling.dump(self._create(hosted, header, *args), "")
+        if method == ".advance":
+            return self._advance(self._cursors[session], hosted, header)
+        target = hosted.instance
+        for name in path:
+            target = getattr(target, name)
+        if flags & AS_JSON:
+            return self._call_with_json(hosted, header, target, message)
+        result = (
+            _OPERATIONS[method](target, *args, **kwargs)
+            if method[0] == "."
+            else getattr(target, method)(*args, **kwargs)
+        )
+        if type(result) is CoroutineType:
+            result = self._awaited(result, hosted, header)
+        if result is None:
+            return _NONE
+        if type(result) in protocol.ATOMS:
+            return Frame(Kind.PICKLE, pickle.dumps(result, 5))
+        if method == ".fetch":
+            return pickling.dump(result, "The object", itself=result)
+        if (method == ".iter" or _is_lazy(result, target, method)) and not flags & TO_ALL:
+            return self._open_cursor(session, result, hosted)
+        if result is target:
+            return _reference(path, result)
+        if method == ".getattr" and not (protocol.is_data(result) or isinstance(result, Handle) or _is_ours(result)):
+            return _reference((*path, args[0]), result)
+        return pickling.dump(result, f"The result of {method.lstrip('.')}")
+
+    def _awaited(self, result: Any, hosted: Hosted, header: CallHeader) -> Any:
+        """What an `async def` returns in the end. Any other result is returned as it is."""
+        if type(result) is not CoroutineType:
+            return result
+        # A callback cannot use the object's loop, since the method that waits for it may be blocking that.
+        is_callback = hosted.lock and threading.get_ident() != hosted.thread.ident
+        complete: Callable[[Coroutine[Any, Any, Any]], Any] = asyncio.run if is_callback else hosted.thread.complete
+        return self._interrupts.complete(header.call_id, result, complete) if header.call_id else complete(result)
+
+    def _call_with_json(self, hosted: Hosted, header: CallHeader, target: Any, message: Message) -> Frame:
+        """JSON has no other way to read an attribute, so one that cannot be called is returned."""
+        _, method, args, kwargs = message
+        if not hasattr(type(target), method) and not hasattr(target, method):
+            known = [name for name in protocol.method_names(target) if name[0] != "_"]
+            return Frame.of_error(
+                NotFoundError(f"{type(target).__name__} has no method {method!r}. It has: {text.some(known, 50)}.")
+            )
+        member = getattr(target, method)
+        result = member(*from_json(args), **from_json(kwargs)) if callable(member) or args or kwargs else member
+        result = self._awaited(result, hosted, header)
+        return Frame.of_json(None if result is target else to_json(result))
+
+    def _create(
+        self,
+        hosted: Hosted,
+        header: CallHeader,
+        draft: ObjectEntry,
+        factory: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+    ) -> ObjectEntry:
+        if draft.rank is None:
+            return self._keep(hosted, draft, self._awaited(factory(*args, **kwargs), hosted, header))
+        with names.claiming(self._link, draft.name) as claim:
+            if isinstance(claim.holder, ObjectEntry):
+                return claim.holder
+            if claim.holder:
+                raise names.taken(self._link, draft.name, claim.holder.kind)
+            entry = self._keep(hosted, draft, self._awaited(factory(*args, **kwargs), hosted, header))
+            try:
+                claim.publish(entry)
+            except Error:
+                self._hosted.pop(entry.generation, None)
+                pickling.stand_ins.pop(id(hosted.instance), None)
+                raise
+            return entry
+
+    def _keep(self, hosted: Hosted, draft: ObjectEntry, instance: Any) -> ObjectEntry:
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
+        entry = replace(draft, type=type(instance).__name__, methods=protocol.method_names(instance))
+        hosted.name, hosted.instance, hosted.lock = entry.name, instance, None if entry.concurrent else ReentrantLock()
+        hosted.note_thread_state()
+        self._hosted[entry.generation] = hosted
+        if not protocol.is_data(instance):
+            pickling.stand_ins[id(instance)] = SharedObject(Target(self._link, entry, self._rank))
+        return entry
+
+    def _open_cursor(self, session: Session, cursor: Cursor, hosted: Hosted) -> Frame:
+        def close() -> None:
+            """A generator's `finally` is the object's code, so it runs on the object's thread, between calls."""
+            forget = partial(self._cursors.pop, session)
+            with suppress(ThreadEnded):
+                return hosted.thread.submit(forget)
+            forget()
+            return None
+
+        self._cursors[session] = cursor
+        session.cleanup.callback(close)
+        return Frame(Kind.CURSOR)
+
+    def _advance(self, cursor: Cursor, hosted: Hosted, header: CallHeader) -> Frame:
+        item = next(cursor, _END) if isinstance(cursor, Iterator) else self._awaited(_next_of(cursor), hosted, header)
+        return Frame(Kind.CURSOR) if item is _END else pickling.dump(item, "An item")
+
+
+async def _next_of(cursor: AsyncGenerator[Any, Any]) -> Any:
+    return await anext(cursor, _END)
+
+
+def _is_lazy(result: Any, target: Any, method: str) -> bool:
+    """Generators and the like, which cannot be copied and may be endless."""
+    return (
+        isinstance(result, Iterator | AsyncGeneratorType)
+        and not isinstance(result, IOBase | Handle)
+        and result is not target
+        and method != ".getattr"
+    )
+
+
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.startswith("gpumuster_core")
+
+
+def _reference(path: tuple[str, ...], value: object) -> Frame:
+    return Frame.of_json([path, protocol.method_names(value)])._replace(kind=Kind.REFERENCE)
