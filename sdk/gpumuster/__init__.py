@@ -34,7 +34,7 @@ from gpumuster_core.models import Gpu, GroupInfo, LogLine, Node, Proposal, Rank,
 if TYPE_CHECKING:
     from gpumuster._cluster import Cluster, connect, local
     from gpumuster._group import Group
-    from gpumuster._handles import drop, fetch, owner
+    from gpumuster._handles import apply, drop, fetch, owner, reload, respawn
     from gpumuster._run import Run
     from gpumuster_core.diagnostics.checkup import Finding
     from gpumuster_core.objects.proxy import SharedObject, Spawn
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "gpumuster._cluster": ("Cluster", "connect", "local"),
     "gpumuster._group": ("Group",),
-    "gpumuster._handles": ("drop", "fetch", "owner"),
+    "gpumuster._handles": ("apply", "drop", "fetch", "owner", "reload", "respawn"),
     "gpumuster._run": ("Run",),
     "gpumuster_core.diagnostics.checkup": ("Finding",),
     "gpumuster_core.objects.proxy": ("SharedObject", "Spawn"),
@@ -91,6 +91,7 @@ __all__ = [
     "Topology",
     "UnavailableError",
     "VersionError",
+    "apply",
     "attach",
     "connect",
     "drop",
@@ -98,6 +99,8 @@ __all__ = [
     "here",
     "local",
     "owner",
+    "reload",
+    "respawn",
 ]
 
 if not TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
+import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Command = Sequence[str | os.PathLike[str] | float]
+
+_DEATH_NOTICE_SECONDS = 5
 
 
 @dataclass
@@ -178,7 +181,7 @@ class Group(Collectives, Tables, Objects):
         other._options = replace(self._options, **changes)
         chosen = other._options
         other._object_options = ObjectOptions(
-            0 if chosen.rank is None else chosen.rank, chosen.concurrent, chosen.timeout
+            0 if chosen.rank is None else chosen.rank, chosen.concurrent, chosen.timeout, chosen.quiet
         )
         return other
 
@@ -374,6 +377,7 @@ class Group(Collectives, Tables, Objects):
         if self._shared.link is None:
             access = self._client.get(Access, f"{self._path}/access")
             self._shared.link = Link.to(replace(access, relay=f"{self._client.url}{self._path}/relay"))
+            self._shared.link.replace_dead_ranks = partial(_replace_dead_ranks, self._client, self._path)
         return self._shared.link
 
     def _make_table(self, plan: Callable[[], Plan]) -> Table:
@@ -421,3 +425,13 @@ class Group(Collectives, Tables, Objects):
         kind = "simulated GPUs" if info.simulated else "GPUs"
         gpus = f"{kind} {list(info.gpus)}" if info.gpus else "no GPUs"
         return f"<Group {self.name!r}: {info.world_size} ranks, {gpus}>"
+
+
+def _replace_dead_ranks(client: Client, path: str) -> None:
+    """A caller can hear of a death before the service does. A group that is well is left alone, with its run."""
+    deadline = time.monotonic() + _DEATH_NOTICE_SECONDS
+    while client.get(GroupInfo, path).state == "ready":
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.05)
+    client.post(GroupInfo, f"{path}/restart", {"ranks": []})

@@ -1,5 +1,6 @@
 """The directory of a group's tensors and objects. The first node decides who gets a name, and each holds a copy."""
 
+import dataclasses
 import itertools
 import secrets
 import threading
@@ -36,7 +37,10 @@ class TensorEntry:
 
 @dataclass(frozen=True)
 class ObjectEntry:
-    """A shared object on `rank`, or with None a spawn, which has an instance on every rank."""
+    """A shared object on `rank`, or with None a spawn, which has an instance on every rank.
+
+    `factory` is the name of the class or function that has made it.
+    """
 
     name: str
     generation: int
@@ -44,6 +48,7 @@ class ObjectEntry:
     rank: int | None
     methods: tuple[str, ...] = ()
     concurrent: bool = False
+    factory: str = ""
     kind: Literal["object"] = "object"
 
 
@@ -114,6 +119,13 @@ class RemoveEntry(Request[bool]):
 
 
 @dataclass(frozen=True)
+class AmendEntry(Request[None]):
+    """An object has got another class."""
+
+    entry: ObjectEntry
+
+
+@dataclass(frozen=True)
 class ListEntries(Request[list[Entry]]):
     name: str | None = None
 
@@ -150,7 +162,8 @@ class Directory:
         self._on_remove = on_remove
 
     def lists(self, entry: Entry) -> bool:
-        return entry in (self._entries.get(entry.name), self._displaced.get(entry.name))
+        listed = (self._entries.get(entry.name), self._displaced.get(entry.name))
+        return any(other and other.generation == entry.generation for other in listed)
 
     @answers
     def claim(self, session: Session, request: ClaimName) -> ClaimOutcome:
@@ -198,7 +211,7 @@ class Directory:
             name = request.entry.name
             if name in self._displaced:
                 self._on_remove(self._displaced.pop(name).generation)
-            if self._entries[name] == request.entry:
+            if self._entries[name].generation == request.entry.generation:
                 self._unlist(name)
                 self._on_remove(request.entry.generation)
             return True
@@ -214,6 +227,14 @@ class Directory:
             else:
                 self._unlist(name)
             self._on_remove(request.entry.generation)
+
+    @answers
+    def amend(self, session: Session, request: AmendEntry) -> None:
+        new = request.entry
+        with self._changed:
+            old = self._entries.get(new.name)
+            if isinstance(old, ObjectEntry) and old.generation == new.generation:
+                self._entries[new.name] = dataclasses.replace(old, type=new.type, methods=new.methods)
 
     @answers
     def entries(self, session: Session, request: ListEntries) -> list[Entry]:
@@ -354,6 +375,11 @@ def remove(link: Link, entry: Entry) -> None:
             raise failure
     if True not in outcomes:
         raise NotFoundError(f"The {entry.kind} {entry.name!r} has already been dropped.")
+
+
+def amend(link: Link, entry: ObjectEntry) -> None:
+    """A node that misses this lists the old methods. Handles ask the object about any that they do not know."""
+    fanout.ask_each(link, dict.fromkeys(link.nodes, AmendEntry(entry)))
 
 
 def _listers(link: Link, entry: Entry) -> list[Peer]:

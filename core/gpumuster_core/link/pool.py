@@ -51,6 +51,8 @@ class Link:
         self.shards = [Peer("shards", rank) for rank in range(len(access.rank_nodes))]
         self.own_rank: int | None = None
         """The rank of the group that this process is, if it is one."""
+        self.replace_dead_ranks: Callable[[], None] | None = None
+        """Only a client of the service can do that."""
         self.shipped: defaultdict[object, set[str]] = defaultdict(set)
         """The modules that each shared object's rank is known to have."""
         self.relayed = self._relay_only = bool(access.relay) and os.environ.get("GPUMUSTER_RELAY") == "1"

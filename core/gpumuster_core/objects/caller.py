@@ -4,13 +4,12 @@ What every call runs has plain loops. Before Python 3.12 a comprehension is a fu
 an empty call.
 """
 
-import os
 import pickle
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from typing import Any, NoReturn
 
 from gpumuster_core import handles
@@ -21,9 +20,10 @@ from gpumuster_core.link.connection import Lost, PeerConnection, deadline_in, ha
 from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.objects import futures, protocol
+from gpumuster_core.objects.cursor import END, Cursor
 from gpumuster_core.objects.lease import SequencerLease
 from gpumuster_core.objects.lock import Chain, current_call, new_call_id
-from gpumuster_core.objects.protocol import AS_JSON, PACKED, TO_ALL, InterruptCall, Message, pack_header
+from gpumuster_core.objects.protocol import AS_JSON, CREATE, PACKED, TO_ALL, InterruptCall, Message, pack_header
 from gpumuster_core.serialization import pickling, shipping
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
@@ -32,6 +32,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _CALL, _CURSOR, _PICKLE = Kind.CALL, Kind.CURSOR, Kind.PICKLE  # An enum is slow to give its members.
 _FAILURES = (Kind.RAISED, Kind.ERROR)
 _INTERRUPT_SECONDS = 2
+_WITH_NEW_CODE = (".share", ".spawn", ".apply")  # These bring their modules even if the rank has an earlier version.
 
 
 @dataclass(slots=True)
@@ -47,7 +48,10 @@ class Pickled:
 
 @dataclass(frozen=True)
 class Target:
-    """An object on one rank, or with None on all, or what the attributes in `path` lead to from there."""
+    """An object on one rank, or with None on all, or what the attributes in `path` lead to from there.
+
+    A slice of a spawn has None, and its ranks as `present`. A respawn goes to all, and has there those with work to do.
+    """
 
     link: Link
     entry: ObjectEntry
@@ -55,6 +59,8 @@ class Target:
     path: tuple[str, ...] = ()
     timeout: float | None = None
     flags: int = 0
+    present: tuple[int, ...] = ()
+    quiet: bool = False
 
     def __str__(self) -> str:
         return ".".join((self.entry.name, *self.path))
@@ -71,6 +77,7 @@ class Target:
             "methods": entry.methods,
             "concurrent": entry.concurrent,
             "rank": self.rank,
+            "ranks": self.present,
             "path": self.path,
             "timeout": self.timeout,
         }
@@ -86,18 +93,34 @@ class Target:
             fields["methods"],
             fields["concurrent"],
         )
-        return cls(link, entry, fields["rank"], fields["path"], fields["timeout"])
+        return cls(link, entry, fields["rank"], fields["path"], fields["timeout"], present=fields.get("ranks", ()))
+
+    @property
+    def is_whole(self) -> bool:
+        """False for an attribute, and for some of a spawn's instances."""
+        return not (self.path or self.present) and self.rank == self.entry.rank
+
+    @property
+    def rank_numbers(self) -> Sequence[int]:
+        """The ranks that a call goes to, in the order of its results."""
+        if self._is_to_all:
+            return range(len(self.link.ranks))
+        return self.present if self.rank is None else [self.rank]
+
+    @cached_property
+    def _is_to_all(self) -> bool:
+        return self.rank is None and (not self.present or bool(self.flags & CREATE))
 
     @cached_property
     def _ranks(self) -> Sequence[Peer]:
-        ranks = self.link.ranks if self.rank is None else [self.link.ranks[self.rank]]
+        ranks = [self.link.ranks[rank] for rank in self.rank_numbers]
         for rank in ranks:
             self.link.prune(rank)
         return ranks
 
     @cached_property
-    def _order(self) -> tuple[int, int | None]:
-        return self.entry.generation, self.rank
+    def _order(self) -> tuple[object, ...]:
+        return self.entry.generation, self.rank, self.present
 
     def call(self, method: str, arguments: Sequence[Arguments]) -> Any:
         """With one set of arguments, or on all ranks perhaps with one for each."""
@@ -122,7 +145,7 @@ class Target:
         return futures.in_background(lambda: self._exchange(method, copies), order)
 
     def _requests(self, chain: Chain, method: str, arguments: Sequence[Arguments]) -> list[Pickled]:
-        if chain and self.rank is None and self.entry.generation in chain:
+        if chain and self._is_to_all and self.entry.generation in chain:
             raise StateError(f"A call to all of {self} cannot be made from within another. Call them by index.")
         requests = []
         for args, kwargs in arguments:
@@ -135,12 +158,14 @@ class Target:
 
     def _pickle_with_modules(self, chain: Chain, method: str, message: Message) -> Pickled:
         what = f"An argument of {self}.{method.lstrip('.')}"
-        code: set[Any] = set()
-        frame = pickling.dump(message, what, code.add)
-        modules = shipping.modules_of(code)
-        if modules <= self.link.shipped[self._order]:
-            return Pickled(self.flags, chain, frame.body, frame.buffers)
-        frame = shipping.pack(message, what)
+        modules: set[str] = set()
+        if method not in _WITH_NEW_CODE:
+            code: set[Any] = set()
+            frame = pickling.dump(message, what, code.add)
+            modules = shipping.modules_of(code)
+            if modules <= self.link.shipped[self._order]:
+                return Pickled(self.flags, chain, frame.body, frame.buffers)
+        frame = shipping.pack(message, what, defines=bool(self.flags & CREATE))
         return Pickled(self.flags | PACKED, chain, frame.body, frame.buffers, frozenset(modules))
 
     def _frame(self, request: Pickled, header: bytes) -> Frame:
@@ -148,25 +173,58 @@ class Target:
 
     def _exchange(self, method: str, requests: Sequence[Pickled]) -> Any:
         if self.rank is None:
-            return self._exchange_with_all(method, requests)
+            return (self._exchange_with_all if self._is_to_all else self._exchange_with_some)(method, requests)
         # Ctrl-C stops a spawn's method. A shared object finishes its call, since others rely on its state.
         call_id = new_call_id() if self.entry.rank is None else 0
         request, exchange = requests[0], Exchange(self.link, deadline_in(self.timeout))
         try:
             with exchange:
                 connection = exchange.take(self._ranks[0])
-                connection.send(self._frame(request, pack_header(request.flags, request.causes, call_id)))
+                connection.send(self._frame(request, pack_header(request.flags, request.causes, (), call_id)))
                 reply = connection.receive()
                 if request.modules and reply.kind != Kind.ERROR:
                     self.link.shipped[self._order] |= request.modules
                 if reply.kind == _CURSOR:
                     exchange.connections.clear()
-                    return Cursor(self, connection)
+                    return Cursor(str(self), connection, self._advance)
         except BaseException as error:
             if call_id and isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
             self._fail(self.rank, method, error, exchange.deadline)
         return self._result(self.rank, reply)
+
+    def _advance(self, connection: PeerConnection) -> Any:
+        assert self.rank is not None
+        call = current_call()
+        request = self._requests(call.chain, ".advance", [((), {})])[0]
+        exchange = Exchange(self.link, deadline_in(self.timeout), pinned={connection.peer: connection})
+        call.begin_waiting()
+        try:
+            with exchange:  # If it closes the connection, later steps fail too, and do not pass for the end.
+                exchange.take(connection.peer, [connection.peer])
+                connection.send(self._frame(request, pack_header(request.flags, request.causes, (), 0)))
+                reply = connection.receive()
+        except BaseException as error:
+            self._fail(self.rank, "next", error, exchange.deadline)
+        finally:
+            call.end_waiting()
+        return END if reply.kind == _CURSOR else self._result(self.rank, reply)
+
+    def _exchange_with_some(self, method: str, requests: Sequence[Pickled]) -> list[Any]:
+        """The instances are called at once, but as if each by its index: without the lease."""
+        call_id, exchange = new_call_id(), Exchange(self.link, deadline_in(self.timeout))
+        try:
+            with exchange:
+                self._connect_to_all(exchange)
+                for connection, request in zip(exchange.connections, cycle(requests)):
+                    header = pack_header(request.flags, request.causes, self.present, call_id)
+                    connection.send(self._frame(request, header))
+                replies = [connection.receive() for connection in exchange.connections]
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                self._interrupt(call_id)
+            self._fail(self.present[0], method, error, exchange.deadline)
+        return self._results(requests, replies)
 
     def _exchange_with_all(self, method: str, requests: Sequence[Pickled]) -> list[Any]:
         lease = SequencerLease.resume(self.entry.generation) or SequencerLease(self.link, self.entry.generation)
@@ -189,14 +247,18 @@ class Target:
             self._fail(0, method, error, exchange.deadline)
         if has_failed:
             lease.end()
-            cause = _rank_at_fault(replies)
-            self._result(cause, replies[cause])
-        lease.keep()
+        else:
+            lease.keep()
+        return self._results(requests, replies)
+
+    def _results(self, requests: Sequence[Pickled], replies: Sequence[Frame]) -> list[Any]:
+        results = []
+        for position, reply in enumerate(replies):
+            if reply.kind in _FAILURES:
+                position = _at_fault(replies)
+            results.append(self._result(self._ranks[position].number, replies[position]))
         if requests[0].modules:
             self.link.shipped[self._order] |= frozenset.intersection(*(request.modules for request in requests))
-        results = []
-        for rank, reply in enumerate(replies):
-            results.append(self._result(rank, reply))
         return results
 
     def _connect_to_all(self, exchange: Exchange) -> None:
@@ -219,12 +281,13 @@ class Target:
         for rank, connection in enumerate(lease.connections):
             request, grant = requests[rank % len(requests)], lease.grant
             if grant is None:
-                connection.send(self._frame(request, pack_header(request.flags | TO_ALL, request.causes, call_id)))
+                header = pack_header(request.flags | TO_ALL, request.causes, self.present, call_id)
+                connection.send(self._frame(request, header))
                 lease.await_grant()
                 continue
             if request is not framed:
-                number, port = grant.epoch
-                header = pack_header(request.flags | TO_ALL, request.causes, call_id, grant.lease, number, port)
+                flags = request.flags | TO_ALL
+                header = pack_header(flags, request.causes, self.present, call_id, grant.lease, grant.epoch)
                 framed, pieces = request, self._frame(request, header).pieces()
             for piece in pieces:
                 connection.write(piece)
@@ -245,6 +308,10 @@ class Target:
         if reply.kind == Kind.REFERENCE:
             path, methods = reply._replace(kind=Kind.JSON).json()
             fields = Target(self.link, self.entry, rank, tuple(path), self.timeout).to_fields()
+            if methods is None:
+                return handles.load(
+                    handles.VERSION, "method", {**fields, "path": tuple(path[:-1]), "method": path[-1], "each": False}
+                )
             return handles.load(handles.VERSION, "object", {**fields, "own_methods": methods})
         return reply.json()
 
@@ -256,7 +323,8 @@ class Target:
         lost = error.__cause__
         if isinstance(lost, Lost) and self.rank is None:
             blamed = lost.peer
-            rank = self.link.access.rank_nodes.index(blamed.number) if blamed.kind == "nodes" else blamed.number
+            on_its_node = (peer.number for peer in self._ranks if self.link.node_of(peer) == blamed)
+            rank = next(on_its_node, rank) if blamed.kind == "nodes" else blamed.number
         raise self._late(rank, method) if has_passed(deadline) else self._unreachable(rank, error) from None
 
     def _late(self, rank: int, method: str) -> DeadlineError:
@@ -270,52 +338,7 @@ class Target:
         return RankError(f"Rank {rank}, which holds {self}, has died or cannot be reached. {error}", rank, host)
 
 
-def _rank_at_fault(replies: Sequence[Frame]) -> int:
-    """A rank that lost its peer in a collective is a consequence."""
-    failed = [rank for rank, reply in enumerate(replies) if reply.kind in _FAILURES]
-    return min(failed, key=lambda rank: protocol.is_lost_peer(bytes(replies[rank].body).decode()))
-
-
-class Cursor(Iterator[Any]):
-    """An iterator that stays on its rank. It lives as long as its connection, so nothing has to count references."""
-
-    def __init__(self, target: Target, connection: PeerConnection) -> None:
-        self._target = target
-        self._connection: PeerConnection | None = connection
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    def __next__(self) -> Any:
-        target, call = self._target, current_call()
-        assert target.rank is not None
-        if os.getpid() != self._pid:
-            raise StateError(f"An iterator over {target} belongs to the process that began it. Begin another here.")
-        with self._lock:
-            if self._connection is None:
-                raise StopIteration
-            connection, request = self._connection, target._requests(call.chain, ".advance", [((), {})])[0]
-            exchange = Exchange(target.link, deadline_in(target.timeout), pinned={connection.peer: connection})
-            call.begin_waiting()
-            try:
-                with exchange:  # If it closes the connection, later steps fail too, and do not pass for the end.
-                    exchange.take(connection.peer, [connection.peer])
-                    connection.send(target._frame(request, pack_header(request.flags, request.causes)))
-                    reply = connection.receive()
-            except BaseException as error:
-                target._fail(target.rank, "next", error, exchange.deadline)
-            finally:
-                call.end_waiting()
-        if reply.kind == Kind.CURSOR:
-            self.close()
-            raise StopIteration
-        return target._result(target.rank, reply)
-
-    def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection and os.getpid() == self._pid:
-            connection.close()
-
-    __del__ = close
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("an iterator over a shared object stays in its process")
+def _at_fault(replies: Sequence[Frame]) -> int:
+    """The position of the reply that has the root cause. A rank that lost its peer in a collective is a consequence."""
+    failed = [position for position, reply in enumerate(replies) if reply.kind in _FAILURES]
+    return min(failed, key=lambda position: protocol.is_lost_peer(bytes(replies[position].body).decode()))

@@ -66,7 +66,7 @@ class Host:
         self.hosted: dict[int, Hosted] = {}
         self._gpus = gpus
         self._interrupts = Interrupts()
-        self._operations = Operations(link, rank, self.hosted, self._interrupts)
+        self.operations = Operations(link, rank, unpacker, self.hosted, self._interrupts)
 
     def serve(self, session: Session, request: Frame) -> None:
         """A call to a shared object, on its session's thread."""
@@ -110,13 +110,16 @@ class Host:
     def perform(self, served: Served) -> None:
         header, session, hosted = served.header, served.session, served.hosted
         message = self._read(served.request, header)
+        if header.flags & CREATE and message[1] == ".spawn":  # Before the constructor can change its arguments.
+            request = served.request
+            self.operations.keep_recipe(request.key, request._replace(body=memoryview(request.body)[header.end :]))
         try:
             if header.call_id:
                 served.reply = self._interrupts.run(
-                    header.call_id, self._operations.answer, session, hosted, header, message
+                    header.call_id, self.operations.answer, session, hosted, header, message
                 )
             else:
-                served.reply = self._operations.answer(session, hosted, header, message)
+                served.reply = self.operations.answer(session, hosted, header, message)
         except BaseException as error:
             served.reply = protocol.raised(error, self.rank, self.name, as_json=bool(header.flags & AS_JSON))
             served.has_raised = True
@@ -164,6 +167,7 @@ class Host:
 
         def create() -> None:
             hosted.streams.enter()
+            hosted.scope.enter()
             self._reply_after(work, served)
 
         try:
@@ -190,6 +194,7 @@ class Host:
         served_call.set(call)
         try:
             work(served)
+            served.hosted.scope.publish()
             served.session.send_promptly(served.reply)
         finally:
             if call.lock:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import NotFoundError
 from gpumuster_core.objects.lock import ReentrantLock
 from gpumuster_core.objects.thread import ObjectThread
+from gpumuster_core.serialization.scopes import Scope
 from gpumuster_core.system.streams import ObjectStreams
 
 
@@ -28,8 +30,9 @@ class Hosted:
 
     streams: ObjectStreams
     thread: ObjectThread = field(default_factory=ObjectThread)
+    scope: Scope = field(default_factory=Scope)
     state: ThreadState = field(default_factory=ThreadState)
-    name: str = ""
+    entry: ObjectEntry | None = None
     instance: Any = None
     lock: ReentrantLock | None = None
 
@@ -40,6 +43,7 @@ class Hosted:
     def on_another_thread(self) -> Iterator[None]:
         """For callbacks, and for the calls of a concurrent object."""
         state = self.state
+        self.scope.enter()
         self.streams.enter(state.cuda_device)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(state.grad_enabled))
@@ -55,5 +59,5 @@ class Hosted:
 def instance_missing(rank: int) -> NotFoundError:
     return NotFoundError(
         f"The object is no longer on rank {rank}: it has been dropped, or was lost when that rank was replaced. "
-        "Make it again."
+        "Make it again. For a spawn, gm.respawn makes only the instances that are missing."
     )

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from io import IOBase
@@ -16,18 +17,21 @@ from typing import Any
 from gpumuster_core import text
 from gpumuster_core.coordination import names
 from gpumuster_core.coordination.names import ObjectEntry
-from gpumuster_core.errors import Error, NotFoundError
+from gpumuster_core.errors import Error, InvalidError, NotFoundError
 from gpumuster_core.link.pool import Link
-from gpumuster_core.objects import protocol
+from gpumuster_core.objects import protocol, reloading
 from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.hosted import Hosted
 from gpumuster_core.objects.interrupts import Interrupts
 from gpumuster_core.objects.lock import ReentrantLock
 from gpumuster_core.objects.protocol import AS_JSON, CREATE, TO_ALL, CallHeader, Message
 from gpumuster_core.objects.proxy import Handle, SharedObject
+from gpumuster_core.objects.recipes import Recipes
 from gpumuster_core.objects.thread import ThreadEnded
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.json_values import from_json, to_json
+from gpumuster_core.serialization.scopes import Scope
+from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.server import Session
 
@@ -35,6 +39,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{f".{f.__name__}": f for f in (getattr, setattr, delattr, len, bool, str, iter, next, reversed)},
     **{f".{name}": getattr(operator, name) for name in ("call", "contains", "getitem", "setitem", "delitem")},
     ".fetch": lambda target: target,
+    ".apply": lambda target, function, /, *args, **kwargs: function(target, *args, **kwargs),
 }
 _END = object()
 _NONE = Frame(Kind.PICKLE, pickle.dumps(None, 5))  # The commonest reply.
@@ -47,9 +52,13 @@ Cursor = Iterator[Any] | AsyncGenerator[Any, Any]
 
 
 class Operations:
-    """New objects are put into `hosted`, by their generations."""
+    """New objects are put into `hosted`, by their generations. A rank that can hold spawns is given `recipes`."""
 
-    def __init__(self, link: Link, rank: int, hosted: dict[int, Hosted], interrupts: Interrupts) -> None:
+    def __init__(
+        self, link: Link, rank: int, unpacker: Unpacker, hosted: dict[int, Hosted], interrupts: Interrupts
+    ) -> None:
+        self.recipes: Recipes | None = None
+        self._unpacker = unpacker
         self._link = link
         self._rank = rank
         self._hosted = hosted
@@ -60,7 +69,8 @@ class Operations:
         path, method, args, kwargs = message
         flags = header.flags
         if flags & CREATE:
-            return pickling.dump(self._create(hosted, header, *args), "")
+            create: Callable[..., object] = self._respawn if method == ".respawn" else self._create
+            return pickling.dump(create(hosted, header, *args), "")
         if method == ".advance":
             return self._advance(self._cursors[session], hosted, header)
         target = hosted.instance
@@ -68,11 +78,14 @@ class Operations:
             target = getattr(target, name)
         if flags & AS_JSON:
             return self._call_with_json(hosted, header, target, message)
-        result = (
-            _OPERATIONS[method](target, *args, **kwargs)
-            if method[0] == "."
-            else getattr(target, method)(*args, **kwargs)
-        )
+        if method[0] != ".":
+            result = getattr(target, method)(*args, **kwargs)
+        elif method == ".try_reload":
+            result = Context().run(self._try_reload, target, *args)
+        elif method == ".reload":
+            result = self._reload(hosted, target, *args)
+        else:
+            result = _OPERATIONS[method](target, *args, **kwargs)
         if type(result) is CoroutineType:
             result = self._awaited(result, hosted, header)
         if result is None:
@@ -81,13 +94,19 @@ class Operations:
             return Frame(Kind.PICKLE, pickle.dumps(result, 5))
         if method == ".fetch":
             return pickling.dump(result, "The object", itself=result)
-        if (method == ".iter" or _is_lazy(result, target, method)) and not flags & TO_ALL:
+        if (method == ".iter" or _is_lazy(result, target, method)) and not (flags & TO_ALL or header.present):
             return self._open_cursor(session, result, hosted)
         if result is target:
             return _reference(path, result)
+        if method == ".getattr" and callable(result) and args[0] in protocol.method_names(target):
+            return Frame.of_json([(*path, args[0]), None])._replace(kind=Kind.REFERENCE)
         if method == ".getattr" and not (protocol.is_data(result) or isinstance(result, Handle) or _is_ours(result)):
             return _reference((*path, args[0]), result)
         return pickling.dump(result, f"The result of {method.lstrip('.')}")
+
+    def keep_recipe(self, generation: int, packed: Frame) -> None:
+        if self.recipes:
+            self.recipes.save(generation, "constructor", packed)
 
     def _awaited(self, result: Any, hosted: Hosted, header: CallHeader) -> Any:
         """What an `async def` returns in the end. Any other result is returned as it is."""
@@ -136,12 +155,51 @@ class Operations:
                 raise
             return entry
 
+    def _respawn(self, hosted: Hosted, header: CallHeader, generation: int) -> None:
+        """After a reload, the new class takes the place of the old as the factory."""
+        if hosted.entry:
+            return
+        assert self.recipes
+        constructor, reloaded = (self.recipes.load(generation, part) for part in ("constructor", "class"))
+        assert constructor
+        _, _, (draft, factory, args, kwargs), _ = self._unpacker.unpack(constructor)
+        new_class = self._unpacker.unpack(reloaded) if reloaded else None
+        factory = new_class if new_class and isinstance(factory, type) else factory
+        instance = self._awaited(factory(*args, **kwargs), hosted, header)
+        if new_class and factory is not new_class:
+            reloading.set_class(instance, new_class)
+        self._keep(hosted, draft, instance)
+
+    def _try_reload(self, target: Any, packed: bytes) -> None:
+        Scope().enter()
+        try:
+            new_class = self._unpacker.unpack(Frame.from_bytes(packed))
+        except Exception as error:
+            raise InvalidError(
+                f"The new class cannot be loaded on rank {self._rank}: {error!r}. Nothing has been changed."
+            ) from error
+        reloading.check_class(target, new_class)
+
+    def _reload(self, hosted: Hosted, target: Any, packed: bytes, is_whole: bool) -> tuple[str, ...]:
+        """The class is loaded into the object's own scope, so the classes of what it holds stay the ones it knows."""
+        assert hosted.entry
+        if is_whole and hosted.entry.rank is None and self.recipes:
+            self.recipes.save(hosted.entry.generation, "class", Frame.view(packed))
+        reloading.set_class(target, self._unpacker.unpack(Frame.from_bytes(packed)))
+        self._describe(hosted, hosted.entry)
+        return protocol.method_names(target)
+
     def _keep(self, hosted: Hosted, draft: ObjectEntry, instance: Any) -> ObjectEntry:
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
-        entry = replace(draft, type=type(instance).__name__, methods=protocol.method_names(instance))
-        hosted.name, hosted.instance, hosted.lock = entry.name, instance, None if entry.concurrent else ReentrantLock()
+        hosted.instance, hosted.lock = instance, None if draft.concurrent else ReentrantLock()
         hosted.note_thread_state()
+        entry = self._describe(hosted, draft)
         self._hosted[entry.generation] = hosted
+        return entry
+
+    def _describe(self, hosted: Hosted, draft: ObjectEntry) -> ObjectEntry:
+        instance = hosted.instance
+        entry = hosted.entry = replace(draft, type=type(instance).__name__, methods=protocol.method_names(instance))
         if not protocol.is_data(instance):
             pickling.stand_ins[id(instance)] = SharedObject(Target(self._link, entry, self._rank))
         return entry

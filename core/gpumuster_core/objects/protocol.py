@@ -28,7 +28,7 @@ class Epoch(NamedTuple):
 
 _known_epoch = lru_cache(Epoch)  # Finding one takes a quarter of the time of making one.
 
-_HEADER = struct.Struct("<IQQIII")
+_HEADER = struct.Struct("<IQQIIHH")
 _HEADER_BYTES = _HEADER.size
 
 
@@ -36,10 +36,13 @@ _HEADER_BYTES = _HEADER.size
 class CallHeader:
     """What comes before the pickled `Message` in the body of a call. Zeros stand for none.
 
-    Only a call with a `call_id` can be interrupted. A call to all ranks has the number of its caller's sequencer
-    `lease` and the `epoch` in which it runs, unless it is the one that asks rank 0 for them. `causes` are the ids of
-    the calls that led to this one, with the generations of the spawns that they and it have called on all ranks. The
-    message begins at `end`.
+    Attributes:
+        call_id: Only a call that has one can be interrupted.
+        lease: For a call to all ranks, the number of its caller's sequencer lease, unless it asks rank 0 for one.
+        epoch: The one in which that call runs.
+        causes: The ids of the calls that led to it, and the generations of the spawns that it or they call as a whole.
+        present: The ranks that do the work, if those are only some of a spawn's.
+        end: Where the message begins.
     """
 
     flags: int
@@ -47,24 +50,33 @@ class CallHeader:
     lease: int
     epoch: Epoch
     causes: tuple[int, ...]
+    present: tuple[int, ...]
     end: int
 
     @staticmethod
     def of(call: Frame) -> "CallHeader":
-        flags, call_id, lease, epoch_number, epoch_port, count = _HEADER.unpack_from(call.body)
-        causes = struct.unpack_from(f"<{count}Q", call.body, _HEADER_BYTES) if count else ()
-        if flags & TO_ALL:
-            causes += (call.key,)
+        flags, call_id, lease, epoch_number, epoch_port, cause_count, rank_count = _HEADER.unpack_from(call.body)
+        count = cause_count + rank_count
+        numbers = struct.unpack_from(f"<{count}Q", call.body, _HEADER_BYTES) if count else ()
+        causes = (*numbers[:cause_count], call.key) if flags & TO_ALL else numbers[:cause_count]
         epoch = _known_epoch(epoch_number, epoch_port)
-        return CallHeader(flags, call_id, lease, epoch, causes, _HEADER_BYTES + 8 * count)
+        return CallHeader(flags, call_id, lease, epoch, causes, numbers[cause_count:], _HEADER_BYTES + 8 * count)
+
+
+_NO_EPOCH = Epoch(0, 0)
 
 
 def pack_header(
-    flags: int, causes: tuple[int, ...], call_id: int = 0, lease: int = 0, epoch_number: int = 0, epoch_port: int = 0
+    flags: int,
+    causes: tuple[int, ...],
+    present: tuple[int, ...],
+    call_id: int,
+    lease: int = 0,
+    epoch: Epoch = _NO_EPOCH,
 ) -> bytes:
     """The bytes of a `CallHeader`. Making one first would be a measurable part of an empty call."""
-    fixed = _HEADER.pack(flags, call_id, lease, epoch_number, epoch_port, len(causes))
-    return fixed + struct.pack(f"<{len(causes)}Q", *causes) if causes else fixed
+    fixed = _HEADER.pack(flags, call_id, lease, epoch[0], epoch[1], len(causes), len(present))
+    return fixed + struct.pack(f"<{len(causes) + len(present)}Q", *causes, *present) if causes or present else fixed
 
 
 @dataclass(frozen=True)

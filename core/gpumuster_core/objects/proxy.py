@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 from gpumuster_core import handles, text
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError
@@ -45,7 +45,7 @@ class Method:
             **kwargs: Its keyword arguments.
 
         Returns:
-            A `concurrent.futures.Future` of the result.
+            A `concurrent.futures.Future` of the result, which can also be awaited.
 
         Raises:
             InvalidError: An argument cannot be pickled.
@@ -84,8 +84,12 @@ class Method:
         """
         return Method(replace(self._target, timeout=checked_timeout(timeout)), self.__name__, each=self._each)
 
+    def _is(self, target: Target, name: str) -> bool:
+        own = self._target
+        return (own.entry.generation, own.path, self.__name__) == (target.entry.generation, target.path, name)
+
     def _partition(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Arguments]:
-        ranks = len(self._target.link.access.rank_nodes)
+        ranks = len(self._target.rank_numbers)
 
         def column(values: Any) -> list[Any]:
             found = list(values) if isinstance(values, Iterable) and getattr(values, "shape", None) != () else None
@@ -126,15 +130,19 @@ class Handle:
     __slots__ = ("__dict__", "__methods", "__target", "__weakref__")
 
     def __init__(self, target: Target, methods: Iterable[str] | None = None) -> None:
-        object.__setattr__(self, "_Handle__target", target)
-        object.__setattr__(self, "_Handle__methods", target.entry.methods if methods is None else tuple(methods))
+        point_at(self, target, methods)
 
     def __getattr__(self, name: str) -> Any:
         if name[:2] == name[-2:] == "__":  # Libraries probe for these, and expect a local answer.
             raise AttributeError(name)
-        if name in self.__methods:
-            return vars(self).setdefault(name, Method(self.__target, name))
-        return self.__target.call(".getattr", (((name,), {}),))
+        target = self.__target
+        if name not in self.__methods:
+            found = target.call(".getattr", (((name,), {}),))
+            each = found if target.rank is None else [found]
+            if not all(isinstance(one, Method) and one._is(target, name) for one in each):
+                return found
+        # A method that the handle did not know has come with `gm.reload`.
+        return vars(self).setdefault(name, Method(target, name))
 
     __setattr__ = _forward(".setattr")
     __delattr__ = _forward(".delattr")
@@ -150,15 +158,25 @@ class Handle:
         return hash(self.__identity())
 
     def __identity(self) -> tuple[object, ...]:
-        return self.__target.entry.generation, self.__target.rank, self.__target.path
+        return self.__target.entry.generation, self.__target.rank, self.__target.present, self.__target.path
 
     def __reduce__(self) -> tuple[Any, ...]:
         return handles.reduce("object", {**self.__target.to_fields(), "own_methods": self.__methods})
 
     def __repr__(self) -> str:
         target = self.__target
-        place = "each rank" if target.rank is None else f"rank {target.rank}"
+        place = (
+            "each rank" if target.rank is None and not target.present else text.numbered("rank", target.rank_numbers)
+        )
         return f"<shared {'attribute' if target.path else target.entry.type} {str(target)!r} on {place}>"
+
+
+def point_at(handle: Handle, target: Target, methods: Iterable[str] | None) -> None:
+    object.__setattr__(handle, "_Handle__target", target)
+    object.__setattr__(handle, "_Handle__methods", target.entry.methods if methods is None else tuple(methods))
+    vars(handle).clear()
+    if isinstance(handle, Spawn):
+        object.__setattr__(handle, "_Spawn__members", {})
 
 
 def target_of(handle: Handle) -> Target:
@@ -201,37 +219,51 @@ class Spawn(Handle):
     """One instance on each rank, from `group.spawn`. Methods and attributes give lists by rank.
 
     The instances have a process group of their own. Calls to all of them run one at a time, in the same order on every
-    rank. An index gives one rank's instance, as a `SharedObject`.
+    rank, even if the spawn is `concurrent`. An index gives one rank's instance, as a `SharedObject`. A slice gives a
+    `Spawn` that calls only those instances, in which a collective that needs the others raises `MismatchError`.
 
     Raises:
         RankError: One of the ranks has died, or has been stopped for the silence timeout.
         NotFoundError: The spawn has been dropped, or one of its ranks has been replaced.
-        BadIndexError: An index names no rank.
+        BadIndexError: An index or a slice names no rank.
 
     Example:
         >>> agents = group.spawn(Agent)
         >>> actions = agents.act(state)
         >>> action = agents[1].act(state)
+        >>> others = agents[1:].act(state)
     """
 
     __slots__ = ("__members",)
-    __members: dict[int, SharedObject]
-
-    def __init__(self, target: Target, methods: Iterable[str] | None = None) -> None:
-        super().__init__(target, methods)
-        object.__setattr__(self, "_Spawn__members", {})
+    __members: dict[int | tuple[int, ...], Any]
 
     def __len__(self) -> int:
-        return len(target_of(self).link.access.rank_nodes)
+        return len(target_of(self).rank_numbers)
 
-    def __getitem__(self, rank: int) -> SharedObject:
-        rank, members = operator.index(rank), self.__members
-        if rank not in members:
-            size = len(self)
-            if not -size <= rank < size:
-                raise BadIndexError(f"There is no rank {rank}. {target_of(self)} is on ranks 0 to {size - 1}.")
-            members[rank] = self[rank + size] if rank < 0 else SharedObject(replace(target_of(self), rank=rank))
-        return members[rank]
+    @overload
+    def __getitem__(self, rank: int) -> SharedObject: ...
+    @overload
+    def __getitem__(self, rank: slice) -> "Spawn": ...
+    def __getitem__(self, rank: int | slice) -> Any:
+        members = self.__members
+        key = tuple(target_of(self).rank_numbers[rank]) if isinstance(rank, slice) else operator.index(rank)
+        if key not in members:
+            members[key] = self.__part(key)
+        return members[key]
+
+    def __part(self, key: int | tuple[int, ...]) -> Any:
+        target, methods = target_of(self), self._Handle__methods
+        ranks = target.rank_numbers
+        where = text.numbered("rank", ranks) if target.present else f"ranks 0 to {len(ranks) - 1}"
+        if isinstance(key, int):
+            if not -len(ranks) <= key < len(ranks):
+                raise BadIndexError(
+                    f"There is no {'index' if target.present else 'rank'} {key}. {target} is on {where}."
+                )
+            return SharedObject(replace(target, rank=ranks[key], present=()), methods)
+        if not key:
+            raise BadIndexError(f"The slice has no rank in it. {target} is on {where}.")
+        return Spawn(replace(target, present=() if key == tuple(range(len(target.link.ranks))) else key), methods)
 
     def __iter__(self) -> Iterator[SharedObject]:
         return map(self.__getitem__, range(len(self)))

@@ -55,6 +55,10 @@ class LeaseLog:
             if self._running_id == header.call_id:
                 self._running_id = 0
 
+    @property
+    def highest_lease(self) -> int:
+        return max(self._lease, self._revoked)
+
     def report(self, lease: int, *, revoke: bool) -> LeaseUse:
         with self._lock:
             if revoke:
@@ -89,24 +93,31 @@ class _Stall:
 
 
 class Sequencer:
-    def __init__(self, ranks: Ranks, silence_timeout: float) -> None:
+    """Its epochs and leases are numbered from the one after `epoch` and `lease`."""
+
+    def __init__(self, ranks: Ranks, silence_timeout: float, epoch: int = 0, lease: int = 0) -> None:
         self._ranks = ranks
         self._look_seconds = silence_timeout / LOOKS
         self._waiting = 0
         self._stall = _Stall(0, 0)
         self._holder: Session | None = None
         self._last_holder: Session | None = None
-        self._lease = 0
+        self._lease = lease
         self._contested = 0.0
         self._trouble_since: float | None = None
         self._refusal: Error | None = None
         self._changed = threading.Condition()
         self._stores: list[object] = []
-        self._epoch = Epoch(0, 0)
+        self._epoch = Epoch(epoch, 0)
         self._ended: list[Epoch] = []
         self._wake_watcher = threading.Event()
         self._begin_epoch()
         threads.start("sequencer", self._watch)
+
+    @property
+    def highest(self) -> tuple[int, int]:
+        """The numbers of the latest epoch and lease."""
+        return self._epoch.number, self._lease
 
     def acquire(self, session: Session) -> Grant:
         """Wait for the lease."""

@@ -5,6 +5,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gpumuster_core import text
@@ -17,6 +18,7 @@ from gpumuster_core.link.pool import Link
 from gpumuster_core.objects.caller import Target
 from gpumuster_core.objects.protocol import CREATE, Discard
 from gpumuster_core.objects.proxy import checked_timeout, handle_for
+from gpumuster_core.system import warning
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class ObjectOptions:
     rank: int = 0
     concurrent: bool = False
     timeout: float | None = None
+    quiet: bool = False
 
 
 class Objects(ABC):
@@ -40,6 +43,7 @@ class Objects(ABC):
         """Get the shared object with this name, or make it. However many ask at once, one instance is made.
 
         It is made on rank 0, unless `options(rank=...)` names another. What the factory raises is raised here.
+        Finding an object that another factory has made gives a warning.
 
         Args:
             name: Its name in the group. Tensors and objects share their names.
@@ -63,14 +67,11 @@ class Objects(ABC):
         if not (isinstance(options.rank, int) and 0 <= options.rank < ranks):
             raise InvalidError(f"There is no rank {options.rank!r}. The group has ranks 0 to {ranks - 1}.")
         entry = _draft(text.check_name(name, "shared object"), factory, options.rank, options)
-        timeout = checked_timeout(options.timeout)
         found = names.listing(link, ObjectEntry, name)
-        if found:
-            return _handle(link, found[0], options)
         # The rank claims the name and publishes it, so that a caller that dies half-way leaves nothing odd.
-        made = Target(link, entry, entry.rank, (), timeout, CREATE).call(
-            ".share", [((entry, factory, args, kwargs), {})]
-        )
+        made = found[0] if found else _create(link, entry, options, ".share", (factory, args, kwargs))
+        if made.generation != entry.generation:
+            _warn_if_unlike(made, entry)
         return _handle(link, made, options)
 
     def object(self, name: str) -> Any:
@@ -118,9 +119,7 @@ def spawn(
         if claim.holder:
             raise names.taken(link, name, claim.holder.kind)
         try:
-            made = Target(link, entry, None, (), checked_timeout(options.timeout), CREATE).call(
-                ".spawn", [((entry, factory, args, kwargs), {})]
-            )[0]
+            made = _create(link, entry, options, ".spawn", (factory, args, kwargs))[0]
             claim.publish(made)
         except BaseException:
             _discard_after_failure(link, entry)
@@ -154,8 +153,31 @@ def _draft(name: str, factory: object, rank: int | None, options: ObjectOptions)
     if not callable(factory):
         raise InvalidError(f"Pass a class or a function that makes the object, not a {type(factory).__name__} itself.")
     checked_timeout(options.timeout)
-    return ObjectEntry(name, names.new_generation(), "", rank, concurrent=options.concurrent)
+    while isinstance(factory, partial):
+        factory = factory.func
+    factory_name = str(getattr(factory, "__name__", type(factory).__name__))
+    return ObjectEntry(name, names.new_generation(), "", rank, concurrent=options.concurrent, factory=factory_name)
+
+
+def _create(link: Link, draft: ObjectEntry, options: ObjectOptions, method: str, call: tuple[Any, ...]) -> Any:
+    target = Target(link, draft, draft.rank, (), checked_timeout(options.timeout), CREATE, quiet=options.quiet)
+    return target.call(method, [((draft, *call), {})])
+
+
+def _warn_if_unlike(found: ObjectEntry, wanted: ObjectEntry) -> None:
+    if found.rank is None:
+        difference = f"a spawn of {found.type}"
+    elif wanted.factory not in (found.factory, found.type):
+        difference = f"a {found.type}, and was not made by {wanted.factory}"
+    elif wanted.concurrent and not found.concurrent:
+        difference = "not concurrent"
+    else:
+        return
+    warning.warn(
+        f"share returns the object {found.name!r} that exists already. It is {difference}. For a new one, drop it "
+        "first or choose another name."
+    )
 
 
 def _handle(link: Link, entry: ObjectEntry, options: ObjectOptions) -> Any:
-    return handle_for(Target(link, entry, entry.rank, timeout=checked_timeout(options.timeout)))
+    return handle_for(Target(link, entry, entry.rank, timeout=checked_timeout(options.timeout), quiet=options.quiet))

@@ -11,9 +11,9 @@ from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.indexing import row_numbers
 from gpumuster_core.rows.operators import Operators, real
 from gpumuster_core.rows.selection import Selection, is_everything, whole_rows
-from gpumuster_core.rows.warning import warn
 from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.serialization.tensors import as_tensor, to_array
+from gpumuster_core.system.warning import warn
 
 _TUPLE_BELOW = 32  # torch takes a list that is shorter than this for a tuple, unless it holds only numbers.
 _NUMBERS = frozenset([int, bool, np.bool_, *(np.dtype(code).type for code in np.typecodes["AllInteger"])])

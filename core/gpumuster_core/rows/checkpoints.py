@@ -2,7 +2,7 @@
 
 from types import FrameType
 
-from gpumuster_core.rows.warning import module_of, warn
+from gpumuster_core.system.warning import module_of, warn
 
 # An asynchronous checkpoint copies its values first, and may write them in another process, where nobody sees warnings.
 _SAVERS = ("torch.serialization", "torch.distributed.checkpoint")

@@ -9,8 +9,8 @@ from gpumuster_core.rows import comparison
 from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.comparison import Relation
 from gpumuster_core.rows.indexing import row_numbers
-from gpumuster_core.rows.warning import warn
 from gpumuster_core.serialization.tensors import to_tensor
+from gpumuster_core.system.warning import warn
 
 READ_FIRST = "Get a real tensor first: table[rows] reads some rows, and table[:] reads all of them."
 

@@ -35,7 +35,7 @@ class Kind(enum.IntEnum):
     ADD = 7
     CALL = 8  # See objects/protocol.py. The key is the object's generation.
     RAISED = 9  # The reply to a call that raised: JSON, with the pickled exception in a buffer.
-    REFERENCE = 10  # The result stays on its rank. JSON: the path to it, and its methods.
+    REFERENCE = 10  # The result stays on its rank. JSON: the path to it, and its methods, or null if it is one.
     CURSOR = 11  # The result is an iterator that this connection now steps through, or that iterator has ended.
     LEASE = 12  # Rank 0 grants a spawn's sequencer lease with it, and the caller gives the lease back.
     PATCH = 13  # Like WRITE, for single values: they are numbered through the segment.

@@ -7,17 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from gpumuster_core.errors import Error, LimitError, NotFoundError, RankError, StateError
+from gpumuster_core import text
+from gpumuster_core.errors import Error, LimitError, MismatchError, NotFoundError, RankError, StateError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.pool import Link
+from gpumuster_core.objects.changes import GetSpawnState, RestartSequencer, SpawnState
 from gpumuster_core.objects.host import Host, Served
 from gpumuster_core.objects.hosted import instance_missing
 from gpumuster_core.objects.lease import Grant
 from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard, Epoch
+from gpumuster_core.objects.recipes import Recipes
 from gpumuster_core.objects.sequencer import LeaseLog, LeaseUse, Sequencer
 from gpumuster_core.system import threads
 from gpumuster_core.system.streams import ObjectStreams
@@ -25,6 +29,8 @@ from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.messages import Reply, Request, answers
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.jobs import NCCL, StoreAddress
+from gpumuster_workers.node.server import FindScratchFolder
+from gpumuster_workers.rank.absentees import AbsenteeWatch
 from gpumuster_workers.torch_compat import registry, stores
 from gpumuster_workers.torch_compat.world import World
 
@@ -167,6 +173,10 @@ class Spawns:
         self._worlds: dict[int, _SpawnWorld] = {}
         self._lease_logs: defaultdict[int, LeaseLog] = defaultdict(LeaseLog)
         self._lock = threading.Lock()
+        assert host.link.home
+        scratch = Path(host.link.ask(host.link.home, FindScratchFolder()))
+        is_first_on_node = access.rank_nodes.index(access.rank_nodes[host.rank]) == host.rank
+        self._recipes = host.operations.recipes = Recipes(scratch / "recipes", writes=is_first_on_node)
 
     def serve(self, session: Session, request: Frame) -> None:
         """Any call, on its session's thread. A spawn's methods see its own process group as the default one."""
@@ -193,8 +203,8 @@ class Spawns:
             begun = current.world.nccl_collectives_begun()
             hosted = self._host.hosted.get(generation)
             has_queued = any(start.collectives_begun < begun for start in list(current.calls.values()))
-            if hosted and has_queued and hosted.streams.are_busy():
-                names.append(hosted.name)
+            if hosted and hosted.entry and has_queued and hosted.streams.are_busy():
+                names.append(hosted.entry.name)
         return names
 
     @answers
@@ -233,9 +243,28 @@ class Spawns:
         return self._lease_logs[request.generation].report(request.lease, revoke=request.revoke)
 
     @answers
+    def spawn_state(self, session: Session, request: GetSpawnState) -> SpawnState:
+        generation = request.generation
+        sequencer, current = self._sequencers.get(generation), self._worlds.get(generation)
+        epoch, lease = sequencer.highest if sequencer else (0, 0)
+        return SpawnState(
+            generation in self._host.hosted,
+            max(epoch, current.epoch.number if current else 0),
+            max(lease, self._lease_logs.get(generation, LeaseLog()).highest_lease),
+        )
+
+    @answers
+    def restart_sequencer(self, session: Session, request: RestartSequencer) -> None:
+        earlier = self._sequencers.get(request.generation)
+        if earlier:
+            earlier.close(StateError("The spawn was being made again. Make the call again."), abort=False)
+        self._start_sequencer(request.generation, request.epoch, request.lease)
+
+    @answers
     def discard(self, session: Session, request: Discard) -> None:
         generation = request.generation
         self._host.free(generation)
+        self._recipes.remove(generation)
         self._lease_logs.pop(generation, None)
         sequencer = self._sequencers.pop(generation, None)
         if sequencer:
@@ -246,13 +275,16 @@ class Spawns:
             current.dropped = True
             self._retire(current)
 
+    def _start_sequencer(self, generation: int, epoch: int = 0, lease: int = 0) -> None:
+        link = self._host.link
+        ranks = _SpawnRanks(link, generation, self._address)
+        self._sequencers[generation] = Sequencer(ranks, link.access.silence_timeout, epoch, lease)
+
     def _grant_lease(self, session: Session, generation: int, *, creating: bool) -> Grant:
-        if creating:
-            link = self._host.link
-            ranks = _SpawnRanks(link, generation, self._address)
-            self._sequencers[generation] = Sequencer(ranks, link.access.silence_timeout)
         if generation not in self._sequencers:
-            raise instance_missing(self._host.rank)
+            if not creating:
+                raise instance_missing(self._host.rank)
+            self._start_sequencer(generation)
         grant = self._sequencers[generation].acquire(session)
         session.send(grant.to_frame())
         return grant
@@ -312,7 +344,10 @@ class Spawns:
             current.note_call(session)
         outer = registry.switch_to(world)
         try:
-            self._host.perform(served)
+            if served.header.present:
+                self._perform_without_the_others(served, world)
+            else:
+                self._host.perform(served)
             if lease_log and served.has_raised:
                 self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
@@ -329,6 +364,26 @@ class Spawns:
             self._tell_sequencer(EndEpoch(generation, current.epoch))
         if lease_log:
             lease_log.end(served.header)  # Sending the reply is waiting for the caller, and not work.
+
+    def _perform_without_the_others(self, served: Served, world: World) -> None:
+        """For a slice, or for the instances that are made again. Collectives of a concurrent spawn may be another's."""
+        header, rank = served.header, self._host.rank
+        is_new = bool(header.flags & CREATE)
+        if rank not in header.present or not (is_new or served.call.lock):
+            self._host.perform(served)
+            return
+        try:
+            with AbsenteeWatch(world, header.present, self._size, "call"):
+                self._host.perform(served)
+        except MismatchError as mismatch:
+            refusal = mismatch
+            if is_new:
+                self._host.free(served.request.key)
+                refusal = MismatchError(
+                    f"The constructor uses a collective, but only {text.numbered('rank', header.present)} had to be "
+                    "made again. Drop the spawn and make a new one."
+                )
+            served.reply, served.has_raised = Frame.of_error(refusal), True
 
     def _fail_if_cut_short(self, served: Served, current: _SpawnWorld, error: str) -> None:
         """NCCL does not count sends and receives. So unless the failure is old or a drop, no result is trusted.

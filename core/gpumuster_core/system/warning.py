@@ -1,11 +1,13 @@
-"""Warnings about the use of a handle, shown at the line of the program that used it."""
+"""Warnings that are shown at the line of the user's program."""
 
 import sys
 import warnings
 from types import FrameType
 
-# They stand between a program and a handle. Python shows a warning once for each line, so it must not be theirs.
-_LIBRARIES = frozenset(["gpumuster_core", "torch", "numpy", "copy", "copyreg", "pickle", "cloudpickle", "dill"])
+# They stand between a program and a warning. Python shows a warning once for each line, so it must not be theirs.
+_LIBRARIES = frozenset(
+    ["gpumuster", "gpumuster_core", "torch", "numpy", "copy", "copyreg", "pickle", "cloudpickle", "dill"]
+)
 
 
 def warn(message: str) -> None:
