@@ -1,6 +1,7 @@
 """A client's connection to one peer, which tells a peer that is busy from one that has been stopped."""
 
 import errno
+import math
 import os
 import select
 import socket
@@ -9,18 +10,23 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
 from gpumuster_core.link.membership import Peer
 from gpumuster_core.wire.frames import Buffer, Connection, Stream, receive_into
 
+if TYPE_CHECKING:
+    from gpumuster_core.wire.relay import RelayStream
+
 LOOKS = 4
 """A wait wakes this often within one silence timeout. Counting these, and not reading a clock, keeps a client that
 was itself stopped from blaming its peer when it is continued."""
 
 _SHORTEST_WAIT_SECONDS = 0.01  # What has arrived is still read when the deadline has passed.
+
+_WAKE_SECONDS = 0.1  # How often a wait for a rank lets its caller do something else.
 
 Why = Literal["unreachable", "closed", "cut off", "stopped", "deadline"]
 FindStopped = Callable[[Sequence[Peer], float | None], Collection[Peer]]
@@ -40,6 +46,7 @@ class Suspicion:
     """Counts for how many looks in a row each peer has seemed stopped."""
 
     def __init__(self) -> None:
+        self.wakes = 0
         self._looks: dict[Peer, int] = {}
 
     def note(self, suspects: Collection[Peer]) -> None:
@@ -54,7 +61,8 @@ class PeerConnection(Connection):
 
     A wait ends at the `deadline`, if there is one. With `watched` peers it lasts for as long as none of those is
     stopped. With neither, it ends when the peer has been silent for the silence timeout. A connection to a rank
-    watches that rank unless it is told otherwise, because a user's method may take any time.
+    watches that rank unless it is told otherwise, because a user's method may take any time. It calls `while_waiting`
+    several times a second.
     """
 
     def __init__(self, stream: Stream, peer: Peer, silence_timeout: float, find_stopped: FindStopped) -> None:
@@ -64,14 +72,16 @@ class PeerConnection(Connection):
         self._socket = stream if isinstance(stream, socket.socket) else None
         self.is_relayed = self._socket is None
         self._find_stopped = find_stopped
-        self._look_seconds = silence_timeout / LOOKS
+        self.while_waiting: Callable[[PeerConnection], None] | None = None
+        self._wakes_a_look = math.ceil(silence_timeout / LOOKS / _WAKE_SECONDS) if peer.kind == "ranks" else 1
+        self._wake_seconds = silence_timeout / LOOKS / self._wakes_a_look
         self._usually_watched: Sequence[Peer] = (peer,) if peer.kind == "ranks" else ()
         self.watched: Sequence[Peer] = self._usually_watched
         self.deadline: float | None = None
-        self._usual_timeout: float | None = self._look_seconds
+        self._usual_timeout: float | None = self._wake_seconds
         if self._socket and sys.platform == "linux":
             # Python's own time-out would cost one more system call for each read and write.
-            interval = struct.pack("ll", *divmod(round(self._look_seconds * 1e6), 10**6))
+            interval = struct.pack("ll", *divmod(round(self._wake_seconds * 1e6), 10**6))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
             self._usual_timeout = None
@@ -150,11 +160,13 @@ class PeerConnection(Connection):
         """An idle connection has nothing to read, unless its peer has hung up."""
         if self._socket is None:
             return bool(getattr(self.stream, "closed", False))
-        if not hasattr(select, "poll"):
-            return False
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        return bool(poll.poll(0))
+        return _is_readable(self._socket)
+
+    def has_input(self) -> bool:
+        """Whether a frame has begun to arrive, or the peer has hung up."""
+        if self.has_read_ahead:
+            return True
+        return _is_readable(self._socket) if self._socket else cast("RelayStream", self.stream).has_input()
 
     def abort(self) -> None:
         """From any thread: end the wait of the thread that uses this connection, which then closes it."""
@@ -162,22 +174,35 @@ class PeerConnection(Connection):
             self.stream.shutdown(socket.SHUT_RDWR)
 
     def _wake_by(self, deadline: float) -> None:
-        self.stream.settimeout(min(seconds_until(deadline), self._look_seconds))
+        self.stream.settimeout(min(seconds_until(deadline), self._wake_seconds))
 
     def _wait_longer(self, error: OSError, suspicion: Suspicion | None) -> Suspicion:
-        """Returns if the error only says that one look's time has passed, and there is reason to go on waiting."""
+        """Returns if the error only says that some time has passed, and there is reason to go on waiting."""
         if error.errno == errno.ETIMEDOUT:  # TCP has given up.
             raise Lost(self.peer, "cut off", error) from None
         if not isinstance(error, BlockingIOError | TimeoutError):
             raise Lost(self.peer, "closed", error) from None
         if has_passed(self.deadline):
             raise Lost(self.peer, "deadline") from None
+        if self.while_waiting:
+            self.while_waiting(self)
         suspicion = suspicion or Suspicion()
+        suspicion.wakes += 1
+        if suspicion.wakes % self._wakes_a_look:
+            return suspicion
         if self.watched:
             suspicion.note(self._find_stopped(self.watched, self.deadline))
         elif self.deadline is None:
             suspicion.note([self.peer])
         return suspicion
+
+
+def _is_readable(sock: socket.socket) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(select.select([sock], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def deadline_in(seconds: float | None) -> float | None:

@@ -4,6 +4,7 @@ What every call runs has plain loops. Before Python 3.12 a comprehension is a fu
 an empty call.
 """
 
+import os
 import pickle
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -18,18 +19,29 @@ from gpumuster_core.errors import DeadlineError, InvalidError, RankError, StateE
 from gpumuster_core.link import fanout
 from gpumuster_core.link.connection import Lost, PeerConnection, deadline_in, has_passed
 from gpumuster_core.link.membership import Access, Peer
-from gpumuster_core.link.pool import Exchange, Link
+from gpumuster_core.link.pool import NODE_VARIABLE, Exchange, Link
 from gpumuster_core.objects import futures, protocol
 from gpumuster_core.objects.cursor import END, Cursor
 from gpumuster_core.objects.lease import SequencerLease
-from gpumuster_core.objects.lock import Chain, current_call, new_call_id
-from gpumuster_core.objects.protocol import AS_JSON, CREATE, PACKED, TO_ALL, InterruptCall, Message, pack_header
+from gpumuster_core.objects.listening import Listener
+from gpumuster_core.objects.lock import Call, Chain, current_call, new_call_id
+from gpumuster_core.objects.protocol import (
+    AS_JSON,
+    CREATE,
+    PACKED,
+    TO_ALL,
+    WITH_OUTPUT,
+    InterruptCall,
+    Message,
+    pack_header,
+)
 from gpumuster_core.serialization import pickling, shipping
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_CALL, _CURSOR, _PICKLE = Kind.CALL, Kind.CURSOR, Kind.PICKLE  # An enum is slow to give its members.
+# An enum is slow to give its members.
+_CALL, _CURSOR, _OUTPUT, _PICKLE = Kind.CALL, Kind.CURSOR, Kind.OUTPUT, Kind.PICKLE
 _FAILURES = (Kind.RAISED, Kind.ERROR)
 _INTERRUPT_SECONDS = 2
 _WITH_NEW_CODE = (".share", ".spawn", ".apply")  # These bring their modules even if the rank has an earlier version.
@@ -112,6 +124,11 @@ class Target:
         return self.rank is None and (not self.present or bool(self.flags & CREATE))
 
     @cached_property
+    def _has_a_screen(self) -> bool:
+        """Neither the service has one, nor a rank or its child. What a run's calls print is in the run's output."""
+        return not (self.flags & AS_JSON or NODE_VARIABLE in os.environ)
+
+    @cached_property
     def _ranks(self) -> Sequence[Peer]:
         ranks = [self.link.ranks[rank] for rank in self.rank_numbers]
         for rank in ranks:
@@ -125,7 +142,7 @@ class Target:
     def call(self, method: str, arguments: Sequence[Arguments]) -> Any:
         """With one set of arguments, or on all ranks perhaps with one for each."""
         call = current_call()
-        requests = self._requests(call.chain, method, arguments)
+        requests = self._requests(call, method, arguments)
         call.begin_waiting()
         try:
             if call.executors:
@@ -138,25 +155,26 @@ class Target:
             call.end_waiting()
 
     def future(self, method: str, arguments: Sequence[Arguments]) -> Future[Any]:
-        requests = self._requests(current_call().chain, method, arguments)
+        requests = self._requests(current_call(), method, arguments)
         # The caller may change its tensors as soon as this returns.
         copies = [replace(request, buffers=list(map(bytearray, request.buffers))) for request in requests]
         order = None if self.entry.concurrent else self._order
         return futures.in_background(lambda: self._exchange(method, copies), order)
 
-    def _requests(self, chain: Chain, method: str, arguments: Sequence[Arguments]) -> list[Pickled]:
+    def _requests(self, call: Call, method: str, arguments: Sequence[Arguments]) -> list[Pickled]:
+        chain, flags = call.chain, self.flags | WITH_OUTPUT if self._has_a_screen or call.listener else self.flags
         if chain and self._is_to_all and self.entry.generation in chain:
             raise StateError(f"A call to all of {self} cannot be made from within another. Call them by index.")
         requests = []
         for args, kwargs in arguments:
             message = (self.path, method, args, kwargs)
             if kwargs or (args and not protocol.ATOMS.issuperset(map(type, args))):
-                requests.append(self._pickle_with_modules(chain, method, message))
+                requests.append(self._pickle_with_modules(flags, chain, method, message))
             else:
-                requests.append(Pickled(self.flags, chain, pickle.dumps(message, 5)))
+                requests.append(Pickled(flags, chain, pickle.dumps(message, 5)))
         return requests
 
-    def _pickle_with_modules(self, chain: Chain, method: str, message: Message) -> Pickled:
+    def _pickle_with_modules(self, flags: int, chain: Chain, method: str, message: Message) -> Pickled:
         what = f"An argument of {self}.{method.lstrip('.')}"
         modules: set[str] = set()
         if method not in _WITH_NEW_CODE:
@@ -164,9 +182,9 @@ class Target:
             frame = pickling.dump(message, what, code.add)
             modules = shipping.modules_of(code)
             if modules <= self.link.shipped[self._order]:
-                return Pickled(self.flags, chain, frame.body, frame.buffers)
+                return Pickled(flags, chain, frame.body, frame.buffers)
         frame = shipping.pack(message, what, defines=bool(self.flags & CREATE))
-        return Pickled(self.flags | PACKED, chain, frame.body, frame.buffers, frozenset(modules))
+        return Pickled(flags | PACKED, chain, frame.body, frame.buffers, frozenset(modules))
 
     def _frame(self, request: Pickled, header: bytes) -> Frame:
         return Frame(_CALL, header + request.body, request.buffers, self.entry.generation)
@@ -182,6 +200,8 @@ class Target:
                 connection = exchange.take(self._ranks[0])
                 connection.send(self._frame(request, pack_header(request.flags, request.causes, (), call_id)))
                 reply = connection.receive()
+                if reply.kind == _OUTPUT:
+                    (reply,) = Listener(self.link, [connection], quiet=self.quiet).replies(reply)
                 if request.modules and reply.kind != Kind.ERROR:
                     self.link.shipped[self._order] |= request.modules
                 if reply.kind == _CURSOR:
@@ -196,7 +216,7 @@ class Target:
     def _advance(self, connection: PeerConnection) -> Any:
         assert self.rank is not None
         call = current_call()
-        request = self._requests(call.chain, ".advance", [((), {})])[0]
+        request = self._requests(call, ".advance", [((), {})])[0]
         exchange = Exchange(self.link, deadline_in(self.timeout), pinned={connection.peer: connection})
         call.begin_waiting()
         try:
@@ -204,6 +224,8 @@ class Target:
                 exchange.take(connection.peer, [connection.peer])
                 connection.send(self._frame(request, pack_header(request.flags, request.causes, (), 0)))
                 reply = connection.receive()
+                if reply.kind == _OUTPUT:
+                    (reply,) = Listener(self.link, [connection], quiet=self.quiet).replies(reply)
         except BaseException as error:
             self._fail(self.rank, "next", error, exchange.deadline)
         finally:
@@ -219,7 +241,7 @@ class Target:
                 for connection, request in zip(exchange.connections, cycle(requests)):
                     header = pack_header(request.flags, request.causes, self.present, call_id)
                     connection.send(self._frame(request, header))
-                replies = [connection.receive() for connection in exchange.connections]
+                replies = Listener(self.link, exchange.connections, quiet=self.quiet).replies()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
@@ -230,23 +252,21 @@ class Target:
         lease = SequencerLease.resume(self.entry.generation) or SequencerLease(self.link, self.entry.generation)
         call_id, exchange = new_call_id(), Exchange(self.link, deadline_in(self.timeout))
         exchange.connections += lease.connections
-        replies, has_failed = [], False
         try:
             with exchange:  # If it closes the connections, rank 0 sees that and frees the ranks.
                 self._connect_to_all(exchange)
                 lease.connections = exchange.connections.copy()
                 self._send_to_all(lease, requests, call_id)
-                for connection in lease.connections:
-                    reply = connection.receive()
-                    replies.append(reply)
-                    has_failed = has_failed or reply.kind in _FAILURES
+                replies = Listener(self.link, lease.connections, quiet=self.quiet).replies()
                 exchange.connections.clear()  # They stay with the lease.
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
             self._fail(0, method, error, exchange.deadline)
-        if has_failed:
-            lease.end()
+        for reply in replies:
+            if reply.kind in _FAILURES:
+                lease.end()
+                break
         else:
             lease.keep()
         return self._results(requests, replies)

@@ -11,7 +11,7 @@ import torch
 
 from gpumuster_core.errors import InvalidError, RankError
 from gpumuster_core.link.pool import Link
-from gpumuster_core.objects import protocol
+from gpumuster_core.objects import printing, protocol
 from gpumuster_core.objects.borrowing import SMALL_BYTES, Serve
 from gpumuster_core.objects.hosted import Hosted, instance_missing
 from gpumuster_core.objects.interrupts import Interrupts
@@ -22,6 +22,7 @@ from gpumuster_core.objects.protocol import (
     CREATE,
     PACKED,
     TO_ALL,
+    WITH_OUTPUT,
     CallHeader,
     Discard,
     InterruptCall,
@@ -80,13 +81,14 @@ class Host:
             self._create(session, request, header, work)
             return
         lock = hosted.lock
-        served = Served(session, request, header, hosted, Call(lock, header.causes))
+        call = Call(lock, header.causes, session if header.flags & WITH_OUTPUT else None)
+        served = Served(session, request, header, hosted, call)
         if threading.get_ident() == hosted.thread.ident:
             self._on_own_thread(served, work)
             return
         # A call to all ranks must happen on all of them, whether or not anybody is left to hear the result.
         has_left = bool if header.flags & TO_ALL else session.client_has_gone
-        if lock is None or lock.enter_as_callback(served.call, has_left):
+        if lock is None or lock.enter_as_callback(call, has_left):
             contextvars.Context().run(self._on_another_thread, served, work)
             return
         try:
@@ -163,7 +165,8 @@ class Host:
         if not header.flags & CREATE:
             raise instance_missing(self.rank)
         hosted = Hosted(streams.ObjectStreams(self._gpus))
-        served = Served(session, request, header, hosted, Call(None, header.causes))
+        call = Call(None, header.causes, session if header.flags & WITH_OUTPUT else None)
+        served = Served(session, request, header, hosted, call)
 
         def create() -> None:
             hosted.streams.enter()
@@ -193,7 +196,10 @@ class Host:
         call = served.call
         served_call.set(call)
         try:
-            work(served)
+            try:
+                work(served)
+            finally:
+                printing.stop(call)
             served.hosted.scope.publish()
             served.session.send_promptly(served.reply)
         finally:

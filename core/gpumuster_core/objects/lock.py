@@ -8,16 +8,19 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from gpumuster_core.wire.server import Session
+
 Chain = tuple[int, ...]
 """The ids of the calls that led to a call."""
 
 
 class Call:
-    """A method that is being served."""
+    """A method that is being served. What it prints is sent to its `listener`."""
 
-    __slots__ = ("chain", "executors", "id", "lock", "waits")
+    __slots__ = ("chain", "executors", "id", "listener", "lock", "waits")
 
-    def __init__(self, lock: "ReentrantLock | None", causes: Chain) -> None:
+    def __init__(self, lock: "ReentrantLock | None", causes: Chain, listener: Session | None = None) -> None:
+        self.listener = listener
         self.id = next(_ids)
         self.chain = (*causes, self.id)
         self.lock = lock

@@ -104,6 +104,7 @@ PACKED = 1  # The pickle comes with the user's modules that it needs.
 AS_JSON = 2  # The caller is the service, which unpickles nothing.
 TO_ALL = 4
 CREATE = 8
+WITH_OUTPUT = 16  # The caller wants what the method prints.
 
 ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
 """Values for which the plain pickler will do. It starts much faster than ours."""

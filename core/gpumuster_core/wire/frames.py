@@ -43,6 +43,7 @@ class Kind(enum.IntEnum):
     STAGE = 15  # See rows/staging.py. The key is the number of a block of rows.
     UNSTAGE = 16
     SETTLE = 17  # See link/writes.py. The ids of sessions that the server is to end. The reply is JSON.
+    OUTPUT = 18  # Comes before the reply to a call: text that the method has printed. See objects/printing.py.
 
 
 class Frame(NamedTuple):

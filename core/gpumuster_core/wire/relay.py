@@ -69,6 +69,13 @@ class RelayStream:
         self._unread = self._unread[size:]
         return size
 
+    def has_input(self) -> bool:
+        try:
+            self._unread = self._unread or memoryview(self._websocket.recv(0, decode=False))
+        except (TimeoutError, ConnectionClosed) as error:
+            return isinstance(error, ConnectionClosed)
+        return True
+
     @property
     def closed(self) -> bool:
         return self._websocket.state is not State.OPEN

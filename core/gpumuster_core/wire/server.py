@@ -52,6 +52,7 @@ class Session(Connection):
         self.memo: Any = None  # For a handler to keep something between requests.
         self.last_object = 0  # The generation of the object that the client has called last.
         self.unsent = b""
+        self.sending = threading.RLock()  # For a handler that sends from several threads.
 
     def send_descriptors(self, descriptors: list[int]) -> None:
         self.send(Frame.of_json(None))

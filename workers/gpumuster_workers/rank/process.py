@@ -21,6 +21,7 @@ import torch.distributed as dist
 from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import NotFoundError, StateError
 from gpumuster_core.link.pool import NODE_VARIABLE, Exchange, Link
+from gpumuster_core.objects import printing
 from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.collectives import FROM_ROOT, ONE_RESULT
 from gpumuster_core.rows.tensor import ShardedTensor
@@ -271,10 +272,7 @@ class RankProcess:
             processes.tracing_by(peer_pid(connection.stream))()
         for target, pipe in enumerate(pipes, 1):
             os.dup2(pipe, target)
-        sys.stdout, sys.stderr = (
-            open(target, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-            for target in (1, 2)
-        )
+        printing.copy_to_callers(rank)
         faulthandler.enable(2, all_threads=False)
         return OutputGauge(pipes, read_signal)
 

@@ -1,0 +1,107 @@
+"""The caller's side of showing what a method prints, which arrives ahead of the reply."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gpumuster_core.link.connection import PeerConnection, has_passed
+from gpumuster_core.link.pool import Link
+from gpumuster_core.objects import printing
+from gpumuster_core.objects.lock import current_call
+from gpumuster_core.system.console import Console, Line, Stream
+from gpumuster_core.system.screen import Screen
+from gpumuster_core.wire.frames import Frame, Kind
+
+_OUTPUT = Kind.OUTPUT  # An enum is slow to give its members.
+_STREAMS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+_REDRAW_SECONDS = 0.05  # This also hides an ordinary line that is written in pieces.
+
+
+class Listener:
+    """Reads one call's replies, and the output before them. A method that is the caller passes that on to its own."""
+
+    __slots__ = ("_connections", "_link", "_quiet", "_replies", "_shown")
+
+    def __init__(self, link: Link, connections: Sequence[PeerConnection], *, quiet: bool) -> None:
+        self._link = link
+        self._connections = connections
+        self._quiet = quiet
+        self._replies: dict[PeerConnection, Frame] = {}
+        self._shown: _Shown | None = None
+
+    def replies(self, first: Frame | None = None) -> list[Frame]:
+        """In the order of the connections. `first` has been read from the first one already."""
+        replies = []
+        try:
+            for connection in self._connections:
+                # The rank that is waited for may itself be waiting for one that has something to say.
+                connection.while_waiting = self._read_the_others
+                frame = first or self._replies.get(connection) or connection.receive()
+                while frame.kind == _OUTPUT:
+                    self._show(connection, frame)
+                    self._read_the_others(connection)
+                    frame = connection.receive()
+                connection.while_waiting = first = None
+                self._replies[connection] = frame
+                replies.append(frame)
+        finally:
+            if self._shown:
+                self._shown.close()
+        return replies
+
+    def _read_the_others(self, waited_for: PeerConnection) -> None:
+        others = [other for other in self._connections if other is not waited_for]
+        has_read = True
+        while has_read:
+            has_read = False
+            for other in others:
+                if other not in self._replies and other.has_input():
+                    frame, has_read = other.receive(), True
+                    if frame.kind == _OUTPUT:
+                        self._show(other, frame)
+                    else:
+                        self._replies[other] = frame
+            has_read = has_read and not (waited_for.has_input() or has_passed(waited_for.deadline))
+        if self._shown:
+            self._shown.update()
+
+    def _show(self, connection: PeerConnection, output: Frame) -> None:
+        call = current_call()
+        if call.listener:
+            printing.send(call, output)
+        elif self._link.own_rank is None:
+            self._shown = self._shown or _Shown(quiet=self._quiet)
+            self._shown.add(output)
+
+
+class _Shown:
+    def __init__(self, *, quiet: bool) -> None:
+        self._console = None if quiet else Console()
+        self._screens: defaultdict[tuple[int, int], Screen] = defaultdict(Screen)
+        self._live: dict[tuple[int, int], str] = {}
+        self._redraw_at = time.monotonic() + _REDRAW_SECONDS
+
+    def add(self, output: Frame) -> None:
+        self._screens[printing.source_of(output)].write(bytes(output.body), time.monotonic())
+        self.update()
+
+    def update(self, *, flush: bool = False) -> None:
+        now, lines = time.monotonic(), []
+        is_due = now >= self._redraw_at
+        for source, screen in self._screens.items():
+            rank, stream = source[0], _STREAMS[source[1]]
+            finished = [Line(rank, stream, text) for text in screen.take(now, flush=flush)]
+            had_live = bool(self._live.get(source))
+            lines += finished
+            if (finished and had_live) or (is_due and screen.live != self._live.get(source, "")):
+                self._live[source] = screen.live
+                lines.append(Line(rank, stream, screen.live, finished=False))
+        if is_due:
+            self._redraw_at = now + _REDRAW_SECONDS
+        if lines and self._console:
+            self._console.show_all(lines)
+
+    def close(self) -> None:
+        self.update(flush=True)
+        if self._console:
+            self._console.close()
