@@ -10,17 +10,24 @@ COMPILED = core/gpumuster_core/_compiled.abi3.so
 SANITIZE = -g -fsanitize=address,undefined -fno-sanitize-recover=all
 FUZZ_SECONDS ?= 600
 
-.PHONY: demo test test-slow test-hosts test-gpu test-emulated test-fallback test-sanitized
+.PHONY: demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated test-fallback test-sanitized
 .PHONY: soak fuzz fuzz-python fuzz-compiled lint bench screenshot model
 
-demo test test-slow test-hosts test-gpu test-emulated soak bench screenshot: $(COMPILED)
+demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated soak bench screenshot: $(COMPILED)
 
 # Python must keep the bytecode that it compiles, or every rank would compile torch again.
 demo: $(INSTALLED)
 	@PYTHONDONTWRITEBYTECODE= $(BIN)/gpumuster demo
 
+# Side by side, since the cluster's tests spend much of their time waiting. Each half's output comes when it has ended.
 test: $(READY)
-	$(BIN)/pytest tests/unit tests/paths tests/cluster
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-units test-cluster
+
+test-units: $(READY)
+	$(BIN)/pytest tests/unit tests/paths
+
+test-cluster: $(READY)
+	$(BIN)/pytest tests/cluster
 
 # The suites about rows, with the Python path in every process.
 test-fallback: $(READY)
