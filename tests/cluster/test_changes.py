@@ -78,18 +78,11 @@ def test_a_slice_calls_its_instances_at_once_and_no_others(group):
         gm.drop(agents[1:])
 
 
-def test_a_collective_in_a_slice_fails_and_the_spawn_goes_on(group):
-    agents = group.spawn(Agent)
-    with pytest.raises(gm.MismatchError, match="needs rank 0, but this call is only on ranks 1, 2, 3"):
-        agents[1:].total()
-    assert [agents.total() for _ in range(4)] == [[(6, False, 7)] * 4] * 4
-
-
 @pytest.mark.parametrize("concurrent", [False, True])
 def test_an_async_method_has_the_spawns_own_process_group(group, concurrent):
     agents = group.options(concurrent=concurrent).spawn(Agent)
     (own,) = set(gm.apply(agents, lambda _: dist.group.WORLD.group_name))
-    assert agents.total_later() == [(6, own)] * 4
+    assert [agents.total_later() for _ in range(3)] == [[(6, own)] * 4] * 3
     assert own not in group.run(lambda: dist.group.WORLD.group_name)
 
 

@@ -1,5 +1,6 @@
 """A sharded tensor does what a plain one does, in host memory and on (simulated) GPUs."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -208,6 +209,7 @@ def test_gather_fills_out_and_has_a_form_that_returns_a_future(group):
     rows.zero_()
     assert future.result().tolist() == [[10, 11], [4, 5]]
     assert isinstance(table.gather_future([8]).exception(), IndexError)
+    assert torch.equal(asyncio.run(asyncio.wait_for(table.gather_future([7, 0]), 60)), table[[7, 0]])
 
 
 def test_a_row_that_is_asked_for_many_times_crosses_the_network_once(group):

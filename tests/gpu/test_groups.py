@@ -108,6 +108,25 @@ def test_ranks_with_two_gpus_can_use_both_also_for_collectives(empty_cluster, gp
     expected = [[0 + 2, 1 + 3]] * 2 if group.world_size == 2 else [[0, 1]]
     assert group.run(use_both) == spawn_agents(group).do(use_both) == expected
 
+    class OnTheSecond:
+        def __init__(self):
+            torch.cuda.set_device(gm.here().devices[1])
+
+        def look(self):
+            own_stream = torch.cuda.current_stream() != torch.cuda.default_stream()
+            return gm.here().devices.index(torch.ones(1, device="cuda").device), own_stream
+
+        async def look_later(self):
+            return self.look()
+
+        def be_called_back(self, other):
+            return other.do(lambda _, caller: caller.look(), self)
+
+    serial, concurrent = group.spawn(OnTheSecond), group.options(concurrent=True).spawn(OnTheSecond)
+    for method in (serial.look, serial.look_later, concurrent.look, concurrent.look_later):
+        assert [method() for _ in range(4)] == [[(1, True)] * group.world_size] * 4
+    assert serial[0].be_called_back(spawn_agents(group)[0]) == (1, True)
+
 
 def test_ddp_under_launch_reaches_the_same_loss_as_on_cpus(empty_cluster, gpu_count):
     ranks = 4 if gpu_count >= 4 else 1

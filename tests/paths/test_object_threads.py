@@ -15,6 +15,7 @@ import torch
 
 import gpumuster as gm
 from gpumuster_core.objects import borrowing
+from gpumuster_core.serialization.shipping import Unpacker
 from support.objects import rank_in_this_process
 from support.peers import node_servers
 from support.waiting import eventually
@@ -175,6 +176,24 @@ def test_a_call_whose_caller_has_left_while_it_waited_is_not_made(place):
     released.set()
     holding.result()
     assert ledger.total() is None
+
+
+def test_a_second_threads_call_brings_its_modules_while_the_first_is_on_its_way(place, monkeypatch):
+    ledger, unpack = place.options(concurrent=True).share("ledger", Ledger), Unpacker.unpack
+
+    def slow_at_first(unpacker, frame):
+        seen.append(frame)
+        if len(seen) == 1:
+            entered.set()
+            assert released.wait(60)
+        return unpack(unpacker, frame)
+
+    monkeypatch.setattr(Unpacker, "unpack", slow_at_first)
+    first = ledger.do.future(Ledger.modes)
+    assert entered.wait(60)
+    assert (ledger.do(Ledger.modes), len(seen)) == ((False, "meta"), 2)
+    released.set()
+    assert (first.result(), ledger.do(Ledger.modes), len(seen)) == ((False, "meta"), (False, "meta"), 2)
 
 
 def test_an_idle_object_takes_no_descriptors_and_a_dropped_one_no_thread(place, either_path):

@@ -104,6 +104,15 @@ class RecoveryTests:
                 method()
         assert agents[0].rank() == 0
         assert group.run(add_up_ranks) == sums(group)
+        assert gm.respawn(agents) == [1]
+        assert agents.add_up() == sums(group)
+
+    def test_a_collective_in_a_slice_is_refused(self, group):
+        agents = spawn_agents(group)
+        assert agents.add_up() == sums(group)
+        with pytest.raises(gm.MismatchError, match="needs rank 0, but this call is only on"):
+            agents[1:].add_up()
+        assert agents.add_up() == sums(group)
 
     @pytest.mark.parametrize("dying", [0, 1])
     def test_a_rank_that_dies_in_a_spawns_collective_is_named_and_frees_the_others(self, group, dying):

@@ -170,7 +170,7 @@ class ShardedTensor(LikeATensor):
             device: As for `gather`.
 
         Returns:
-            The future of the rows. Most of `gather`'s errors are raised by its `result`.
+            The future of the rows, which can also be awaited. Most of `gather`'s errors are raised by its `result`.
 
         Example:
             >>> upcoming = table.gather_future(next_rows)
