@@ -114,5 +114,10 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module 'gpumuster' has no attribute {name!r}")
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext gpumuster`, which gives a notebook the `%%ranks` cell magic."""
+    import_module("gpumuster._notebook.magic").register(shell)
+
+
 def __dir__() -> list[str]:
     return __all__

@@ -26,6 +26,7 @@ class Namespace:
         values: The dict that those functions have as their globals.
         waiting: Pickles of definitions that no code has mentioned. Each is loaded when its name is first looked up.
         ask: Fetches such a pickle from another process.
+        spared: Names that the shipment which is being loaded must leave as they are.
     """
 
     def __init__(self, scope: "Scope", module: str) -> None:
@@ -34,6 +35,7 @@ class Namespace:
         self.values: dict[str, Any] = {"__name__": module, "__builtins__": vars(builtins)}
         self.waiting: dict[str, bytes] = {}
         self.ask: Callable[[str], bytes | None] | None = None
+        self.spared: frozenset[str] = frozenset()
         self._sent: dict[str, int] = {}  # Ids, so that a value which code has replaced is freed.
         self._offered: dict[str, bytes] = {}
         self._needed: list[str] = []
@@ -41,9 +43,10 @@ class Namespace:
 
     def define(self, name: str, value: object) -> None:
         """Give a name the sender's value."""
-        self.values[name] = value
-        self._sent[name] = id(value)
-        self.waiting.pop(name, None)
+        if name not in self.spared:
+            self.values[name] = value
+            self._sent[name] = id(value)
+            self.waiting.pop(name, None)
 
     def is_as_sent(self, name: str) -> bool:
         """Whether the name still has the value that a sender gave it."""

@@ -160,7 +160,10 @@ class Unpacker:
         with self._lock:
             for root, files in trees.items():
                 self._install(root, files)
-        value = pickling.load(frame._replace(body=body))
+        try:
+            value = pickling.load(frame._replace(body=body))
+        finally:
+            scopes.current().namespace().spared = frozenset()
         if rest and rest[0]:
             _take_on(rest[0])
         return value
