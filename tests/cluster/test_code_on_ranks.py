@@ -178,3 +178,49 @@ def test_what_cannot_be_sent_is_named_before_anything_runs(group):
     assert group.run(lambda: "has_run" in gm.here().state) == [False] * 4
     with pytest.raises(gm.RankError, match=r"result cannot be pickled.* at \['guard'\]"):
         group.run(lambda: {"guard": threading.Lock()})
+
+
+def test_a_living_object_keeps_its_code_and_shares_the_groups_globals(run_script):
+    run_script("""
+        STEP = 1
+
+        class Net(torch.nn.Module):
+            width = 1
+            def forward(self, x):
+                return x + STEP * self.width
+
+        def twice(x):
+            return Net()(Net()(x))
+
+        class Keeper:
+            def __init__(self):
+                self.net = Net()
+                Net.width = 10
+            def takes(self, net):
+                return type(net) is type(self.net), self.net(0)
+            def save(self):
+                return saved(self.net)
+            def in_pool(self):
+                with multiprocessing.get_context("fork").Pool(1) as pool:
+                    return pool.apply_async(twice, [0]).get(60)
+            def count(self):
+                global visits
+                visits += 1
+
+        def begin():
+            global visits
+            visits = 100
+
+        keeper = group.share("keeper", Keeper)
+        STEP, Net.width = 2, 3
+        assert group.run(twice, 0) == [12] * 4
+        assert keeper.takes(Net()) == (True, 10)
+        assert keeper.in_pool() == 20
+        assert type(loaded(keeper.save())) is Net and Net.width == 3
+        assert group.share("later", Keeper).takes(Net()) == (True, 20)
+        assert keeper.takes(Net()) == (True, 10)
+
+        group.run(begin)
+        keeper.count()
+        assert group.run(lambda: visits) == [101, 100, 100, 100]
+    """)
