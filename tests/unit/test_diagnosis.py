@@ -40,3 +40,13 @@ def test_only_ranks_with_nccl_collectives_of_two_owners_are_warned_of_a_deadlock
     report = diagnose([StackDump(0, "", queued=both), StackDump(1, "", queued=both[:1])]).report
     assert report.startswith("Rank 0 has NCCL collectives of the run and spawn 'agents' on the GPU at once.")
     assert "Rank 1" not in report
+
+
+def test_ranks_at_breakpoints_are_named_with_their_places_and_the_command():
+    held = {"breakpoints": ("step (train.py:7)",), "debug_command": "gpumuster debug g"}
+    found = diagnose([StackDump(0, "  a", "barrier"), StackDump(1, "  b", **held), StackDump(2, "  b", **held)])
+    assert found.at_breakpoint == (1, 2)
+    assert found.report.startswith(
+        "Rank 0 is waiting in barrier. Ranks 1, 2 have not reached it. "
+        'Ranks 1, 2 are at a breakpoint in step (train.py:7). Attach with "gpumuster debug g".\n'
+    )

@@ -12,6 +12,7 @@ class StackDump:
     """One look at a rank: its stacks as text, the collective that they are in, and how many this run has begun.
 
     `queued` names the run and the spawns that have begun NCCL collectives, and whose work on the GPU is unfinished.
+    `breakpoints` has the places at which threads are held for a debugger, and `debug_command` attaches one.
     """
 
     rank: int
@@ -19,6 +20,8 @@ class StackDump:
     collective: str | None = None
     begun: int | None = None
     queued: tuple[str, ...] = ()
+    breakpoints: tuple[str, ...] = ()
+    debug_command: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +33,7 @@ class Diagnosis:
         waiting: The ranks that are in a collective.
         missing: The ranks that have not reached that collective.
         report: All of this as text, in which equal stacks are shown once.
+        at_breakpoint: The ranks that are held at a `breakpoint()`, with or without a debugger.
 
     Example:
         >>> group.diagnose().missing
@@ -40,6 +44,7 @@ class Diagnosis:
     waiting: tuple[int, ...]
     missing: tuple[int, ...]
     report: str
+    at_breakpoint: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return self.report
@@ -65,9 +70,15 @@ def diagnose(dumps: Sequence[StackDump]) -> Diagnosis:
         "ranks launch them in different orders, so let one finish before the other begins."
         for owners, ranks in crossed.items()
     ]
+    held = [seen for seen in dumps if seen.breakpoints]
+    stops = _alike((seen.rank, place) for seen in held for place in dict.fromkeys(seen.breakpoints))
+    lines += [f"{_subject(ranks, 'is', 'are')} at a breakpoint in {place}." for place, ranks in stops.items()]
+    if held:
+        lines.append(f'Attach with "{held[0].debug_command}".')
     stacks = _alike((seen.rank, seen.stack.rstrip() or "  idle") for seen in dumps)
     parts = [" ".join(lines), *(f"{text.numbered('Rank', ranks)}:\n{stack}" for stack, ranks in stacks.items())]
-    return Diagnosis(tuple(dumps), waiting, missing, "\n\n".join(filter(None, parts)))
+    report = "\n\n".join(filter(None, parts))
+    return Diagnosis(tuple(dumps), waiting, missing, report, tuple(seen.rank for seen in held))
 
 
 def _subject(ranks: Sequence[int], one: str, many: str) -> str:

@@ -1,6 +1,7 @@
 """Reads Python stacks, from inside a rank or from outside a process that cannot answer."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import sysconfig
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import dropwhile
+from pathlib import Path
 from traceback import FrameSummary, StackSummary
 from typing import Any
 
@@ -17,6 +20,9 @@ from gpumuster_core.diagnostics.diagnosis import StackDump
 
 _ENTRIES = {"process.py": ("_run", "_collect"), "host.py": ("_answer", "perform", "await_gpus")}
 _SPY_SECONDS = 5
+_OURS = ("/gpumuster_core/", "/gpumuster_workers/", "/gpumuster/_")
+_DEBUGGER = str(Path(__file__).parents[1] / "rank" / "debugger.py")
+_STANDARD_LIBRARY = str(Path(os.__file__).parent)
 
 Stack = Sequence[FrameSummary]
 """Outermost frame first."""
@@ -49,6 +55,17 @@ def from_outside(rank: int, process: psutil.Process, *, is_command: bool) -> Sta
     return StackDump(rank, note + seen.stack, seen.collective)
 
 
+def is_ours(filename: str) -> bool:
+    return any(part in filename for part in _OURS)
+
+
+def is_plumbing(filename: str) -> bool:
+    """Whether code in this file may be what calls the user's: ours, Ray's or the standard library's."""
+    if "-packages/" in filename:  # The folder of installed packages may lie within the standard library's.
+        return is_ours(filename) or "-packages/ray/" in filename
+    return is_ours(filename) or filename.startswith((f"{_STANDARD_LIBRARY}/", "<frozen "))
+
+
 def _frames(thread: Mapping[str, list[dict[str, Any]]]) -> Stack:
     return [
         FrameSummary(frame["filename"], frame["line"], frame["name"].rpartition(".")[2])
@@ -57,6 +74,9 @@ def _frames(thread: Mapping[str, list[dict[str, Any]]]) -> Stack:
 
 
 def _users_part(stack: Stack) -> Stack:
+    files = [frame.filename for frame in stack]
+    if _DEBUGGER in files:  # This may also be a thread that the user has started.
+        return list(dropwhile(lambda frame: is_plumbing(frame.filename), stack[: files.index(_DEBUGGER)]))
     for position, frame in reversed(list(enumerate(stack))):
         folder, _, file = frame.filename.rpartition("/")
         if "gpumuster_" in folder and frame.name in _ENTRIES.get(file, ()):

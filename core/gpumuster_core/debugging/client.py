@@ -1,0 +1,60 @@
+"""Opens pdb in a client that is waiting for a run or a call, when a rank says that it is at a breakpoint."""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+
+from gpumuster_core.debugging import console, protocol
+from gpumuster_core.debugging.console import Console
+from gpumuster_core.debugging.conversation import Conversation, Ending, ask_apart
+from gpumuster_core.debugging.protocol import ListStops
+from gpumuster_core.errors import Error
+from gpumuster_core.link.connection import has_passed, sooner
+from gpumuster_core.link.pool import NODE_VARIABLE, Link
+
+_LOOK_SECONDS = 0.25
+
+_talking = threading.Lock()
+_has_spoken = False  # Once a pipe has given commands, its end means that no more stops are wanted.
+
+
+def on_line(link: Link, rank: int, text: str, *, deadline: float | None = None, quiet: bool = False) -> bool:
+    """Look at a line that a rank has printed. If the rank waits at a breakpoint, talk to it until it goes on.
+
+    `deadline` is when the caller stops waiting, on the monotonic clock. `quiet` says that the caller has not shown
+    the line. A notice is then shown here, since nothing else would explain the wait.
+
+    Returns whether the rank may still be held there, because nobody here has seen it go on.
+    """
+    if not protocol.is_notice(text) or link.own_rank is not None or NODE_VARIABLE in os.environ:
+        return False
+    stop = _find_stop(link, rank, text, deadline)
+    if stop and quiet:
+        with suppress(UnicodeError):
+            print(text, file=sys.stderr, flush=True)
+    user = console.find()
+    while stop and user and not has_passed(deadline):
+        if _talking.acquire(timeout=_LOOK_SECONDS):
+            try:
+                return _talk(link, rank, stop, user, deadline) is not Ending.OVER
+            finally:
+                _talking.release()
+        stop = _find_stop(link, rank, text, deadline)
+    return True
+
+
+def _talk(link: Link, rank: int, stop: str, user: Console, deadline: float | None) -> Ending:
+    global _has_spoken
+    conversation = Conversation(link, rank, user, deadline, has_spoken=_has_spoken)
+    ending = conversation.hold(stop, take_over=False)  # Any debugger that is there already was started on purpose.
+    _has_spoken = conversation.has_spoken
+    return ending
+
+
+def _find_stop(link: Link, rank: int, notice: str, deadline: float | None) -> str | None:
+    try:
+        stops = ask_apart(link, link.ranks[rank], ListStops(), sooner(deadline, link.access.silence_timeout))
+    except Error:  # The run or the call reports what has happened to the rank.
+        return None
+    return next((stop.id for stop in stops if stop.state == "waiting" and protocol.is_about(notice, stop)), None)
