@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpumuster._cli import cluster, groups, servers, tensors
+from gpumuster._cli import cluster, debugging, groups, servers, tensors
 from gpumuster._cli.terminal import exit_code, printable
 from gpumuster_core.errors import Error
 
@@ -21,6 +21,7 @@ for command in (
     servers.head,
     cluster.topology,
     tensors.collective,
+    debugging.debug,
     cluster.doctor,
     cluster.bench,
     servers.demo,
