@@ -1,5 +1,6 @@
 """`breakpoint()` on real ranks, from a client and from the command line."""
 
+import asyncio
 import io
 import os
 import subprocess
@@ -60,6 +61,23 @@ def test_ranks_that_stop_together_are_taken_in_turn_and_the_variable_switches_st
     assert group.options(env={"PYTHONBREAKPOINT": 0}).run(adding_up(2)) == [46] * 4
     with pytest.raises(gm.RankError, match=r"Rank 2 .*BdbQuit: The debugger was told to quit in train"):
         group.run(adding_up(2))
+
+
+def test_an_async_run_is_stepped_across_a_wait_and_can_be_cancelled_at_its_stop(group, type_in, capsys):
+    async def fetch():
+        breakpoint()
+        answer = await asyncio.sleep(0.01, 41)
+        return answer + 1
+
+    on_one = group.options(ranks=[2])
+    type_in(f"until {fetch.__code__.co_firstlineno + 3}", "p answer", "n")
+    assert on_one.run(fetch) == [42]
+    assert "p answer\n41\n" in capsys.readouterr().out
+    run = on_one.submit(fetch)
+    await_stop(group, 2)
+    assert group.diagnose().ranks[2].stack.count("File ") == 1
+    assert run.cancel()
+    assert on_one.run(lambda: (os.getpid(), sys.gettrace())) == [(group.ranks[2].pid, None)]
 
 
 def test_diagnose_names_the_rank_and_the_command_attaches_through_the_relay_with_the_right_token(cluster, group):

@@ -177,10 +177,12 @@ def test_old_notices_other_lines_and_ranks_open_nothing(ranks, pipe, monkeypatch
     assert ranks.states() == ["waiting"]
 
 
-def test_the_wait_for_a_line_ends_at_the_deadline_or_with_the_call(ranks, pipe):
+def test_the_wait_for_a_line_ends_with_the_callers_patience_or_with_the_call(ranks, pipe):
     call = ranks.stop_in(compute)
     pipe.write("p val")
     assert on_line(ranks.link, 0, ranks.notice(), deadline=time.monotonic() + 0.3)
+    assert ranks.states() == ["waiting"]
+    assert on_line(ranks.link, 0, ranks.notice(), is_abandoned=lambda: ranks.states() == ["attached"])
     assert ranks.states() == ["waiting"]
     with ThreadPoolExecutor(1) as pool:
         is_held = pool.submit(on_line, ranks.link, 0, ranks.notice())

@@ -3,14 +3,15 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from gpumuster_core.debugging import console, protocol
 from gpumuster_core.debugging.console import Console
-from gpumuster_core.debugging.conversation import Conversation, Ending, ask_apart
+from gpumuster_core.debugging.conversation import Conversation, Ending, Patience, ask_apart
 from gpumuster_core.debugging.protocol import ListStops
 from gpumuster_core.errors import Error
-from gpumuster_core.link.connection import has_passed, sooner
+from gpumuster_core.link.connection import sooner
 from gpumuster_core.link.pool import NODE_VARIABLE, Link
 
 _LOOK_SECONDS = 0.25
@@ -19,11 +20,19 @@ _talking = threading.Lock()
 _has_spoken = False  # Once a pipe has given commands, its end means that no more stops are wanted.
 
 
-def on_line(link: Link, rank: int, text: str, *, deadline: float | None = None, quiet: bool = False) -> bool:
+def on_line(
+    link: Link,
+    rank: int,
+    text: str,
+    *,
+    deadline: float | None = None,
+    is_abandoned: Callable[[], bool] | None = None,
+    quiet: bool = False,
+) -> bool:
     """Look at a line that a rank has printed. If the rank waits at a breakpoint, talk to it until it goes on.
 
-    `deadline` is when the caller stops waiting, on the monotonic clock. `quiet` says that the caller has not shown
-    the line. A notice is then shown here, since nothing else would explain the wait.
+    The caller stops waiting at `deadline`, on the monotonic clock, or once `is_abandoned`. `quiet` says that it has
+    not shown the line. A notice is then shown here, since nothing else would explain the wait.
 
     Returns whether the rank may still be held there, because nobody here has seen it go on.
     """
@@ -33,20 +42,20 @@ def on_line(link: Link, rank: int, text: str, *, deadline: float | None = None, 
     if stop and quiet:
         with suppress(UnicodeError):
             print(text, file=sys.stderr, flush=True)
-    user = console.find()
-    while stop and user and not has_passed(deadline):
+    user, patience = console.find(), Patience(deadline, is_abandoned)
+    while stop and user and not patience.is_over():
         if _talking.acquire(timeout=_LOOK_SECONDS):
             try:
-                return _talk(link, rank, stop, user, deadline) is not Ending.OVER
+                return _talk(link, rank, stop, user, patience) is not Ending.OVER
             finally:
                 _talking.release()
         stop = _find_stop(link, rank, text, deadline)
     return True
 
 
-def _talk(link: Link, rank: int, stop: str, user: Console, deadline: float | None) -> Ending:
+def _talk(link: Link, rank: int, stop: str, user: Console, patience: Patience) -> Ending:
     global _has_spoken
-    conversation = Conversation(link, rank, user, deadline, has_spoken=_has_spoken)
+    conversation = Conversation(link, rank, user, patience, has_spoken=_has_spoken)
     ending = conversation.hold(stop, take_over=False)  # Any debugger that is there already was started on purpose.
     _has_spoken = conversation.has_spoken
     return ending

@@ -1,6 +1,8 @@
 """One conversation between the user and pdb on a rank."""
 
+from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from gpumuster_core.debugging import protocol
@@ -22,26 +24,40 @@ class Ending(Enum):
     LEFT = auto()  # Input or time has run out.
 
 
+@dataclass(frozen=True)
+class Patience:
+    """How long the client waits: until a time on the monotonic clock, or until a function says so."""
+
+    deadline: float | None = None
+    is_abandoned: Callable[[], bool] | None = None
+
+    def is_over(self) -> bool:
+        return has_passed(self.deadline) or bool(self.is_abandoned and self.is_abandoned())
+
+
+_ENDLESS = Patience()
+
+
 class Conversation:
     """It has a connection of its own, so the rank notices when this process goes away.
 
     If input ends after a command, the code goes on. If it ends before, the rank waits for another debugger, unless
-    the user counts as `has_spoken`. So it does after Ctrl-C, and at the `deadline`.
+    the user counts as `has_spoken`. So it does after Ctrl-C, and when `patience` is over.
     """
 
     def __init__(
-        self, link: Link, rank: int, console: Console, deadline: float | None = None, *, has_spoken: bool = False
+        self, link: Link, rank: int, console: Console, patience: Patience = _ENDLESS, *, has_spoken: bool = False
     ) -> None:
         self.has_spoken = has_spoken
         self._link = link
         self._peer = link.ranks[rank]
         self._console = console
-        self._deadline = deadline
+        self._patience = patience
         self._turn = Turn("busy")
 
     def hold(self, stop: str, *, take_over: bool) -> Ending:
         try:
-            connection = self._link.connect(self._peer, self._deadline)
+            connection = self._link.connect(self._peer, self._patience.deadline)
         except Error:
             return Ending.MISSED
         with closing(connection):
@@ -54,7 +70,7 @@ class Conversation:
             except NoInputError:
                 pass
             except Error as error:
-                if not has_passed(self._deadline):
+                if not self._patience.is_over():
                     show(f"{error}\n")
                     ending = Ending.OVER
             finally:
@@ -67,12 +83,12 @@ class Conversation:
             # An error must not pass through the console, which would take it for a fault of its stream.
             with suppress(Error):
                 self._turn = self._ask(connection, Talk())
-                return self._turn.state == "reading" and not has_passed(self._deadline)
+                return self._turn.state == "reading" and not self._patience.is_over()
             self._turn = Turn("cancelled")
             return False
 
         while self._turn.state in ("busy", "reading"):
-            if has_passed(self._deadline):
+            if self._patience.is_over():
                 return Ending.LEFT
             line = None
             if self._turn.state == "reading":
@@ -85,14 +101,14 @@ class Conversation:
         if self._turn.state == "taken":
             show(f"Another debugger has taken over rank {self._peer.number}.\n")
             return Ending.TAKEN
-        if has_passed(self._deadline):
+        if self._patience.is_over():
             return Ending.LEFT
         if self._turn.state == "cancelled":
             show(f"Rank {self._peer.number} is no longer at the breakpoint.\n")
         return Ending.OVER
 
     def _ask(self, connection: PeerConnection, request: Request[Reply]) -> Reply:
-        return Exchange(self._link, self._deadline, {self._peer: connection}).ask(self._peer, request)
+        return Exchange(self._link, self._patience.deadline, {self._peer: connection}).ask(self._peer, request)
 
     def _leave(self, attached: PeerConnection, *, resume: bool) -> None:
         """If this fails, the rank finds the connection closed, and goes on."""
