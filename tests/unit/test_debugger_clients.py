@@ -233,12 +233,14 @@ def test_a_notebook_asks_in_its_input_box_and_gives_that_up_with_the_call(ranks)
 
 
 def test_the_command_waits_for_a_stop_goes_on_to_other_ranks_and_ends(ranks, pipe, capsys):
-    pipe.write("value = 1\nc\nvalue = 2\nc\n")
     with ThreadPoolExecutor(1) as pool:
         command = pool.submit(watching.debug, ranks.link, [0, 1], console.find(), bool)
         eventually(lambda: "Waiting for a rank of group 'team'" in capsys.readouterr().out)
-        assert ranks.start(compute, rank=1).result(10) == 2
-        assert ranks.start(compute, rank=0).result(10) == 4
+        first = ranks.stop_in(compute, rank=1)
+        eventually(lambda: ranks.states(1) == ["attached"])
+        second = ranks.stop_in(compute, rank=0)
+        pipe.write("value = 1\nc\nvalue = 2\nc\n")
+        assert (first.result(10), second.result(10)) == (2, 4)
         command.result(10)
     assert capsys.readouterr().out.endswith("No rank is at a breakpoint any more.\n")
 
