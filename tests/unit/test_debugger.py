@@ -111,7 +111,10 @@ def test_variables_are_read_and_changed_and_all_that_a_command_prints_is_shown(r
         "!exit()",
         "run",
         r"print('\udc80')",
-        "value = 50",
+        "value = 49",
+        "where",
+        "value += 1",
+        "where",
         "c",
     )
     assert call.result(10) == 100

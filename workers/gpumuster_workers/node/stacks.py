@@ -18,7 +18,7 @@ import psutil
 
 from gpumuster_core.diagnostics.diagnosis import StackDump
 
-_ENTRIES = {"process.py": ("_run", "_collect"), "host.py": ("_answer", "perform", "await_gpus")}
+_ENTRIES = {"process.py": ("_run", "_collect"), "host.py": ("perform", "await_gpus")}
 _SPY_SECONDS = 5
 _OURS = ("/gpumuster_core/", "/gpumuster_workers/", "/gpumuster/_")
 _DEBUGGER = str(Path(__file__).parents[1] / "rank" / "debugger.py")
@@ -76,12 +76,17 @@ def _frames(thread: Mapping[str, list[dict[str, Any]]]) -> Stack:
 def _users_part(stack: Stack) -> Stack:
     files = [frame.filename for frame in stack]
     if _DEBUGGER in files:  # This may also be a thread that the user has started.
-        return list(dropwhile(lambda frame: is_plumbing(frame.filename), stack[: files.index(_DEBUGGER)]))
+        return _without_plumbing(stack[: files.index(_DEBUGGER)])
     for position, frame in reversed(list(enumerate(stack))):
         folder, _, file = frame.filename.rpartition("/")
         if "gpumuster_" in folder and frame.name in _ENTRIES.get(file, ()):
-            return stack[position + 1 :] or stack[position:]
+            below = stack[position + 1 :]
+            return _without_plumbing(below) or below or stack[position:]
     return []
+
+
+def _without_plumbing(stack: Stack) -> Stack:
+    return list(dropwhile(lambda frame: is_plumbing(frame.filename), stack))
 
 
 def _stack_dump(rank: int, stacks: Sequence[Stack], begun: int | None) -> StackDump:

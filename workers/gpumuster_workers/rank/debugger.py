@@ -1,6 +1,7 @@
 """`breakpoint()` on a rank: pdb, kept to the user's frames, with a `Stop` in place of a terminal."""
 
 import bdb
+import ctypes
 import dis
 import inspect
 import io
@@ -206,6 +207,8 @@ class _Debugger(pdb.Pdb):
         finally:
             sys.stdin, sys.stdout, sys.stderr = before
             self.is_at_prompt = was_at_prompt
+            if self.curframe:
+                _keep_assignments(self.curframe)
             if self._stop.is_interrupted:
                 raise Interrupted
 
@@ -244,6 +247,13 @@ def _stack(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def _keep_assignments(frame: FrameType) -> None:
+    """Before Python 3.13, pdb assigns to a copy of the locals, which `where` and `up` overwrite."""
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        frame.f_locals  # noqa: B018 - only a copy that has been read since is written back the next time
 
 
 def _place(frame: FrameType) -> str:
