@@ -134,15 +134,45 @@ def test_a_timeout_ends_the_prompt_and_a_cancel_frees_the_users_threads_too(grou
     assert group.diagnose().at_breakpoint == ()
 
 
-def test_a_restart_lets_a_method_go_on(group):
+def agent_class():
     class Agent:
         def act(self):
-            breakpoint()
-            return "acted"
+            rank = gm.here().rank
+            if rank % 2:
+                breakpoint()
+            return rank
 
-    agent = group.options(rank=3).share("agent", Agent)
+        async def think(self):
+            thought = 6
+            breakpoint()
+            return thought
+
+        def is_traced(self):
+            return sys.gettrace() is not None
+
+    return Agent
+
+
+def test_methods_stop_at_their_caller(group, type_in, capsys):
+    agents = group.spawn(agent_class())
+    type_in("rank *= 10", "c", "rank *= 10", "c", "thought += 1", "where", "c")
+    assert agents.act() == [0, 10, 2, 30]
+    assert agents.is_traced() == [False] * 4
+    assert agents[2].think() == 7
+    assert capsys.readouterr().out.partition("(Pdb rank 2) where")[2].count(".py(") == 1
+
+
+def test_a_call_that_times_out_at_a_breakpoint_does_not_keep_its_object(group):
+    impatient = group.options(rank=1, timeout=1).share("agent", agent_class())
+    with pytest.raises(gm.DeadlineError):
+        impatient.act()
+    assert group.options(rank=1, timeout=60).share("agent", agent_class()).is_traced() is False
+
+
+def test_a_restart_lets_a_method_go_on(group):
+    agent = group.options(rank=3).share("agent", agent_class())
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(agent.act)
         await_stop(group, 3)
         group.restart()
-        assert call.result(60) == "acted"
+        assert call.result(60) == 3

@@ -9,12 +9,13 @@ from contextlib import suppress
 from gpumuster_core.debugging import console, protocol
 from gpumuster_core.debugging.console import Console
 from gpumuster_core.debugging.conversation import Conversation, Ending, Patience, ask_apart
-from gpumuster_core.debugging.protocol import ListStops
+from gpumuster_core.debugging.protocol import Attach, ListStops
 from gpumuster_core.errors import Error
-from gpumuster_core.link.connection import sooner
+from gpumuster_core.link.connection import deadline_in, sooner
 from gpumuster_core.link.pool import NODE_VARIABLE, Link
 
 _LOOK_SECONDS = 0.25
+_GIVE_UP_SECONDS = 1.0
 
 _talking = threading.Lock()
 _has_spoken = False  # Once a pipe has given commands, its end means that no more stops are wanted.
@@ -51,6 +52,18 @@ def on_line(
                 _talking.release()
         stop = _find_stop(link, rank, text, deadline)
     return True
+
+
+def give_up(link: Link, rank: int, notice: str) -> None:
+    """The caller of a stopped method has left. Unless a debugger is there, the method must not keep its object.
+
+    This attaches and hangs up. The rank then goes on only after a moment, in which the call can be interrupted.
+    """
+    deadline = deadline_in(_GIVE_UP_SECONDS)
+    stop = _find_stop(link, rank, notice, deadline)
+    if stop:
+        with suppress(Error):
+            ask_apart(link, link.ranks[rank], Attach(stop, take_over=False), deadline)
 
 
 def _talk(link: Link, rank: int, stop: str, user: Console, patience: Patience) -> Ending:
