@@ -385,8 +385,8 @@ class Group(Collectives, Tables, Objects):
         return super()._make_table(plan)
 
     def _new_run(self, found: RunInfo | None = None) -> Run:
-        self._link  # noqa: B018 - handles among the results must find this link, which knows the way to the relay
-        return Run(self._client, self._path, self._shared.awaited, quiet=self._options.quiet, found=found)
+        # Handles among the results must also find this link, which knows the way to the relay.
+        return Run(self._client, self._path, self._link, self._shared.awaited, quiet=self._options.quiet, found=found)
 
     def _begin(self, request: Frame) -> Run:
         run = self._new_run()

@@ -5,6 +5,7 @@ import os
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,10 @@ from gpumuster._awaiting import Awaited
 from gpumuster._options import Options
 from gpumuster._output import LogPosition, Printer
 from gpumuster_core import codec, limits
+from gpumuster_core.debugging.client import on_line
+from gpumuster_core.debugging.protocol import is_notice
 from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, RankError
+from gpumuster_core.link.pool import Link
 from gpumuster_core.models import LogLine, RunInfo, RunState
 from gpumuster_core.serialization import pickling, shipping
 from gpumuster_core.wire.frames import Frame, Kind
@@ -87,15 +91,24 @@ class Run:
     """
 
     def __init__(
-        self, client: Client, group_path: str, awaited: Awaited, *, quiet: bool, found: RunInfo | None = None
+        self,
+        client: Client,
+        group_path: str,
+        link: Link,
+        awaited: Awaited,
+        *,
+        quiet: bool,
+        found: RunInfo | None = None,
     ) -> None:
         self.id = found.id if found else f"r-{secrets.token_hex(6)}"
         self._client = client
+        self._link = link
         self._awaited = awaited
         self._last_seen, self._seen_at = found, time.monotonic()
         self._runs = f"{group_path}/runs"
         self._printer = None if quiet else Printer()
         self._shown = LogPosition()
+        self._notices: deque[LogLine] = deque()  # Of ranks at breakpoints.
         self._info: RunInfo | None = None
         self._values: Sequence[Any] = ()
         self._results: list[Any] | None = None
@@ -144,6 +157,7 @@ class Run:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
             while not (self._info and self._info.done):
+                self._debug(deadline=None if timeout is None else deadline)
                 wait = max(0, deadline - time.monotonic())
                 if not self._poll(min(wait, limits.POLL_SECONDS)) and not wait:
                     raise DeadlineError(f"The run has not ended after {timeout:g} s. It goes on until you cancel it.")
@@ -175,6 +189,7 @@ class Run:
     def _result_unless(self, is_abandoned: Callable[[], bool]) -> list[Any] | None:
         try:
             while not is_abandoned():
+                self._debug(is_abandoned=is_abandoned)
                 if self._poll(_AWAIT_POLL_SECONDS):
                     return self.result()
         finally:
@@ -212,6 +227,18 @@ class Run:
         new = self._shown.advance(lines) if lines else None
         if new and self._printer:
             self._printer.show(new)
+        self._notices.extend(line for line in new or () if line.finished and is_notice(line.text))
+
+    def _debug(self, *, deadline: float | None = None, is_abandoned: Callable[[], bool] | None = None) -> None:
+        """Open pdb on the ranks that have said that they are at a breakpoint."""
+        while self._notices:
+            try:
+                line = self._notices.popleft()
+            except IndexError:  # Another thread has taken it.
+                return
+            self._stop_showing()
+            quiet = self._printer is None
+            on_line(self._link, line.rank, line.text, deadline=deadline, is_abandoned=is_abandoned, quiet=quiet)
 
     def _stop_showing(self) -> None:
         self._shown.live = 0  # The next wait has to draw the bars again.

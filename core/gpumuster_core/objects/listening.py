@@ -4,6 +4,8 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+from gpumuster_core.debugging import client as debugging
+from gpumuster_core.debugging.protocol import is_notice
 from gpumuster_core.link.connection import PeerConnection, has_passed
 from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import printing
@@ -44,6 +46,10 @@ class Listener:
                 connection.while_waiting = first = None
                 self._replies[connection] = frame
                 replies.append(frame)
+        except BaseException:
+            for notice in self._shown.held if self._shown else ():
+                debugging.give_up(self._link, int(notice.rank), notice.text)
+            raise
         finally:
             if self._shown:
                 self._shown.close()
@@ -72,6 +78,7 @@ class Listener:
         elif self._link.own_rank is None:
             self._shown = self._shown or _Shown(quiet=self._quiet)
             self._shown.add(output)
+            self._shown.debug(self._link, connection.deadline)
 
 
 class _Shown:
@@ -80,6 +87,9 @@ class _Shown:
         self._screens: defaultdict[tuple[int, int], Screen] = defaultdict(Screen)
         self._live: dict[tuple[int, int], str] = {}
         self._redraw_at = time.monotonic() + _REDRAW_SECONDS
+        self._notices: list[Line] = []
+        self.held: list[Line] = []
+        """The notices of ranks that may still be at a breakpoint."""
 
     def add(self, output: Frame) -> None:
         self._screens[printing.source_of(output)].write(bytes(output.body), time.monotonic())
@@ -93,6 +103,7 @@ class _Shown:
             finished = [Line(rank, stream, text) for text in screen.take(now, flush=flush)]
             had_live = bool(self._live.get(source))
             lines += finished
+            self._notices += [line for line in finished if is_notice(line.text)]
             if (finished and had_live) or (is_due and screen.live != self._live.get(source, "")):
                 self._live[source] = screen.live
                 lines.append(Line(rank, stream, screen.live, finished=False))
@@ -100,6 +111,16 @@ class _Shown:
             self._redraw_at = now + _REDRAW_SECONDS
         if lines and self._console:
             self._console.show_all(lines)
+
+    def debug(self, link: Link, deadline: float | None) -> None:
+        """Open pdb on the ranks that have said that they are at a breakpoint."""
+        while self._notices:
+            notice = self._notices.pop(0)
+            self.held.append(notice)
+            if self._console:
+                self._console.close()
+            if not debugging.on_line(link, int(notice.rank), notice.text, deadline=deadline, quiet=not self._console):
+                self.held.pop()
 
     def close(self) -> None:
         self.update(flush=True)

@@ -56,12 +56,13 @@ from gpumuster_workers.node import stacks
 from gpumuster_workers.node.output import OutputGauge
 from gpumuster_workers.node.roster import RANK_VARIABLE, OpenOutput, peer_pid
 from gpumuster_workers.node.server import serving
-from gpumuster_workers.rank import collectives, here
+from gpumuster_workers.rank import collectives, debugger, here
 from gpumuster_workers.rank.absentees import AbsenteeWatch
 from gpumuster_workers.rank.command import Command
 from gpumuster_workers.rank.event_loop import EventLoop
 from gpumuster_workers.rank.interruption import Interruption
 from gpumuster_workers.rank.spawns import Spawns
+from gpumuster_workers.rank.stops import Stops
 from gpumuster_workers.torch_compat import stores
 from gpumuster_workers.torch_compat.world import ABORT_SECONDS, World
 
@@ -96,8 +97,10 @@ class RankProcess:
         self._output = self._send_output_to_node(place.rank, assignment.actor)
         self._unpacker = host.unpacker
         spawns = self._spawns = Spawns(host, assignment.backend, self._me.device)
+        self._stops = Stops(access.name, place.rank)
+        debugger.install(self._stops)
         handlers: dict[int, Handler] = {
-            **serving(store, self, host, spawns),  # Both can discard an object, and the last one counts.
+            **serving(store, self, self._stops, host, spawns),  # Both can discard an object, and the last one counts.
             Kind.CALL: spawns.serve,
             Kind.LEASE: spawns.release,
         }
@@ -111,6 +114,7 @@ class RankProcess:
     def form(self, store_address: StoreAddress, timeout: float) -> None:
         self._last_attempt = Attempt(forming_id(store_address), submitted=self._last_attempt.submitted)
         self._last_outcome = pack_outcome(Outcome(intact=False))
+        self._stops.free_all()
         self._end_world(timeout)
         world = self._world = World.of_process()
         self._begun = self._begun_by_nccl = 0
@@ -172,6 +176,7 @@ class RankProcess:
     @answers
     def interrupt(self, session: Session, request: InterruptAttempt) -> None:
         self._interruption.cancel(request.attempt)
+        self._stops.free_all()
 
     @answers
     def lasting_fault(self, session: Session, request: FindLastingFault) -> str | None:
@@ -191,6 +196,7 @@ class RankProcess:
                 queued.append("the run")
             queued += [f"spawn {name!r}" for name in self._spawns.waiting_on_gpu()]
         dump = stacks.from_inside(self._me.rank, self._world.collectives_begun() - self._begun, queued)
+        dump = self._stops.added_to(dump)
         awaiting = self._event_loop.awaiting()
         return replace(dump, stack=f"{dump.stack}  and the function is awaiting:\n{awaiting}") if awaiting else dump
 
