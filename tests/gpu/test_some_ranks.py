@@ -38,3 +38,15 @@ def test_one_rank_works_on_its_gpu_and_cannot_send_to_the_other(nccl_pair):
     with pytest.raises(gm.RankError, match="A send or receive needs rank 0"):
         one.run(lambda: dist.send(torch.ones(1, device="cuda"), 0))
     assert nccl_pair.run(add_up_ranks) == [3, 3]
+
+
+def test_a_subgroup_of_the_chosen_ranks_works_also_in_an_async_function(nccl_pair):
+    def make_subgroup():
+        dist.subgroup = dist.new_group([1])
+
+    async def add_up():
+        return add_up_ranks(dist.subgroup)
+
+    nccl_pair.run(make_subgroup)
+    assert nccl_pair.options(ranks=[1], timeout=60).run(add_up) == [2]
+    assert nccl_pair.run(lambda: delattr(dist, "subgroup") or add_up_ranks()) == [3, 3]
