@@ -200,8 +200,8 @@ def test_a_living_object_keeps_its_code_and_shares_the_groups_globals(run_script
                 return type(net) is type(self.net), self.net(0)
             def save(self):
                 return saved(self.net)
-            def in_pool(self):
-                with multiprocessing.get_context("fork").Pool(1) as pool:
+            def in_pool(self, method):
+                with multiprocessing.get_context(method).Pool(1) as pool:
                     return pool.apply_async(twice, [0]).get(60)
             def count(self):
                 global visits
@@ -215,7 +215,7 @@ def test_a_living_object_keeps_its_code_and_shares_the_groups_globals(run_script
         STEP, Net.width = 2, 3
         assert group.run(twice, 0) == [12] * 4
         assert keeper.takes(Net()) == (True, 10)
-        assert keeper.in_pool() == 20
+        assert keeper.in_pool("fork") == keeper.in_pool("spawn") == 20
         assert type(loaded(keeper.save())) is Net and Net.width == 3
         assert group.share("later", Keeper).takes(Net()) == (True, 20)
         assert keeper.takes(Net()) == (True, 10)
