@@ -42,16 +42,6 @@ def test_a_queued_run_with_large_values_keeps_its_ranks(group):
     assert [int(rows[-1]) for rows in run.result()] == [2, 0]
 
 
-def test_a_retry_is_on_the_same_ranks(group, tmp_path):
-    def die_once():
-        if rank() == 1 and not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            os._exit(1)
-        return rank()
-
-    assert group.options(ranks=[2, 1], retries=1).run(die_once) == [2, 1]
-
-
 @pytest.mark.parametrize(
     ("ranks", "complaint"),
     [

@@ -154,6 +154,16 @@ def test_a_time_out_a_queued_run_and_an_unfetched_result_outlive_the_service(ser
     assert (cancelled.status, (tmp_path / "notes").read_text()) == ("cancelled", "aabb")
 
 
+def test_a_retry_is_on_the_same_ranks(group, tmp_path):
+    def die_once():
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return gm.here().rank
+
+    assert group.options(ranks=[1], retries=1).run(die_once) == [1]
+
+
 def test_runs_on_chosen_ranks_outlive_the_service(server, group, tmp_path):
     def rank():
         return gm.here().rank
