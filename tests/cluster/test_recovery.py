@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from gpumuster_core.objects.protocol import Epoch
 from gpumuster_core.objects.proxy import target_of
-from gpumuster_workers.rank.spawns import AbortEpoch
+from gpumuster_workers.rank.spawn_ranks import AbortEpoch
 from support.recovery import RecoveryTests, add_up_ranks, fail_spawn_drop_and_reduce, spawn_agents, sums
 
 

@@ -1,21 +1,16 @@
 """Serves calls to spawns. Each spawn has a process group of its own, which is formed anew after a failure."""
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from gpumuster_core import text
 from gpumuster_core.errors import Error, LimitError, MismatchError, NotFoundError, RankError, StateError
-from gpumuster_core.link import fanout
-from gpumuster_core.link.pool import Link
 from gpumuster_core.objects.changes import GetSpawnState, RestartSequencer, SpawnState
 from gpumuster_core.objects.host import Host, Served
 from gpumuster_core.objects.hosted import instance_missing
@@ -26,139 +21,26 @@ from gpumuster_core.objects.sequencer import LeaseLog, LeaseUse, Sequencer
 from gpumuster_core.system import threads
 from gpumuster_core.system.streams import ObjectStreams
 from gpumuster_core.wire.frames import Frame
-from gpumuster_core.wire.messages import Reply, Request, answers
+from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.jobs import NCCL, StoreAddress
 from gpumuster_workers.node.server import FindScratchFolder
 from gpumuster_workers.rank.absentees import AbsenteeWatch
-from gpumuster_workers.torch_compat import registry, stores
+from gpumuster_workers.rank.spawn_ranks import (
+    ANSWER_SECONDS,
+    AbortEpoch,
+    CountCollectives,
+    EndEpoch,
+    NoteMissing,
+    NoteRaised,
+    ReportLeaseUse,
+    SpawnRanks,
+)
+from gpumuster_workers.rank.spawn_world import SpawnWorld, watch_peers
+from gpumuster_workers.torch_compat import registry
 from gpumuster_workers.torch_compat.world import World
 
 _FORM_SECONDS = 60
-_ANSWER_SECONDS = 5
-_WATCH_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class NoteRaised(Request[None]):
-    """Tells the sequencer that a method has raised on some rank."""
-
-    generation: int
-    epoch: Epoch
-
-
-@dataclass(frozen=True)
-class NoteMissing(Request[None]):
-    """Tells the sequencer that a rank has no instance, so that no call to all ranks can work any more."""
-
-    generation: int
-    rank: int
-
-
-@dataclass(frozen=True)
-class EndEpoch(Request[None]):
-    """Tells the sequencer that the process group has failed."""
-
-    generation: int
-    epoch: Epoch
-
-
-@dataclass(frozen=True)
-class AbortEpoch(Request[None]):
-    """From the sequencer to each rank. It may come before the epoch's first call, or after a later epoch has begun."""
-
-    generation: int
-    epoch: Epoch
-
-
-@dataclass(frozen=True)
-class CountCollectives(Request[dict[str, int]]):
-    """How many collectives a rank has begun in the last call to all ranks, by backend."""
-
-    generation: int
-    epoch: Epoch
-
-
-@dataclass(frozen=True)
-class ReportLeaseUse(Request[LeaseUse]):
-    """From the sequencer to each rank. With `revoke`, the rank takes no further call under this lease."""
-
-    generation: int
-    lease: int
-    revoke: bool
-
-
-class _SpawnRanks:
-    """The sequencer's way to the ranks of one spawn."""
-
-    def __init__(self, link: Link, generation: int, address: str) -> None:
-        self._link = link
-        self._generation = generation
-        self._address = address
-
-    def open_store(self) -> tuple[object, int]:
-        store, store_address = stores.open_store(self._address)
-        return store, store_address.port
-
-    def abort(self, epoch: Epoch) -> None:
-        self._ask(AbortEpoch(self._generation, epoch))
-
-    def are_in_step(self, epoch: Epoch) -> bool:
-        """A rank that only sends can finish a collective that its peer never began. The next would get that data."""
-        counts = self._ask(CountCollectives(self._generation, epoch))
-        agreed: dict[str, int] = {}
-        return counts is not None and all(
-            agreed.setdefault(backend, count) == count for begun in counts for backend, count in begun.items()
-        )
-
-    def use_of(self, lease: int, *, revoke: bool) -> list[LeaseUse] | None:
-        return self._ask(ReportLeaseUse(self._generation, lease, revoke))
-
-    def _ask(self, request: Request[Reply]) -> list[Reply] | None:
-        """Every rank is asked. None unless all answer."""
-        outcomes = fanout.ask_each(self._link, dict.fromkeys(self._link.ranks, request), _ANSWER_SECONDS)
-        replies = [outcome for outcome in outcomes.values() if not isinstance(outcome, Error)]
-        return replies if len(replies) == len(outcomes) else None
-
-
-class _CallStart(NamedTuple):
-    """How things stood under NCCL when a call began."""
-
-    collectives_begun: int
-    had_failed: bool
-
-
-_WITHOUT_NCCL = _CallStart(0, had_failed=False)
-
-
-@dataclass(eq=False)
-class _SpawnWorld:
-    """A spawn's process group in one epoch. Once it is `retired`, the last call that leaves destroys it.
-
-    It is `reported` once the sequencer knows that it has failed. `calls` go by their sessions.
-    `begun_before` counts the collectives that had been begun before the latest call to all ranks.
-    """
-
-    epoch: Epoch
-    world: World
-    formed: bool = False
-    reported: bool = False
-    retired: bool = False
-    dropped: bool = False
-    calls: dict[Session, _CallStart] = field(default_factory=dict)
-    begun_before: dict[str, int] = field(default_factory=dict)
-
-    def note_call(self, session: Session) -> None:
-        """When it arrives, and again when it has taken the object's lock."""
-        world, start = self.world, _WITHOUT_NCCL
-        if world.nccl_backends:
-            start = _CallStart(world.nccl_collectives_begun(), had_failed=bool(world.nccl_error()))
-        self.calls[session] = start
-
-    def another_call_has_collectives(self, own: Session) -> bool:
-        """Whether NCCL collectives have been queued during a call that is still being served, other than this one."""
-        others = [start for session, start in list(self.calls.items()) if session is not own]
-        return any(start.collectives_begun < self.world.nccl_collectives_begun() for start in others)
 
 
 class Spawns:
@@ -170,7 +52,7 @@ class Spawns:
         self._size = len(access.rank_nodes)
         self._address = access.nodes[access.rank_nodes[0]].endpoint.address
         self._sequencers: dict[int, Sequencer] = {}
-        self._worlds: dict[int, _SpawnWorld] = {}
+        self._worlds: dict[int, SpawnWorld] = {}
         self._lease_logs: defaultdict[int, LeaseLog] = defaultdict(LeaseLog)
         self._lock = threading.Lock()
         assert host.link.home
@@ -277,7 +159,7 @@ class Spawns:
 
     def _start_sequencer(self, generation: int, epoch: int = 0, lease: int = 0) -> None:
         link = self._host.link
-        ranks = _SpawnRanks(link, generation, self._address)
+        ranks = SpawnRanks(link, generation, self._address)
         self._sequencers[generation] = Sequencer(ranks, link.access.silence_timeout, epoch, lease)
 
     def _grant_lease(self, session: Session, generation: int, *, creating: bool) -> Grant:
@@ -332,7 +214,7 @@ class Spawns:
                 self._tell_sequencer(NoteRaised(generation, epoch))
             raise
 
-    def _perform(self, current: _SpawnWorld, lease_log: LeaseLog | None, served: Served) -> None:
+    def _perform(self, current: SpawnWorld, lease_log: LeaseLog | None, served: Served) -> None:
         """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word.
 
         Only a call to all ranks has a `lease_log`.
@@ -385,7 +267,7 @@ class Spawns:
                 )
             served.reply, served.has_raised = Frame.of_error(refusal), True
 
-    def _fail_if_cut_short(self, served: Served, current: _SpawnWorld, error: str) -> None:
+    def _fail_if_cut_short(self, served: Served, current: SpawnWorld, error: str) -> None:
         """NCCL does not count sends and receives. So unless the failure is old or a drop, no result is trusted.
 
         After an old failure, new collectives raise by themselves, and other work is fine.
@@ -397,12 +279,12 @@ class Spawns:
             detail = f"Rank {rank} on {host} lost a peer under NCCL, so its result cannot be trusted: {error}."
             served.reply = Frame.of_error(RankError(f"{detail} Make the call again.", rank, host))
 
-    def _enter(self, session: Session, generation: int, epoch: Epoch | None) -> _SpawnWorld:
+    def _enter(self, session: Session, generation: int, epoch: Epoch | None) -> SpawnWorld:
         """The spawn's world in this epoch, or without one in its latest. It is not destroyed before `_leave`."""
         with self._lock:
             earlier = current = self._worlds.get(generation)
             if epoch and (current is None or epoch.number > current.epoch.number):
-                current = self._worlds[generation] = _SpawnWorld(epoch, World.apart(generation << 32 | epoch.number))
+                current = self._worlds[generation] = SpawnWorld(epoch, World.apart(generation << 32 | epoch.number))
             if current is None:
                 raise instance_missing(self._host.rank)
             if epoch and epoch != current.epoch:
@@ -416,7 +298,7 @@ class Spawns:
                 raise
         return current
 
-    def _leave(self, session: Session, current: _SpawnWorld) -> None:
+    def _leave(self, session: Session, current: SpawnWorld) -> None:
         with self._lock:
             del current.calls[session]
             is_last = current.retired and not current.calls
@@ -424,7 +306,7 @@ class Spawns:
             current.world.destroy()
 
     @contextmanager
-    def _using(self, session: Session, generation: int, epoch: Epoch) -> Iterator[_SpawnWorld]:
+    def _using(self, session: Session, generation: int, epoch: Epoch) -> Iterator[SpawnWorld]:
         """Calls do without this, because a generator would be a tenth of an empty one's time on the rank."""
         current = self._enter(session, generation, epoch)
         try:
@@ -432,7 +314,7 @@ class Spawns:
         finally:
             self._leave(session, current)
 
-    def _retire(self, old: _SpawnWorld) -> None:
+    def _retire(self, old: SpawnWorld) -> None:
         old.world.abort()
         with self._lock:
             old.retired = True
@@ -440,7 +322,7 @@ class Spawns:
         if is_unused:
             old.world.destroy()
 
-    def _form(self, generation: int, current: _SpawnWorld) -> None:
+    def _form(self, generation: int, current: SpawnWorld) -> None:
         rank, store_address = self._host.rank, StoreAddress(self._address, current.epoch.port)
         try:
             if current.world.aborted:
@@ -456,22 +338,8 @@ class Spawns:
         current.formed = True
         if self._backend == NCCL:
             with suppress(LimitError):  # The sequencer still aborts the group for any rank but its own.
-                threads.start("spawn", _watch_peers, current)
+                threads.start("spawn", watch_peers, current)
 
     def _tell_sequencer(self, request: Request[None]) -> None:
         with suppress(Error):
-            self._host.link.ask(self._host.link.ranks[0], request, _ANSWER_SECONDS)
-
-
-def _watch_peers(current: _SpawnWorld) -> None:
-    """A rank that dies reports nothing, and the others' kernels would wait for it. It may have been the sequencer.
-
-    A drop closes the connections too, one rank after another. Waiting for a second look gives it time to come here.
-    """
-    seen_before = False
-    while not current.world.aborted:
-        seen = bool(current.calls) and current.world.has_lost_a_peer()
-        if seen and seen_before:
-            current.world.abort()
-        seen_before = seen
-        time.sleep(_WATCH_SECONDS)
+            self._host.link.ask(self._host.link.ranks[0], request, ANSWER_SECONDS)
