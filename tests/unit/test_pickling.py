@@ -171,6 +171,13 @@ def test_a_tensor_keeps_its_own_attributes(make):
     assert (type(back), vars(back)) == (type(tensor), vars(tensor))
 
 
+def test_a_tensor_goes_without_those_attributes_that_cannot_be_pickled():
+    tensor = torch.ones(2)
+    tensor.unit, tensor.guard, tensor.itself = "metres", {"lock": threading.Lock()}, [tensor]
+    back = carried(tensor)
+    assert (sorted(vars(back)), back.unit, back.itself[0] is back) == (["itself", "unit"], "metres", True)
+
+
 @pytest.mark.parametrize(("layout", "shape"), [("channels_last", (2, 3, 4, 5)), ("channels_last_3d", (2, 3, 2, 2, 5))])
 def test_a_tensor_keeps_its_memory_format(layout, shape):
     tensor = TABLE.view(-1)[:120].view(shape).contiguous(memory_format=getattr(torch, layout)).requires_grad_()

@@ -9,10 +9,9 @@ import pickle
 import sys
 import time
 import typing
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -21,6 +20,7 @@ import numpy as np
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.serialization import classes, culprits, functions, scopes
 from gpumuster_core.serialization.shipment import Call, Shipment, is_importable, is_registered_by_value
+from gpumuster_core.system import warning
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 
 stand_ins: dict[int, Any] = {}
@@ -32,7 +32,6 @@ SMALL_BYTES = 1 << 17
 
 _CODE = (*DEFINITIONS, CodeType, ModuleType)
 _DEFINITION_SECONDS = 30
-_OUR_PACKAGES = ("gpumuster", "gpumuster_core", "gpumuster_workers")
 
 # Parts of a script's definitions that pickle refuses, or copies although they are compared by identity.
 _REDUCERS: dict[type, Callable[[Any], Any]] = {
@@ -96,6 +95,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is functions.CachedFunction:
             return functions.reduce_cached(value, shipment)
         return classes.reduce_class(value, shipment)
+
+
+class _Probe(_Pickler):
+    """Passes over plain tensors, which can always be sent, and may lead back to the one that is being looked at."""
+
+    @classmethod
+    def can_pickle(cls, value: object) -> bool:
+        try:
+            cls(io.BytesIO(), 5, lambda _: None).dump(value)
+        except Exception:
+            return False
+        return True
+
+    def reducer_override(self, value: Any) -> Any:
+        return (int, ()) if type(value) is sys.modules["torch"].Tensor else super().reducer_override(value)
 
 
 class _TooLarge(Exception):
@@ -244,15 +258,10 @@ def _find_definition(name: str) -> Any:
 def _warn_of_overwriting(function: FunctionType, name: str) -> None:
     if "-packages/" in function.__code__.co_filename:  # The user cannot change a library.
         return
-    frame: FrameType = sys._getframe()
-    level = 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _OUR_PACKAGES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(
+    warning.warn(
         f"{function.__qualname__} assigns to the global {name!r}, which is also defined here. This process's value is "
         "sent along each time, so what is assigned on a rank will not last. Keep it in gm.here().state, or leave "
-        f"{name!r} undefined here.",
-        stacklevel=level,
+        f"{name!r} undefined here."
     )
 
 
@@ -274,6 +283,8 @@ def _reduce_tensor(torch: Any, tensor: Any) -> Any:
     if tensor.is_meta:
         return NotImplemented
     attributes = tensor.__dict__ if type(tensor) is torch.Tensor else None
+    if attributes:  # Libraries hang their own handles on tensors. Those must not keep the tensor from being sent.
+        attributes = {name: value for name, value in attributes.items() if _Probe.can_pickle(value)}
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         copy = tensor.detach().cpu()
         vars(copy).update(attributes or {})

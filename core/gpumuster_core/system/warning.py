@@ -6,7 +6,18 @@ from types import FrameType
 
 # They stand between a program and a warning. Python shows a warning once for each line, so it must not be theirs.
 _LIBRARIES = frozenset(
-    ["gpumuster", "gpumuster_core", "torch", "numpy", "copy", "copyreg", "pickle", "cloudpickle", "dill"]
+    [
+        "gpumuster",
+        "gpumuster_core",
+        "gpumuster_workers",
+        "torch",
+        "numpy",
+        "copy",
+        "copyreg",
+        "pickle",
+        "cloudpickle",
+        "dill",
+    ]
 )
 
 
