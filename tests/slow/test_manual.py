@@ -9,7 +9,16 @@ from support.examples import ExampleTests
 from support.programs import ROOT, output_of, pointing_at
 from support.servers import Serve
 
-GUIDES = ["discover", "two-gpus-a-rank", "gather-rows", "files", "indexing", "share-an-object", "parallel-agents"]
+GUIDES = [
+    "discover",
+    "two-gpus-a-rank",
+    "gather-rows",
+    "files",
+    "indexing",
+    "share-an-object",
+    "parallel-agents",
+    "runs",
+]
 
 
 def run_page(page, folder, env=None):

@@ -1,3 +1,4 @@
+import io
 import os
 import threading
 import time
@@ -6,6 +7,7 @@ import pytest
 
 from gpumuster_core import limits
 from gpumuster_workers.node.output import Line, Pipe
+from gpumuster_workers.node.roster import _Member
 from support.waiting import eventually
 
 
@@ -67,6 +69,15 @@ def test_a_bar_is_live_until_its_successor_comes_and_is_not_passed_on_at_every_s
     assert eventually(lambda: [line for line in pipe.take(flush=False) if line.finished]) == [Line(3, "stderr", "note")]
     writer.write(b"\r   \r")
     assert pipe.take(flush=True) == [Line(3, "stderr", "", finished=False)]
+
+
+def test_the_copy_for_rays_dashboard_has_no_live_lines(printing):
+    pipe, writer, _ = printing
+    member = _Member(os.getpid(), None)
+    member.pipes, member.ray_log = [pipe], io.StringIO()
+    writer.write(b"start\n\r10%")
+    eventually(lambda: Line(3, "stderr", "10%", finished=False) in member.take_output(flush=False))
+    assert member.ray_log.getvalue() == "[] start\n"
 
 
 def test_a_rank_that_prints_more_than_a_pipe_holds_goes_on_and_loses_the_oldest_lines(printing):

@@ -90,7 +90,8 @@ class _Member:
         lines = [line for pipe in self.pipes for line in pipe.take(flush=flush) if _NOISE not in line.text]
         if lines and self.ray_log and self._copied < limits.RAY_LOG_BYTES:
             with suppress(OSError, ValueError):
-                self._copied += self.ray_log.write("".join(f"[{self._label}] {line.text}\n" for line in lines))
+                copied = "".join(f"[{self._label}] {line.text}\n" for line in lines if line.finished)
+                self._copied += self.ray_log.write(copied)
                 self.ray_log.flush()
         return lines
 
