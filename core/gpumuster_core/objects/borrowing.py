@@ -16,7 +16,7 @@ from typing import NamedTuple
 from gpumuster_core.compiled import core
 from gpumuster_core.errors import LimitError
 from gpumuster_core.system import threads
-from gpumuster_core.wire.frames import Frame, whole_frame
+from gpumuster_core.wire.frames import Frame, Kind, whole_frame
 from gpumuster_core.wire.server import Session, error_reply
 
 Serve = Callable[[Session, Frame], bool]
@@ -25,12 +25,14 @@ Serve = Callable[[Session, Frame], bool]
 SMALL_BYTES = 16 << 10
 """A call of up to this size arrives in one piece."""
 
+_CALL = Kind.CALL  # An enum is slow to give its members.
 _IDLE_MILLISECONDS = 250
 _WATCH_SECONDS = 0.001  # After one or two of these in a single call, the other sessions are given back.
 
 
 class _Loan(NamedTuple):
     session: Session
+    generation: int
     serve: Serve
     borrowed: "threading.Lock"
 
@@ -62,9 +64,9 @@ class BorrowedSessions:
     def is_busy(self) -> bool:
         return self._busy_with is not None
 
-    def add(self, session: Session, serve: Serve) -> "threading.Lock | None":
+    def add(self, session: Session, generation: int, serve: Serve) -> "threading.Lock | None":
         """Returns a lock that is released when the session is given back, or None if it has not been taken."""
-        loan, descriptor = _Loan(session, serve, threading.Lock()), session.socket.fileno()
+        loan, descriptor = _Loan(session, generation, serve, threading.Lock()), session.socket.fileno()
         loan.borrowed.acquire()
         with self._lock:
             if self._is_closed:
@@ -110,10 +112,15 @@ class BorrowedSessions:
             loan = self._loans.get(descriptor)
             if loan is None:
                 break
-            session, request = loan.session, whole_frame(inbox, size)
-            self.begin(loan)
+            session, generation, serve, _ = loan
+            request = whole_frame(inbox, size, _CALL, generation)
+            self._busy_with = loan  # Without the lock: `add` lists its session first, and then looks at this.
+            self._begun += 1
+            if len(self._loans) > 1 and not self._is_watched:
+                with self._lock:
+                    self._watch()
             try:
-                is_served = request is not None and loan.serve(session, request)
+                is_served = request is not None and serve(session, request)
             except Exception as error:
                 is_served = True
                 with suppress(OSError):

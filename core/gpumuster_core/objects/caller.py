@@ -21,6 +21,7 @@ from gpumuster_core.link.connection import Lost, PeerConnection, deadline_in, ha
 from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import NODE_VARIABLE, Exchange, Link
 from gpumuster_core.objects import futures, protocol
+from gpumuster_core.objects.borrowing import SMALL_BYTES
 from gpumuster_core.objects.cursor import END, Cursor
 from gpumuster_core.objects.lease import SequencerLease
 from gpumuster_core.objects.listening import Listener
@@ -36,7 +37,7 @@ from gpumuster_core.objects.protocol import (
     pack_header,
 )
 from gpumuster_core.serialization import pickling, shipping
-from gpumuster_core.wire.frames import Buffer, Frame, Kind
+from gpumuster_core.wire.frames import HEAD, Buffer, Frame, Kind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -143,6 +144,8 @@ class Target:
         """With one set of arguments, or on all ranks perhaps with one for each."""
         call = current_call()
         requests = self._requests(call, method, arguments)
+        if not (call.lock or call.executors):
+            return self._exchange(method, requests)
         call.begin_waiting()
         try:
             if call.executors:
@@ -186,8 +189,12 @@ class Target:
         frame = shipping.pack(message, what, defines=bool(self.flags & CREATE))
         return Pickled(flags | PACKED, chain, frame.body, frame.buffers, frozenset(modules))
 
-    def _frame(self, request: Pickled, header: bytes) -> Frame:
-        return Frame(_CALL, header + request.body, request.buffers, self.entry.generation)
+    def _pieces(self, request: Pickled, header: bytes) -> Sequence[Buffer]:
+        """What is sent."""
+        body = header + request.body
+        if request.buffers or len(body) > SMALL_BYTES:
+            return Frame(_CALL, body, request.buffers, self.entry.generation).pieces()
+        return (HEAD.pack(_CALL, 0, self.entry.generation, len(body)) + body,)
 
     def _exchange(self, method: str, requests: Sequence[Pickled]) -> Any:
         if self.rank is None:
@@ -198,7 +205,8 @@ class Target:
         try:
             with exchange:
                 connection = exchange.take(self._ranks[0])
-                connection.send(self._frame(request, pack_header(request.flags, request.causes, (), call_id)))
+                for piece in self._pieces(request, pack_header(request.flags, request.causes, (), call_id)):
+                    connection.write(piece)
                 reply = connection.receive()
                 if reply.kind == _OUTPUT:
                     (reply,) = Listener(self.link, [connection], quiet=self.quiet).replies(reply)
@@ -222,7 +230,8 @@ class Target:
         try:
             with exchange:  # If it closes the connection, later steps fail too, and do not pass for the end.
                 exchange.take(connection.peer, [connection.peer])
-                connection.send(self._frame(request, pack_header(request.flags, request.causes, (), 0)))
+                for piece in self._pieces(request, pack_header(request.flags, request.causes, (), 0)):
+                    connection.write(piece)
                 reply = connection.receive()
                 if reply.kind == _OUTPUT:
                     (reply,) = Listener(self.link, [connection], quiet=self.quiet).replies(reply)
@@ -240,7 +249,8 @@ class Target:
                 self._connect_to_all(exchange)
                 for connection, request in zip(exchange.connections, cycle(requests)):
                     header = pack_header(request.flags, request.causes, self.present, call_id)
-                    connection.send(self._frame(request, header))
+                    for piece in self._pieces(request, header):
+                        connection.write(piece)
                 replies = Listener(self.link, exchange.connections, quiet=self.quiet).replies()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
@@ -273,10 +283,11 @@ class Target:
 
     def _results(self, requests: Sequence[Pickled], replies: Sequence[Frame]) -> list[Any]:
         results = []
-        for position, reply in enumerate(replies):
+        for peer, reply in zip(self._ranks, replies, strict=True):
             if reply.kind in _FAILURES:
-                position = _at_fault(replies)
-            results.append(self._result(self._ranks[position].number, replies[position]))
+                cause = _at_fault(replies)
+                self._result(self._ranks[cause].number, replies[cause])
+            results.append(self._result(peer.number, reply))
         if requests[0].modules:
             self.link.shipped[self._order] |= frozenset.intersection(*(request.modules for request in requests))
         return results
@@ -285,7 +296,8 @@ class Target:
         """Each connection watches all ranks, because any rank may be waiting in a collective for a stopped one."""
         ranks = self._ranks
         for connection in exchange.connections:
-            connection.reset()
+            if connection.deadline is not None:
+                connection.reset()
             connection.deadline, connection.watched = exchange.deadline, ranks
         for peer in ranks[len(exchange.connections) :]:
             try:
@@ -297,18 +309,20 @@ class Target:
 
     def _send_to_all(self, lease: SequencerLease, requests: Sequence[Pickled], call_id: int) -> None:
         """Without a grant, the call to rank 0 also asks for one, and the other ranks are called when it has come."""
-        framed, pieces = None, []
+        framed = None
+        pieces: Sequence[Buffer] = ()
         for rank, connection in enumerate(lease.connections):
             request, grant = requests[rank % len(requests)], lease.grant
             if grant is None:
                 header = pack_header(request.flags | TO_ALL, request.causes, self.present, call_id)
-                connection.send(self._frame(request, header))
+                for piece in self._pieces(request, header):
+                    connection.write(piece)
                 lease.await_grant()
                 continue
             if request is not framed:
                 flags = request.flags | TO_ALL
                 header = pack_header(flags, request.causes, self.present, call_id, grant.lease, grant.epoch)
-                framed, pieces = request, self._frame(request, header).pieces()
+                framed, pieces = request, self._pieces(request, header)
             for piece in pieces:
                 connection.write(piece)
 

@@ -2,10 +2,9 @@
 
 import contextvars
 import pickle
-import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
+from threading import get_ident
 
 import torch
 
@@ -32,24 +31,24 @@ from gpumuster_core.objects.thread import ThreadEnded
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.system import streams
-from gpumuster_core.wire.frames import Frame, Kind
+from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.messages import answers
 from gpumuster_core.wire.server import Session
 
-_CALL = Kind.CALL  # An enum is slow to give its members.
 
-
-@dataclass(slots=True)
-class Served:
+class Served(Call):
     """A call that is being served. It has a `reply` once its method has returned."""
 
-    session: Session
-    request: Frame
-    header: CallHeader
-    hosted: Hosted
-    call: Call
-    reply: Frame = Frame(Kind.PICKLE)  # noqa: RUF009 - it is immutable
-    has_raised: bool = False
+    __slots__ = ("has_raised", "header", "hosted", "reply", "request", "session")
+    reply: Frame
+
+    def __init__(self, session: Session, request: Frame, header: CallHeader, hosted: Hosted) -> None:
+        Call.__init__(self, hosted.lock, header.causes, session if header.flags & WITH_OUTPUT else None)
+        self.session = session
+        self.request = request
+        self.header = header
+        self.hosted = hosted
+        self.has_raised = False
 
 
 Work = Callable[[Served], None]
@@ -80,15 +79,13 @@ class Host:
         if hosted is None:
             self._create(session, request, header, work)
             return
-        lock = hosted.lock
-        call = Call(lock, header.causes, session if header.flags & WITH_OUTPUT else None)
-        served = Served(session, request, header, hosted, call)
-        if threading.get_ident() == hosted.thread.ident:
+        served = Served(session, request, header, hosted)
+        if get_ident() == hosted.thread.ident:
             self._on_own_thread(served, work)
             return
         # A call to all ranks must happen on all of them, whether or not anybody is left to hear the result.
         has_left = bool if header.flags & TO_ALL else session.client_has_gone
-        if lock is None or lock.enter_as_callback(call, has_left):
+        if served.lock is None or served.lock.enter_as_callback(served, has_left):
             contextvars.Context().run(self._on_another_thread, served, work)
             return
         try:
@@ -101,13 +98,8 @@ class Host:
         generation, hosted = request.key, self.hosted.get(request.key)
         is_small = len(request.body) + sum(map(len, request.buffers)) < SMALL_BYTES
         is_repeat, session.last_object = session.last_object == generation, generation if is_small else 0
-        if not (is_repeat and is_small and hosted and hosted.lock) or session.has_read_ahead or session.unsent:
-            return
-
-        def serve_if_mine(session: Session, request: Frame) -> bool:
-            return request.key == generation and request.kind == _CALL and serve(session, request)
-
-        hosted.thread.borrow(session, serve_if_mine)
+        if is_repeat and is_small and hosted and hosted.lock and not (session.has_read_ahead or session.unsent):
+            hosted.thread.borrow(session, generation, serve)
 
     def perform(self, served: Served) -> None:
         header, session, hosted = served.header, served.session, served.hosted
@@ -129,7 +121,8 @@ class Host:
     def await_gpus(self, served: Served, unless: Callable[[], bool] | None = None) -> bool:
         """A method is over only when its kernels are. Returns False if one has failed, which becomes the reply."""
         try:
-            served.hosted.streams.synchronize(unless)
+            if self._gpus:
+                served.hosted.streams.synchronize(unless)
         except RuntimeError as error:
             served.reply = Frame.of_error(self.gpu_failure() or RankError(str(error), self.rank, self.name))
             return False
@@ -165,8 +158,7 @@ class Host:
         if not header.flags & CREATE:
             raise instance_missing(self.rank)
         hosted = Hosted(streams.ObjectStreams(self._gpus))
-        call = Call(None, header.causes, session if header.flags & WITH_OUTPUT else None)
-        served = Served(session, request, header, hosted, call)
+        served = Served(session, request, header, hosted)
 
         def create() -> None:
             hosted.streams.enter()
@@ -180,11 +172,11 @@ class Host:
                 hosted.thread.close(hosted.let_go)
 
     def _on_own_thread(self, served: Served, work: Work) -> None:
-        call, own_streams = served.call, served.hosted.streams
         if self._gpus:
+            own_streams = served.hosted.streams
             own_streams.enter(own_streams.current_device())
-        if call.lock:
-            call.lock.enter(call)
+        if served.lock:
+            served.lock.enter(served)
         self._reply_after(work, served)
 
     def _on_another_thread(self, served: Served, work: Work) -> None:
@@ -193,18 +185,20 @@ class Host:
 
     def _reply_after(self, work: Work, served: Served) -> None:
         """A reply may be views of the object's own tensors, so the next call must wait until it is sent or copied."""
-        call = served.call
-        served_call.set(call)
+        outer = served_call.set(served)
         try:
-            try:
-                work(served)
-            finally:
-                printing.stop(call)
+            work(served)
+            if served.listener:
+                printing.stop(served)
             served.hosted.scope.publish()
             served.session.send_promptly(served.reply)
+        except BaseException:
+            printing.stop(served)
+            raise
         finally:
-            if call.lock:
-                call.lock.leave(call)
+            served_call.reset(outer)
+            if served.lock:
+                served.lock.leave(served)
 
     def _read(self, request: Frame, header: CallHeader) -> Message:
         body = memoryview(request.body)[header.end :]

@@ -33,11 +33,11 @@ class Listener:
 
     def replies(self, first: Frame | None = None) -> list[Frame]:
         """In the order of the connections. `first` has been read from the first one already."""
-        replies = []
+        replies, read_the_others = [], self._read_the_others
         try:
             for connection in self._connections:
                 # The rank that is waited for may itself be waiting for one that has something to say.
-                connection.while_waiting = self._read_the_others
+                connection.while_waiting = read_the_others
                 frame = first or self._replies.get(connection) or connection.receive()
                 while frame.kind == _OUTPUT:
                     self._show(connection, frame)

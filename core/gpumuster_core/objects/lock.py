@@ -45,10 +45,11 @@ class ReentrantLock:
 
     def enter(self, call: Call) -> None:
         """For the object's own thread. It has to wait only for a callback that has outlasted its cause."""
-        with self._lock:
-            while self._inside:
-                self._sleep()
-            self._inside.append(call)
+        if self._inside:  # While nobody is, no callback can come in either, so the usual case takes no lock.
+            with self._lock:
+                while self._inside:
+                    self._sleep()
+        self._inside.append(call)
 
     def enter_as_callback(self, call: Call, has_left: Callable[[], bool]) -> bool:
         """Go in while the call's cause waits. False if no cause of it is inside, or that leaves without waiting."""

@@ -56,11 +56,12 @@ class CallHeader:
     @staticmethod
     def of(call: Frame) -> "CallHeader":
         flags, call_id, lease, epoch_number, epoch_port, cause_count, rank_count = _HEADER.unpack_from(call.body)
-        count = cause_count + rank_count
-        numbers = struct.unpack_from(f"<{count}Q", call.body, _HEADER_BYTES) if count else ()
-        causes = (*numbers[:cause_count], call.key) if flags & TO_ALL else numbers[:cause_count]
-        epoch = _known_epoch(epoch_number, epoch_port)
-        return CallHeader(flags, call_id, lease, epoch, causes, numbers[cause_count:], _HEADER_BYTES + 8 * count)
+        epoch, spawns = _known_epoch(epoch_number, epoch_port), (call.key,) if flags & TO_ALL else ()
+        if not (cause_count or rank_count):
+            return CallHeader(flags, call_id, lease, epoch, spawns, (), _HEADER_BYTES)
+        numbers = struct.unpack_from(f"<{cause_count + rank_count}Q", call.body, _HEADER_BYTES)
+        causes, present = numbers[:cause_count] + spawns, numbers[cause_count:]
+        return CallHeader(flags, call_id, lease, epoch, causes, present, _HEADER_BYTES + 8 * len(numbers))
 
 
 _NO_EPOCH = Epoch(0, 0)

@@ -80,9 +80,9 @@ class ObjectThread:
         """Like `run`, but nobody waits for the work or hears how it went."""
         self._add(_Job(work, None))
 
-    def borrow(self, session: Session, serve: Serve) -> None:
+    def borrow(self, session: Session, generation: int, serve: Serve) -> None:
         """Let the thread read the session's next calls. This returns when the session is the caller's again."""
-        borrowed = None if self._loop else self._borrowed.add(session, serve)
+        borrowed = None if self._loop else self._borrowed.add(session, generation, serve)
         if borrowed:
             self._wake()
             borrowed.acquire()

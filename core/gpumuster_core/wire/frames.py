@@ -192,9 +192,11 @@ class Connection:
         return received
 
 
-def whole_frame(inbox: memoryview, size: int) -> Frame | None:
-    """A copy of the frame that the first `size` bytes hold. None if they hold less than one, or more."""
+def whole_frame(inbox: memoryview, size: int, wanted_kind: int, wanted_key: int) -> Frame | None:
+    """A copy of the frame that the first `size` bytes hold. None if they hold another, less than one, or more."""
     kind, buffers, key, body_size = HEAD.unpack_from(inbox)
+    if kind != wanted_kind or key != wanted_key:
+        return None
     if not buffers:
         is_whole = size == _HEAD_BYTES + body_size
         return tuple.__new__(Frame, (kind, bytearray(inbox[_HEAD_BYTES:size]), (), key)) if is_whole else None

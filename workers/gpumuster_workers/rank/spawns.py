@@ -220,7 +220,8 @@ class Spawns:
         Only a call to all ranks has a `lease_log`.
         """
         world, generation, session = current.world, served.request.key, served.session
-        if self._backend == NCCL:
+        is_nccl = self._backend == NCCL
+        if is_nccl:
             if not world.aborted and world.has_lost_a_peer():
                 world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
             current.note_call(session)
@@ -233,7 +234,7 @@ class Spawns:
             if lease_log and served.has_raised:
                 self._tell_sequencer(NoteRaised(generation, current.epoch))
             # Another call's collective may be waiting for a rank which is waiting for this reply.
-            unless = None if lease_log else partial(current.another_call_has_collectives, session)
+            unless = None if lease_log or not is_nccl else partial(current.another_call_has_collectives, session)
             gpus_work = self._host.await_gpus(served, unless)
         finally:
             registry.switch_to(outer)
@@ -251,7 +252,7 @@ class Spawns:
         """For a slice, or for the instances that are made again. Collectives of a concurrent spawn may be another's."""
         header, rank = served.header, self._host.rank
         is_new = bool(header.flags & CREATE)
-        if rank not in header.present or not (is_new or served.call.lock):
+        if rank not in header.present or not (is_new or served.lock):
             self._host.perform(served)
             return
         try:
