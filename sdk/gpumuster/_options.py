@@ -1,13 +1,12 @@
 """What `Group.options` sets, and what is said when something is started with an option that it cannot follow."""
 
 import os
-import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpumuster_core import text
 from gpumuster_core.errors import InvalidError
+from gpumuster_core.system import warning
 
 _PROCESS_WIDE = "That would change a rank's whole process, which objects share with runs."
 _NOT_RETRIED = "Only runs are tried again."
@@ -82,8 +81,4 @@ class Options:
 
 
 def _ignored(what: str, option: str, why: str) -> None:
-    """Python shows a warning once for each line, so that must be the program's line and not ours."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("gpumuster.", "gpumuster_core.")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"{what} ignores options({option}=...). {why}", stacklevel=level)
+    warning.warn(f"{what} ignores options({option}=...). {why}")

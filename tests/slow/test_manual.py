@@ -18,6 +18,7 @@ GUIDES = [
     "share-an-object",
     "parallel-agents",
     "runs",
+    "code-on-ranks",
 ]
 
 
