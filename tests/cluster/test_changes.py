@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import gpumuster as gm
 from gpumuster_core import limits
+from support.waiting import eventually
 
 
 class Agent:
@@ -68,6 +69,7 @@ def test_a_slice_calls_its_instances_at_once_and_no_others(group):
         return int(dist.send(value, 1) or value) if value == 2 else (dist.recv(value, 2), int(value))[1]
 
     assert gm.apply(agents[1:3], exchange) == [2, 2]
+    assert gm.apply(agents[1:2], lambda _: gm.apply(agents, lambda _: dist.barrier())) == [[None] * 4]
     with pytest.raises(TypeError) as caught:
         agents[2:].step.each([1, "a"])
     assert "Rank 3 on" in str(caught.value.__cause__)
@@ -84,6 +86,19 @@ def test_an_async_method_has_the_spawns_own_process_group(group, concurrent):
     (own,) = set(gm.apply(agents, lambda _: dist.group.WORLD.group_name))
     assert [agents.total_later() for _ in range(3)] == [[(6, own)] * 4] * 3
     assert own not in group.run(lambda: dist.group.WORLD.group_name)
+
+
+def test_a_task_that_outlives_its_call_to_all_ranks_may_make_one(group):
+    async def start(agent, agents):
+        async def later():
+            await asyncio.sleep(0.1)
+            agent.heard = await agents.step.future()
+
+        agent.heard, agent.task = None, gm.here().rank or asyncio.create_task(later())
+
+    agents = group.spawn(Agent)
+    gm.apply(agents, start, agents)
+    eventually(lambda: agents[0].heard == [(rank, 1) for rank in range(4)])
 
 
 def test_reload_keeps_the_state_and_every_handle_gets_the_new_methods(group, http):

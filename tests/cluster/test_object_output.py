@@ -1,7 +1,9 @@
 """What methods print, at their callers and in the logs."""
 
+import os
 import signal
 import sys
+import time
 
 import pytest
 import torch.distributed as dist
@@ -61,6 +63,20 @@ def test_prints_reach_the_caller_and_the_logs_once(group, capsys):
 def test_a_rank_that_prints_much_is_heard_while_the_others_wait_for_it(group, capsys):
     group.options(timeout=60).spawn(Talker).flood(3000)
     assert capsys.readouterr().out.splitlines() == [f"[rank 2] line {number}" for number in range(3000)]
+
+
+def test_a_method_that_keeps_printing_still_times_out_and_a_closed_output_fails_no_call(group, monkeypatch):
+    def chatter(talker):
+        for _ in range(1500):
+            talker.say("more")
+            time.sleep(0.001)
+
+    talkers = group.options(name="talkers").spawn(Talker)
+    with pytest.raises(gm.DeadlineError):
+        gm.apply(group.options(timeout=0.5, quiet=True).object("talkers")[0], chatter)
+    with open(os.devnull, "w") as closed:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdout", closed)
+    assert talkers[1].say("unseen") == 1
 
 
 @pytest.mark.parametrize("relay", ["0", "1"])

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -214,6 +215,65 @@ def test_an_idle_object_takes_no_descriptors_and_a_dropped_one_no_thread(place, 
     eventually(lambda: not threads())
 
 
+class Streamer:
+    def __init__(self):
+        self.condition = threading.Condition()
+
+    def do(self, function, *args):
+        return function(self, *args)
+
+    def stream(self, other=None):
+        try:
+            with self.condition, torch.no_grad(), np.errstate(all="ignore"):
+                while True:
+                    yield torch.is_grad_enabled()
+        finally:
+            seen.append(other.do(lambda _, caller: caller.trains(), self) if other else "closed")
+
+    def trains(self):
+        return torch.is_grad_enabled()
+
+    def can_lock(self):
+        return self.condition.acquire(timeout=5)
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_a_generator_keeps_its_grad_mode_to_itself_and_ends_on_the_thread_of_its_steps(place, concurrent):
+    streamer = place.options(concurrent=concurrent).share("streamer", Streamer)
+    stream = streamer.stream()
+    assert [(next(stream), streamer.trains()) for _ in range(3)] == [(False, True)] * 3
+    stream.close()
+    eventually(lambda: seen == ["closed"])
+    assert streamer.can_lock() and streamer.trains()
+
+
+def test_a_generators_end_can_be_called_back(place):
+    stream = place.share("streamer", Streamer).stream(place.share("other", Streamer))
+    next(stream)
+    stream.close()
+    eventually(lambda: seen == [True])
+
+
+def test_the_connection_of_callbacks_is_not_lent_to_the_object_that_waits_for_them(place, monkeypatch):
+    ledger, other = place.share("ledger", Ledger), place.share("other", Ledger)
+    monkeypatch.setattr(borrowing.BorrowedSessions, "add", lambda *_: seen.append("lent"))
+    ledger.do(lambda self: other.do(lambda _, caller: [caller.modes() for _ in range(5)], self))
+    assert seen == []
+
+
+def test_an_argument_that_exits_as_it_is_unpickled_fails_only_its_call(place):
+    class Exits:
+        def __reduce__(self):
+            return sys.exit, (2,)
+
+    ledger = place.share("ledger", Ledger)
+    for _ in range(2):  # The first time, the call is larger, since it brings this module.
+        lend_the_connection(ledger)
+        with pytest.raises(gm.InvalidError, match="SystemExit"):
+            ledger.add(Exits())
+    assert ledger.add(1) == 1
+
+
 class Mailbox(Ledger):
     def __init__(self):
         super().__init__()
@@ -260,6 +320,8 @@ def test_async_methods_run_on_the_objects_thread_and_one_loop(place):
     assert (mailbox.take(), mailbox.total()) == (("hello", (False, "meta")), 6)
     assert list(mailbox.countdown(3)) == [3, 2, 1]
     assert mailbox.ask(place.share("other", Ledger)) == "called back"
+    other = place.share("other", Ledger)
+    assert mailbox.do(lambda self: other.do(lambda _, caller: list(caller.countdown(3)), self)) == [3, 2, 1]
     with pytest.raises(sqlite3.ProgrammingError):
         mailbox.store(["not a value"])
     with pytest.raises(gm.RankError, match="SystemExit"):

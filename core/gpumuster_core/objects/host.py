@@ -1,6 +1,5 @@
 """The rank's side of the call protocol: it holds objects, and takes each call to the thread that is to run it."""
 
-import contextvars
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,9 +30,11 @@ from gpumuster_core.objects.thread import ThreadEnded
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.system import streams
-from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import answers
 from gpumuster_core.wire.server import Session
+
+_NOTHING = Frame(Kind.PICKLE)
 
 
 class Served(Call):
@@ -86,7 +87,9 @@ class Host:
         # A call to all ranks must happen on all of them, whether or not anybody is left to hear the result.
         has_left = bool if header.flags & TO_ALL else session.client_has_gone
         if served.lock is None or served.lock.enter_as_callback(served, has_left):
-            contextvars.Context().run(self._on_another_thread, served, work)
+            session.last_object = 0  # An object's thread that waits for its callbacks cannot read them.
+            with hosted.on_another_thread():
+                self._reply_after(work, served)
             return
         try:
             hosted.thread.run(partial(self._on_own_thread, served, work), has_left)
@@ -179,10 +182,6 @@ class Host:
             served.lock.enter(served)
         self._reply_after(work, served)
 
-    def _on_another_thread(self, served: Served, work: Work) -> None:
-        with served.hosted.on_another_thread():
-            self._reply_after(work, served)
-
     def _reply_after(self, work: Work, served: Served) -> None:
         """A reply may be views of the object's own tensors, so the next call must wait until it is sent or copied."""
         outer = served_call.set(served)
@@ -199,6 +198,8 @@ class Host:
             served_call.reset(outer)
             if served.lock:
                 served.lock.leave(served)
+            # A task that the method has started still has the call in its context, and is no part of it any more.
+            served.chain, served.request, served.reply = (), _NOTHING, _NOTHING
 
     def _read(self, request: Frame, header: CallHeader) -> Message:
         body = memoryview(request.body)[header.end :]
@@ -206,5 +207,5 @@ class Host:
             if header.flags & PACKED:
                 return self.unpacker.unpack(request._replace(body=body))  # type: ignore[no-any-return]
             return pickle.loads(body, buffers=request.buffers)  # type: ignore[no-any-return]
-        except Exception as error:
+        except BaseException as error:  # A module may exit as it is imported.
             raise InvalidError(f"The arguments cannot be unpickled on rank {self.rank}: {error!r}") from None

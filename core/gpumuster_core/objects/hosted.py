@@ -1,9 +1,11 @@
 """What a rank keeps for each object."""
 
-from collections.abc import Iterator
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,8 +13,11 @@ from gpumuster_core.coordination.names import ObjectEntry
 from gpumuster_core.errors import NotFoundError
 from gpumuster_core.objects.lock import ReentrantLock
 from gpumuster_core.objects.thread import ObjectThread
+from gpumuster_core.serialization import scopes
 from gpumuster_core.serialization.scopes import Scope
 from gpumuster_core.system.streams import ObjectStreams
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,16 @@ class Hosted:
             stack.enter_context(torch.set_grad_enabled(state.grad_enabled))
             if state.default_device.type != "cpu":
                 stack.enter_context(state.default_device)
+            stack.callback(scopes.default.enter)  # The thread must not keep the object's code alive.
             yield
+
+    def is_called_back(self) -> bool:
+        """Whether the call that this thread serves is a callback."""
+        return self.lock is not None and threading.get_ident() != self.thread.ident
+
+    def complete(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """A callback cannot use the object's event loop, since the method that waits for it may be blocking that."""
+        return asyncio.run(coroutine) if self.is_called_back() else self.thread.complete(coroutine)
 
     def let_go(self) -> None:
         """On the object's thread, so that `__del__` runs there too."""

@@ -3,10 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from gpumuster_core.debugging import client as debugging
 from gpumuster_core.debugging.protocol import is_notice
-from gpumuster_core.link.connection import PeerConnection, has_passed
+from gpumuster_core.link.connection import Lost, PeerConnection, has_passed
 from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import printing
 from gpumuster_core.objects.lock import current_call
@@ -16,6 +17,7 @@ from gpumuster_core.wire.frames import Frame, Kind
 
 _OUTPUT = Kind.OUTPUT  # An enum is slow to give its members.
 _STREAMS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+_MOST_UNDRAWN = 500  # Pieces of output. A screen keeps only so many lines.
 _REDRAW_SECONDS = 0.05  # This also hides an ordinary line that is written in pieces.
 
 
@@ -41,7 +43,10 @@ class Listener:
                 frame = first or self._replies.get(connection) or connection.receive()
                 while frame.kind == _OUTPUT:
                     self._show(connection, frame)
-                    self._read_the_others(connection)
+                    if not connection.has_read_ahead:  # What has come together is drawn together.
+                        self._read_the_others(connection)
+                    if has_passed(connection.deadline):
+                        raise Lost(connection.peer, "deadline")
                     frame = connection.receive()
                 connection.while_waiting = first = None
                 self._replies[connection] = frame
@@ -70,6 +75,7 @@ class Listener:
             has_read = has_read and not (waited_for.has_input() or has_passed(waited_for.deadline))
         if self._shown:
             self._shown.update()
+            self._shown.debug(self._link, waited_for.deadline)
 
     def _show(self, connection: PeerConnection, output: Frame) -> None:
         call = current_call()
@@ -78,7 +84,6 @@ class Listener:
         elif self._link.own_rank is None:
             self._shown = self._shown or _Shown(quiet=self._quiet)
             self._shown.add(output)
-            self._shown.debug(self._link, connection.deadline)
 
 
 class _Shown:
@@ -87,16 +92,19 @@ class _Shown:
         self._screens: defaultdict[tuple[int, int], Screen] = defaultdict(Screen)
         self._live: dict[tuple[int, int], str] = {}
         self._redraw_at = time.monotonic() + _REDRAW_SECONDS
+        self._undrawn = 0
         self._notices: list[Line] = []
         self.held: list[Line] = []
         """The notices of ranks that may still be at a breakpoint."""
 
     def add(self, output: Frame) -> None:
         self._screens[printing.source_of(output)].write(bytes(output.body), time.monotonic())
-        self.update()
+        self._undrawn += 1
+        if self._undrawn >= _MOST_UNDRAWN:
+            self.update()
 
     def update(self, *, flush: bool = False) -> None:
-        now, lines = time.monotonic(), []
+        now, lines, self._undrawn = time.monotonic(), [], 0
         is_due = now >= self._redraw_at
         for source, screen in self._screens.items():
             rank, stream = source[0], _STREAMS[source[1]]
@@ -110,7 +118,8 @@ class _Shown:
         if is_due:
             self._redraw_at = now + _REDRAW_SECONDS
         if lines and self._console:
-            self._console.show_all(lines)
+            with suppress(OSError, ValueError):  # The call has worked, even if this process's output is closed.
+                self._console.show_all(lines)
 
     def debug(self, link: Link, deadline: float | None) -> None:
         """Open pdb on the ranks that have said that they are at a breakpoint."""

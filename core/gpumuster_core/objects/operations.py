@@ -1,15 +1,11 @@
 """What a call does to its object, and what becomes of the result."""
 
-import asyncio
 import operator
 import pickle
 import sys
-import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from contextvars import Context
 from dataclasses import replace
-from functools import partial
 from io import IOBase
 from types import AsyncGeneratorType, CoroutineType
 from typing import Any
@@ -21,13 +17,14 @@ from gpumuster_core.errors import Error, InvalidError, NotFoundError
 from gpumuster_core.link.pool import Link
 from gpumuster_core.objects import protocol, reloading
 from gpumuster_core.objects.caller import Target
+from gpumuster_core.objects.cursor import END
 from gpumuster_core.objects.hosted import Hosted
 from gpumuster_core.objects.interrupts import Interrupts
+from gpumuster_core.objects.iteration import Iteration
 from gpumuster_core.objects.lock import ReentrantLock
 from gpumuster_core.objects.protocol import AS_JSON, CREATE, TO_ALL, CallHeader, Message
 from gpumuster_core.objects.proxy import Handle, SharedObject
 from gpumuster_core.objects.recipes import Recipes
-from gpumuster_core.objects.thread import ThreadEnded
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.json_values import from_json, to_json
 from gpumuster_core.serialization.scopes import Scope
@@ -41,14 +38,11 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     ".fetch": lambda target: target,
     ".apply": lambda target, function, /, *args, **kwargs: function(target, *args, **kwargs),
 }
-_END = object()
 _NONE = Frame(Kind.PICKLE, pickle.dumps(None, 5))  # The commonest reply.
 
 # A thread that wants the interpreter from a rank that runs pure Python gets it after this long. Python's default is
 # 5 ms, and a call needs it at least twice.
 _SWITCH_SECONDS = 0.001
-
-Cursor = Iterator[Any] | AsyncGenerator[Any, Any]
 
 
 class Operations:
@@ -63,7 +57,7 @@ class Operations:
         self._rank = rank
         self._hosted = hosted
         self._interrupts = interrupts
-        self._cursors: dict[Session, Cursor] = {}
+        self._cursors: dict[Session, Iteration] = {}
 
     def answer(self, session: Session, hosted: Hosted, header: CallHeader, message: Message) -> Frame:
         path, method, args, kwargs = message
@@ -72,7 +66,8 @@ class Operations:
             create: Callable[..., object] = self._respawn if method == ".respawn" else self._create
             return pickling.dump(create(hosted, header, *args), "")
         if method == ".advance":
-            return self._advance(self._cursors[session], hosted, header)
+            item = self._cursors[session].advance()
+            return Frame(Kind.CURSOR) if item is END else pickling.dump(item, "An item")
         target = hosted.instance
         for name in path:
             target = getattr(target, name)
@@ -112,9 +107,7 @@ class Operations:
         """What an `async def` returns in the end. Any other result is returned as it is."""
         if type(result) is not CoroutineType:
             return result
-        # A callback cannot use the object's loop, since the method that waits for it may be blocking that.
-        is_callback = hosted.lock and threading.get_ident() != hosted.thread.ident
-        complete: Callable[[Coroutine[Any, Any, Any]], Any] = asyncio.run if is_callback else hosted.thread.complete
+        complete = hosted.complete
         return self._interrupts.complete(header.call_id, result, complete) if header.call_id else complete(result)
 
     def _call_with_json(self, hosted: Hosted, header: CallHeader, target: Any, message: Message) -> Frame:
@@ -204,26 +197,10 @@ class Operations:
             pickling.stand_ins[id(instance)] = SharedObject(Target(self._link, entry, self._rank))
         return entry
 
-    def _open_cursor(self, session: Session, cursor: Cursor, hosted: Hosted) -> Frame:
-        def close() -> None:
-            """A generator's `finally` is the object's code, so it runs on the object's thread, between calls."""
-            forget = partial(self._cursors.pop, session)
-            with suppress(ThreadEnded):
-                return hosted.thread.submit(forget)
-            forget()
-            return None
-
-        self._cursors[session] = cursor
-        session.cleanup.callback(close)
+    def _open_cursor(self, session: Session, items: Any, hosted: Hosted) -> Frame:
+        self._cursors[session] = Iteration(hosted, items)
+        session.cleanup.callback(lambda: self._cursors.pop(session).close())
         return Frame(Kind.CURSOR)
-
-    def _advance(self, cursor: Cursor, hosted: Hosted, header: CallHeader) -> Frame:
-        item = next(cursor, _END) if isinstance(cursor, Iterator) else self._awaited(_next_of(cursor), hosted, header)
-        return Frame(Kind.CURSOR) if item is _END else pickling.dump(item, "An item")
-
-
-async def _next_of(cursor: AsyncGenerator[Any, Any]) -> Any:
-    return await anext(cursor, _END)
 
 
 def _is_lazy(result: Any, target: Any, method: str) -> bool:

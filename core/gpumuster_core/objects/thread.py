@@ -141,7 +141,7 @@ class ObjectThread:
         self.ident = threading.get_ident()
         try:
             while self._do_jobs() or self._tasks:
-                if self._loop and not self._loop.is_closed():
+                if self._loop and _is_usable(self._loop):
                     self._run_loop_until(self._loop.create_task(self._await_news()))
                 elif not self._borrowed.serve_until_woken():
                     self._quiet.acquire()
@@ -165,7 +165,7 @@ class ObjectThread:
             job.unfinished.release()
 
     def _own_loop(self) -> asyncio.AbstractEventLoop:
-        if self._loop is None or self._loop.is_closed():  # A method may have closed it.
+        if self._loop is None or not _is_usable(self._loop):
             self._loop = asyncio.new_event_loop()
             self._woken = asyncio.Event()
             asyncio.set_event_loop(self._loop)
@@ -174,7 +174,7 @@ class ObjectThread:
 
     def _run_loop_until(self, task: asyncio.Task[None]) -> None:
         """The object's own tasks may stop the loop, or exit. That must not end the thread."""
-        while not task.done():
+        while not task.done() and _is_usable(task.get_loop()):
             with suppress(RuntimeError, SystemExit, KeyboardInterrupt):
                 task.get_loop().run_until_complete(task)
 
@@ -186,8 +186,13 @@ class ObjectThread:
             self._woken.clear()
 
     def _close_loop(self) -> None:
-        if self._loop and not self._loop.is_closed():
+        if self._loop and _is_usable(self._loop):
             left: list[Any] = [task for task in asyncio.all_tasks(self._loop) if task.cancel()]
             if left:
                 self._loop.run_until_complete(asyncio.wait(left, timeout=_END_SECONDS))
             self._loop.close()
+
+
+def _is_usable(loop: asyncio.AbstractEventLoop) -> bool:
+    """A method may have closed it, or have another thread run it."""
+    return not (loop.is_closed() or loop.is_running())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpumuster_core.objects.protocol import Epoch
 from gpumuster_core.wire.server import Session
+from gpumuster_workers.rank.absentees import AbsenteeWatch
 from gpumuster_workers.torch_compat.world import World
 
 _WATCH_SECONDS = 0.2
@@ -26,7 +27,8 @@ class SpawnWorld:
     """A spawn's process group in one epoch. Once it is `retired`, the last call that leaves destroys it.
 
     It is `reported` once the sequencer knows that it has failed. `calls` go by their sessions.
-    `begun_before` counts the collectives that had been begun before the latest call to all ranks.
+    `begun_before` counts the collectives that had been begun before the latest call to all ranks. A call to a slice
+    has a `watch`.
     """
 
     epoch: Epoch
@@ -37,6 +39,7 @@ class SpawnWorld:
     dropped: bool = False
     calls: dict[Session, _CallStart] = field(default_factory=dict)
     begun_before: dict[str, int] = field(default_factory=dict)
+    watch: AbsenteeWatch | None = None
 
     def note_call(self, session: Session) -> None:
         """When it arrives, and again when it has taken the object's lock."""

@@ -228,7 +228,10 @@ class Spawns:
         outer = registry.switch_to(world)
         try:
             if served.header.present:
-                self._perform_without_the_others(served, world)
+                self._perform_without_the_others(served, current)
+            elif lease_log and current.watch:  # A slice's method has called all ranks, and none is absent from that.
+                with current.watch.transferring(self._host.rank):
+                    self._host.perform(served)
             else:
                 self._host.perform(served)
             if lease_log and served.has_raised:
@@ -248,15 +251,16 @@ class Spawns:
         if lease_log:
             lease_log.end(served.header)  # Sending the reply is waiting for the caller, and not work.
 
-    def _perform_without_the_others(self, served: Served, world: World) -> None:
+    def _perform_without_the_others(self, served: Served, current: SpawnWorld) -> None:
         """For a slice, or for the instances that are made again. Collectives of a concurrent spawn may be another's."""
         header, rank = served.header, self._host.rank
         is_new = bool(header.flags & CREATE)
         if rank not in header.present or not (is_new or served.lock):
             self._host.perform(served)
             return
+        outer, current.watch = current.watch, AbsenteeWatch(current.world, header.present, self._size, "call")
         try:
-            with AbsenteeWatch(world, header.present, self._size, "call"):
+            with current.watch:
                 self._host.perform(served)
         except MismatchError as mismatch:
             refusal = mismatch
@@ -267,6 +271,8 @@ class Spawns:
                     "made again. Drop the spawn and make a new one."
                 )
             served.reply, served.has_raised = Frame.of_error(refusal), True
+        finally:
+            current.watch = outer
 
     def _fail_if_cut_short(self, served: Served, current: SpawnWorld, error: str) -> None:
         """NCCL does not count sends and receives. So unless the failure is old or a drop, no result is trusted.
