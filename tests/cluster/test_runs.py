@@ -97,6 +97,20 @@ def test_a_timeout_shows_where_the_ranks_were_and_frees_them(group):
     assert group.run(add_up_ranks) == [6] * 4
 
 
+def test_a_run_that_is_cancelled_while_it_imports_a_library_leaves_that_whole(group, tmp_path):
+    script(tmp_path, "import time; print('importing'); time.sleep(1.5)", "site-packages/slow_to_import.py")
+
+    def use():
+        sys.path.append(str(tmp_path / "site-packages"))
+        __import__("slow_to_import")
+        time.sleep(600)
+
+    run = group.submit(use)
+    eventually(lambda: run.logs().count("importing") == 4)
+    assert run.cancel()
+    assert group.run(lambda: bool(sys.modules.pop("slow_to_import", None))) == [True] * 4
+
+
 def test_runs_queue_in_order_and_can_be_cancelled(group):
     first = group.submit(lambda: (print("waiting"), time.sleep(600)))
     second, third = group.submit(print, "never"), group.submit(add_up_ranks)

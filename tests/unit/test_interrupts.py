@@ -1,3 +1,4 @@
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,3 +40,24 @@ def test_an_interrupt_that_comes_late_does_not_hit_the_threads_next_call():
     interrupts.run(1, list)
     interrupts.interrupt(1)
     assert interrupts.run(2, lambda: time.sleep(0.01) or "finished") == "finished"
+
+
+@pytest.mark.parametrize(("folder", "is_whole"), [("site-packages", True), ("project", False)])
+def test_a_library_is_imported_to_its_end_but_the_users_module_is_not(tmp_path, monkeypatch, folder, is_whole):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "slow_to_import.py").write_text(
+        "import sys, time\nsys.interrupt_now()\nfor _ in range(20): time.sleep(0.005)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    interrupts = Interrupts()
+
+    def import_and_loop():
+        import slow_to_import  # noqa: F401
+
+        for _ in range(10_000):
+            time.sleep(0.001)
+
+    with ThreadPoolExecutor(2) as pool:
+        monkeypatch.setattr(sys, "interrupt_now", lambda: pool.submit(interrupts.interrupt, 1), raising=False)
+        assert isinstance(pool.submit(interrupts.run, 1, import_and_loop).exception(), Interrupted)
+    assert bool(sys.modules.pop("slow_to_import", None)) == is_whole

@@ -2,11 +2,15 @@
 
 import asyncio
 import ctypes
+import sys
 import threading
+import time
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar, TypeVarTuple
+
+from gpumuster_core.system import threads
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -14,6 +18,33 @@ Args = TypeVarTuple("Args")
 
 class Interrupted(BaseException):
     """Not an `Exception`, so that the user's `except Exception` lets it through."""
+
+
+def outside_imports(thread: int | None, interrupt: Callable[[], None]) -> None:
+    """Call `interrupt` now, or if this thread is importing an installed library, as soon as it has finished.
+
+    A library that is left half-imported stays broken, and torch imports much of itself at the first training step.
+    """
+
+    def later() -> None:
+        while _is_importing(thread):
+            time.sleep(0.005)
+        interrupt()
+
+    if _is_importing(thread):
+        threads.start("interrupt", later)
+    else:
+        interrupt()
+
+
+def _is_importing(thread: int | None) -> bool:
+    frame = sys._current_frames().get(thread or 0)
+    while frame and frame.f_back:
+        is_import = frame.f_code.co_name == "<module>" and "importlib" in frame.f_back.f_code.co_filename
+        if is_import and "-packages/" in frame.f_code.co_filename:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Interrupts:
@@ -82,6 +113,9 @@ class Interrupts:
                 step, value = coroutine.throw, error
 
     def interrupt(self, call: int) -> None:
+        outside_imports(self._threads.get(call), lambda: self._interrupt(call))
+
+    def _interrupt(self, call: int) -> None:
         with self._lock:
             self._interrupted.append(call)
             thread = self._threads.pop(call, None)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from gpumuster_core.objects.interrupts import Interrupted
+from gpumuster_core.objects.interrupts import Interrupted, outside_imports
 
 T = TypeVar("T")
 
@@ -44,6 +44,9 @@ class Interruption:
 
     def cancel(self, attempt: str) -> None:
         self._cancelled.append(attempt)
+        outside_imports(threading.main_thread().ident, lambda: self._interrupt(attempt))
+
+    def _interrupt(self, attempt: str) -> None:
         running = self._running
         if running and running[0] == attempt:
             signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
