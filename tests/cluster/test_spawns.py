@@ -1,7 +1,9 @@
 """One instance on each rank, their collectives, and callbacks to a shared master."""
 
 import concurrent.futures
+import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,6 +101,27 @@ def test_concurrent_callers_reach_all_ranks_in_one_order_beside_a_runs_collectiv
     first, *others = agents.heard
     assert len(first) == 125
     assert others == [first] * 3
+
+
+def test_calls_to_all_ranks_take_turns_even_in_a_concurrent_spawn(group):
+    def alone(self):
+        self.heard.append("in")
+        time.sleep(0.02)
+        self.heard.append("out")
+
+    agents = group.options(concurrent=True).spawn(Agent)
+    concurrent.futures.wait([agents.do.future(alone) for _ in range(3)])
+    assert agents.heard == [["in", "out"] * 3] * 4
+
+
+def test_an_objects_folder_and_variables_follow_the_run_that_is_under_way(group, tmp_path):
+    def look(_):
+        return str(Path.cwd()), os.environ.get("MODE")
+
+    agents = group.spawn(Agent)
+    during = group.options(working_dir=tmp_path, env={"MODE": "a"}).run(lambda: agents[gm.here().rank].do(look))
+    assert during == [(str(tmp_path), "a")] * 4
+    assert not {str(tmp_path), "a"}.intersection(*agents.do(look))
 
 
 def test_a_rank_that_raises_frees_the_others_from_their_collective(group):

@@ -177,6 +177,7 @@ def test_an_object_shares_with_the_group_the_names_that_the_client_does_not_defi
     agent, shared = as_rank(client, living, "Agent()"), group.namespace().values
     for stride, steps in [(1, 10), (2, 20)]:
         shared.update(stride=stride, steps=steps)
+        living.synchronize()
         agent.step()
         living.publish()
         assert shared["steps"] == steps + stride
@@ -396,3 +397,60 @@ def test_a_run_that_sends_on_an_objects_instance_does_not_make_its_class_the_gro
     client.receive(group, counter)
     client.do("Counter.start = 20")
     assert (client.define(group, "Counter()").next(), counter.next()) == (21, 11)
+
+
+def test_a_value_that_code_has_replaced_is_not_taken_for_the_one_that_was_sent(group):
+    client = Client("step = 1000\ndef count():\n global step\n for _ in range(10): step += 1")
+    with pytest.warns(UserWarning, match="state"):
+        client.define(group, "count")()
+    assert not group.namespace().is_as_sent("step")
+
+
+def test_values_that_share_a_part_are_not_replaced_by_a_run_that_uses_neither(group):
+    client = Client("weights = [0]\noptimizer = [weights]\ndef train():\n optimizer[0][0] += 1\n return weights[0]")
+    train = client.define(group, "train")
+    client.do("weights.append(5)")
+    client.define(group, "int")
+    assert [train(), train()] == [1, 2]
+
+
+def test_an_unmentioned_value_follows_the_script_until_it_cannot_be_sent(group):
+    client = Client("TABLE = [1]\ndef size(): return len(TABLE)")
+    main = group.namespace()
+    for length in (1, 2):
+        client.define(group, "int")
+        assert main.find("size") and main.values["size"]() == length
+        client.do("TABLE.append(1)")
+    client.do("TABLE = list(range(100_000))")
+    client.define(group, "int")
+    with pytest.raises(NameError, match="TABLE"):
+        main.values["size"]()
+
+
+def test_an_unmentioned_value_with_a_destructor_is_not_copied(group):
+    client = Client("class Scratch:\n def __del__(self): pass\nscratch = Scratch()\ndef tidy(): return scratch")
+    client.define(group, "int")
+    assert (group.namespace().find("tidy"), group.namespace().find("scratch")) == (True, False)
+
+
+def test_an_objects_own_global_stays_in_its_globals_and_can_be_deleted(group, as_rank):
+    source = """
+        def load():
+            global loads
+            if "loads" not in globals():
+                loads = []
+            loads.append(1)
+            return len(loads)
+        def forget():
+            global loads
+            del loads
+        """
+    scope = Scope()
+    load, forget = as_rank(Client(source), scope, "(load, forget)")
+    assert [(load(), scope.publish())[0] for _ in range(3)] == [1, 2, 3]
+    group.namespace().values["loads"] = [1] * 7
+    scope.synchronize()
+    assert load() == 8
+    forget()
+    scope.publish()
+    assert "loads" not in group.namespace().values

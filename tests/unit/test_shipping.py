@@ -9,7 +9,7 @@ import pytest
 
 from gpumuster_core import limits
 from gpumuster_core.errors import FileError, InvalidError, LimitError, NotFoundError, VersionError
-from gpumuster_core.serialization import shipping
+from gpumuster_core.serialization import scopes, shipping
 from gpumuster_core.serialization.shipping import Unpacker, folder_files, pack, script_files
 from gpumuster_core.wire.frames import Frame
 
@@ -138,6 +138,19 @@ def test_a_module_keeps_its_state_between_calls_until_it_is_edited(project, unpa
         return list(module.calls)
 
     assert [call(1), call(1), call(2)] == [[1], [1, 1], [2]]
+
+
+def test_an_edit_costs_modules_their_state_only_if_the_rank_has_imported_that_file(project, unpacker):
+    def send(**sources):
+        unpacker.unpack(packed(int, {"/only/on/the/client": {f"{n}.py": s.encode() for n, s in sources.items()}}))
+
+    send(own_store="VERSION = 1", own_plots="")
+    store = importlib.import_module("own_store")
+    scopes.current().namespace().define("own_store", store)
+    send(own_store="VERSION = 1", own_plots="# edited")
+    assert importlib.import_module("own_store") is store
+    send(own_store="VERSION = 2")
+    assert scopes.current().namespace().values.pop("own_store").VERSION == 2
 
 
 def test_a_working_dir_is_rebuilt_on_the_node_and_its_scripts_can_be_run(unpacker, tmp_path):

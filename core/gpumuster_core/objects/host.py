@@ -107,6 +107,7 @@ class Host:
     def perform(self, served: Served) -> None:
         header, session, hosted = served.header, served.session, served.hosted
         message = self._read(served.request, header)
+        hosted.scope.synchronize()
         if header.flags & CREATE and message[1] == ".spawn":  # Before the constructor can change its arguments.
             request = served.request
             self.operations.keep_recipe(request.key, request._replace(body=memoryview(request.body)[header.end :]))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpumuster_core.errors import InvalidError, RankError
+from gpumuster_core.errors import RankError
 from gpumuster_core.serialization import pickling
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import Request
@@ -183,8 +183,8 @@ def _text(error: BaseException) -> str:
 
 def _pickled(error: Exception) -> bytes | None:
     """A class that cannot be made again from its `args`, or comes out changed, is rebuilt without `__init__`."""
-    fields = {name: value for name, value in vars(error).items() if _can_pickle(value)}
-    args = tuple(arg if _can_pickle(arg) else repr(arg) for arg in error.args)
+    fields = {name: value for name, value in vars(error).items() if pickling.can_pickle(value)}
+    args = tuple(arg if pickling.can_pickle(arg) else repr(arg) for arg in error.args)
     for form in (error, _Rebuilt(type(error), args, fields)):
         try:
             data = pickling.dump(form, "").to_bytes()
@@ -194,14 +194,6 @@ def _pickled(error: Exception) -> bytes | None:
         if form is not error or (type(copy) is type(error) and _text(copy) == _text(error)):
             return data
     return None
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        pickling.dump(value, "")
-    except InvalidError:
-        return False
-    return True
 
 
 class _Rebuilt:

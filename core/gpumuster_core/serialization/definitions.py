@@ -6,6 +6,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, NoneType
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from gpumuster_core.serialization.scopes import MAIN
 
 _TOTAL_BYTES = 1 << 20
 _MOST_PARTS = 5000  # Functions in closures may lead back to each other.
+_FIXED = ("_abc_impl", "model_config")
 _UNCHANGING = frozenset({NoneType, bool, int, float, str, bytes, CodeType, GetSetDescriptorType, MemberDescriptorType})
 
 
@@ -43,7 +45,10 @@ _refused: dict[str, tuple[int, type]] = {}
 
 
 def collect(script: dict[str, Any], notice: Callable[[Any], None]) -> dict[str, bytes]:
-    """Pickles of the script's classes and functions, and of the small values that they use. It never raises."""
+    """Pickles of the script's classes and functions, and of the small values that they use. It never raises.
+
+    The pickle of one that cannot be sent is empty.
+    """
     todo = [name for name, value in list(script.items()) if _is_definition(value)]
     namespace = scopes.lasting_namespace(script)
     pickles = dict(namespace.waiting) if namespace else {}
@@ -58,6 +63,8 @@ def collect(script: dict[str, Any], notice: Callable[[Any], None]) -> dict[str, 
             fresh = [used for used in pickled.used if used in script and used not in seen]
             seen.update(fresh)
             todo += fresh
+        else:
+            pickles[name] = b""
     for name in _kept.keys() - seen:
         _kept.pop(name, None)
     return pickles
@@ -89,6 +96,7 @@ def _unchanging_parts(definition: Any, script: dict[str, Any]) -> list[Any] | No
     if not _is_definition(definition):
         return None
     parts = [definition, *_parts_of(definition, script)]
+    fixed = [value for name, value in vars(definition).items() if _is_fixed(definition, name, value)]
     for position, part in enumerate(parts):
         kind = type(part)
         if kind in _UNCHANGING or part is definition:
@@ -102,7 +110,12 @@ def _unchanging_parts(definition: Any, script: dict[str, Any]) -> list[Any] | No
             parts += _parts_of(part, script)
         else:
             return None
-    return parts
+    return parts + fixed
+
+
+def _is_fixed(owner: object, name: str, value: object) -> bool:
+    """Special attributes, such as those that dataclasses, pydantic and enum make, are only ever replaced whole."""
+    return isinstance(owner, type) and (name[0] == name[-1] == "_" or name in _FIXED or isinstance(value, Enum))
 
 
 def _parts_of(value: Any, script: dict[str, Any]) -> Iterator[Any]:
@@ -115,7 +128,7 @@ def _parts_of(value: Any, script: dict[str, Any]) -> Iterator[Any]:
             yield value.__globals__  # Their values are in the pickle.
     elif issubclass(kind, type):
         yield from value.__bases__
-        yield from (part for member in vars(value).items() for part in member)
+        yield from (part for member in vars(value).items() if not _is_fixed(value, *member) for part in member)
     elif kind is property:
         yield from (value.fget, value.fset, value.fdel)
     elif kind is tuple:

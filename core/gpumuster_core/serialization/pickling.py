@@ -100,16 +100,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _Probe(_Pickler):
     """Passes over plain tensors, which can always be sent, and may lead back to the one that is being looked at."""
 
-    @classmethod
-    def can_pickle(cls, value: object) -> bool:
-        try:
-            cls(io.BytesIO(), 5, lambda _: None).dump(value)
-        except Exception:
-            return False
-        return True
-
     def reducer_override(self, value: Any) -> Any:
-        return (int, ()) if type(value) is sys.modules["torch"].Tensor else super().reducer_override(value)
+        torch = sys.modules.get("torch")
+        return (int, ()) if torch and type(value) is torch.Tensor else super().reducer_override(value)
 
 
 class _TooLarge(Exception):
@@ -126,7 +119,7 @@ class _LimitedFile(io.BytesIO):
 
 
 class _LimitedPickler(_Pickler):
-    """Gives up before it copies a large tensor, or reads a file."""
+    """Gives up before it copies a large tensor, or a value with a destructor, such as a file or a temporary folder."""
 
     limit = 0
 
@@ -137,7 +130,7 @@ class _LimitedPickler(_Pickler):
             size = value.numel() * value.element_size() if is_view else value.untyped_storage().nbytes()
         else:
             size = value.nbytes if issubclass(kind, np.ndarray) else 0
-        if size > self.limit or kind is io.TextIOWrapper:
+        if size > self.limit or hasattr(kind, "__del__"):
             raise _TooLarge
         return super().reducer_override(value)
 
@@ -197,6 +190,14 @@ def dump_definition(
         return _dump_within(value, shipment, notice, sys.maxsize if limit is None else limit)
     except Exception as error:
         raise InvalidError(f"it cannot be pickled: {error!r}") from error
+
+
+def can_pickle(value: object) -> bool:
+    try:
+        _Probe(io.BytesIO(), 5, lambda _: None).dump(value)
+    except Exception:
+        return False
+    return True
 
 
 def is_small(value: object) -> bool:
@@ -284,7 +285,7 @@ def _reduce_tensor(torch: Any, tensor: Any) -> Any:
         return NotImplemented
     attributes = tensor.__dict__ if type(tensor) is torch.Tensor else None
     if attributes:  # Libraries hang their own handles on tensors. Those must not keep the tensor from being sent.
-        attributes = {name: value for name, value in attributes.items() if _Probe.can_pickle(value)}
+        attributes = {name: value for name, value in attributes.items() if can_pickle(value)}
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         copy = tensor.detach().cpu()
         vars(copy).update(attributes or {})

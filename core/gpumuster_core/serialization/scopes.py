@@ -5,13 +5,20 @@ import os
 import pickle
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from types import FrameType, FunctionType
+from enum import Enum
+from pathlib import PurePath
+from types import FrameType, FunctionType, ModuleType, NoneType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 MAIN = "__main__"
+
+_SELF_CONTAINED = (type, FunctionType, ModuleType, NoneType, int, float, complex, str, bytes, PurePath, Enum)
+
+_ABSENT = object()
 
 _entered: ContextVar["Scope | None"] = ContextVar("gpumuster_scope", default=None)
 _lasting: WeakValueDictionary[int, "Namespace"] = WeakValueDictionary()  # By the id of their `values`.
@@ -36,7 +43,8 @@ class Namespace:
         self.waiting: dict[str, bytes] = {}
         self.ask: Callable[[str], bytes | None] | None = None
         self.spared: frozenset[str] = frozenset()
-        self._sent: dict[str, int] = {}  # Ids, so that a value which code has replaced is freed.
+        self._sent: dict[str, Callable[[], object]] = {}
+        self._loaded_alone: set[str] = set()  # From `waiting`, so that their values share no part with others.
         self._offered: dict[str, bytes] = {}
         self._needed: list[str] = []
         self._depth = 0
@@ -45,27 +53,38 @@ class Namespace:
         """Give a name the sender's value."""
         if name not in self.spared:
             self.values[name] = value
-            self._sent[name] = id(value)
+            self._sent[name] = _reference(value)
+            self._loaded_alone.discard(name)
             self.waiting.pop(name, None)
 
     def is_as_sent(self, name: str) -> bool:
         """Whether the name still has the value that a sender gave it."""
-        return name in self.values and self._sent.get(name) == id(self.values[name])
+        return name in self.values and name in self._sent and self._sent[name]() is self.values[name]
 
     def adopt(self, name: str) -> None:
         """Count the name's value as this process's own, even if a sender once gave it the same."""
         self._sent.pop(name, None)
 
     def offer(self, pickles: dict[str, bytes], current: Iterable[str]) -> None:
-        """Take a script's definitions. Those in use here are loaded at once if they have changed, unless `current`."""
+        """Take a script's definitions. Those in use here are loaded at once if they have changed, unless `current`.
+
+        An empty pickle stands for a value that could not be sent.
+        """
         with _loading:
+            self._sent = {name: sent for name, sent in list(self._sent.items()) if self.is_as_sent(name)}
             changed = {name for name, data in pickles.items() if self._offered.get(name) != data}.difference(current)
             self._offered |= pickles
-            outdated = {name: self.values.pop(name) for name in changed if self.is_as_sent(name)}
+            outdated = {name: self.values.pop(name) for name in changed if self._is_replaceable(name, pickles[name])}
             self.waiting |= {name: data for name, data in pickles.items() if name not in self.values}
             for name, before in outdated.items():
-                if not self.find(name):
+                if pickles[name] and not self.find(name):
                     self.define(name, before)
+
+    def _is_replaceable(self, name: str, data: bytes) -> bool:
+        """A model that has come together with its optimizer must not be replaced on its own."""
+        if not self.is_as_sent(name):
+            return False
+        return name in self._loaded_alone or bool(data and isinstance(self.values[name], _SELF_CONTAINED))
 
     def need(self, names: Iterable[str]) -> None:
         """Have these names loaded, if they are waiting. During a load that is put off, as they may need it."""
@@ -93,6 +112,7 @@ class Namespace:
         self._depth += 1
         try:
             self.define(name, pickle.loads(data))
+            self._loaded_alone.add(name)
         except Exception:  # It may need a package that only the client has. Code that never uses it must still run.
             self.values.pop(name, None)
             self.waiting.pop(name, None)
@@ -106,15 +126,38 @@ class Namespace:
             self.values["__builtins__"] = _BuiltinsThenGroup(group.namespace(self.module))
 
 
+def _reference(value: object) -> Callable[[], object]:
+    """It is weak if it can be, so that a tensor which code has replaced is freed."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
 class _BuiltinsThenGroup(dict[str, Any]):
     """Python looks here for a name that is not among a function's globals, which can so remain a plain, fast dict."""
 
     def __init__(self, shared: Namespace) -> None:
         super().__init__(vars(builtins))
         self._shared = shared
+        self._agreed: dict[str, object] = {}
 
     def __missing__(self, name: str) -> Any:
         return (self._shared.values if self._shared.find(name) else vars(builtins))[name]
+
+    def synchronize(self, own: dict[str, Any], names: Iterable[str]) -> None:
+        """Pass on what has been assigned or deleted in `own`, and otherwise take what the group has now.
+
+        `own` keeps these names, because `globals()`, `del` and torch's compilers look nowhere else.
+        """
+        for name in names:
+            is_changed = own.get(name, _ABSENT) is not self._agreed.get(name, _ABSENT)
+            source, target = (own, self._shared.values) if is_changed else (self._shared.values, own)
+            value = self._agreed[name] = source.get(name, _ABSENT)
+            if value is _ABSENT:
+                target.pop(name, None)
+            else:
+                target[name] = value
 
 
 class Scope:
@@ -147,22 +190,21 @@ class Scope:
         self._writers[function] = names
         self._new_writers.append(function)
 
-    def publish(self) -> None:
-        """Move the globals that this scope's code has assigned, and that belong to the group, to the group."""
-        if self._writers is None or group is None:
+    def synchronize(self) -> None:
+        """Before and after a call, bring the globals that this scope's code assigns into line with the group's."""
+        if self._writers is None:
             return
-        for reference in self._writers.keyrefs():
-            function = reference()
-            if function:
-                _move(function.__globals__, self._writers[function], group)
-        self._new_writers.clear()
+        with _loading:
+            for reference in self._writers.keyrefs():
+                function = reference()
+                if function:
+                    function.__globals__["__builtins__"].synchronize(function.__globals__, self._writers[function])
 
-
-def _move(values: dict[str, Any], names: frozenset[str], target: Scope) -> None:
-    for name in values.keys() & names:
-        shared = target.namespace(values["__name__"])
-        shared.values[name] = values.get(name, shared.values.get(name))  # Another thread may be moving it too.
-        values.pop(name, None)
+    def publish(self) -> None:
+        """Synchronize after a call, and let go of the functions that came with it."""
+        if self._writers is not None:
+            self.synchronize()
+            self._new_writers.clear()
 
 
 default = Scope()

@@ -17,6 +17,7 @@ from importlib.util import cache_from_source, resolve_name
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from gpumuster_core import limits, text
 from gpumuster_core.errors import FileError, InvalidError, LimitError, NotFoundError, VersionError
@@ -36,6 +37,9 @@ _NOT_SHIPPED = {"__main__", "__mp_main__", *_OURS, *sys.stdlib_module_names}
 _INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
 _SITES = {"site-packages", "dist-packages"}
 _SEARCHING = frozenset({"globals", "eval", "exec"})
+
+_forgotten: WeakSet[ModuleType] = WeakSet()
+"""Modules that have been taken out of `sys.modules`, because their files were edited."""
 
 _as_path = lru_cache(4096)(Path)
 
@@ -187,11 +191,13 @@ class Unpacker:
                 _write(folder, name, content)
         for name in edited:
             _drop_bytecode(folder / name)
-        if before and (edited or before != folder):
+        # A file that the rank has never imported may be one that only the client uses. It costs the others no state.
+        loaded = set(map(_file_of, list(sys.modules.values()))) if edited else set()
+        if before and (before != folder or any(str(before / name) in loaded for name in edited)):
             stale = {str(before / name) for name in known}
             for name, module in list(sys.modules.items()):
                 if name not in _NOT_SHIPPED and _file_of(module) in stale:
-                    del sys.modules[name]
+                    _forgotten.add(sys.modules.pop(name))
         self._known[root], self._folders[root] = known, folder
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in (str(before), str(folder)))]
         importlib.invalidate_caches()
@@ -202,6 +208,10 @@ def _take_on(script: _Script) -> None:
         sys.argv[:] = script.arguments
     main = scopes.current().namespace()
     main.offer(script.definitions, script.defined)
+    for name, value in list(main.values.items()):  # Code that lasts is to use an edited module too.
+        if type(value) is ModuleType and value in _forgotten and main.is_as_sent(name):
+            with suppress(Exception):
+                main.define(name, importlib.import_module(value.__name__))
     if script.is_searched:
         main.need(list(main.waiting))
 

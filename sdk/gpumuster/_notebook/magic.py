@@ -89,10 +89,9 @@ def _names_to_send(group: Group, compiled: Compiled, shell: Any) -> set[str]:
     notebook, hidden = shell.user_global_ns, shell.user_ns_hidden
     names = {n for n in compiled.reads | compiled.may_read if n not in hidden or hidden[n] is not notebook.get(n)}
     large = {name for name in names if name in notebook and not pickling.is_small(notebook[name])}
-    names -= large & compiled.may_read
-    if large & compiled.reads:
+    if large:
         names -= frozenset.intersection(*group.options(quiet=True).run(cells.own_names))
-    return names
+    return names - {name for name in names & large & compiled.may_read if not pickling.can_pickle(notebook[name])}
 
 
 def _hide_our_frames(error: BaseException) -> None:
