@@ -27,7 +27,7 @@ test-units: $(READY)
 	$(BIN)/pytest tests/unit tests/paths
 
 test-cluster: $(READY)
-	$(BIN)/pytest tests/cluster
+	$(BIN)/pytest tests/cluster -m "not slow"
 
 # The suites about rows, with the Python path in every process.
 test-fallback: $(READY)
@@ -46,9 +46,10 @@ test-sanitized: $(READY)
 		PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized/core $(BIN)/pytest tests/paths; \
 		failed=$$?; ! cat build/sanitized/report.* 2> /dev/null && exit $$failed
 
-# Each of these starts clusters of its own.
+# The tests that start clusters of their own, and the longest of those that share one.
 test-slow: $(READY) model
 	$(BIN)/pytest tests/slow
+	$(BIN)/pytest tests/cluster -m slow
 
 # Several hosts, as network namespaces. It needs root.
 test-hosts: $(READY)

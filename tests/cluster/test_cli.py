@@ -146,6 +146,7 @@ def test_doctor_names_the_data_paths_and_only_warns_of_a_python_one(cluster):
     assert found["detail"].startswith(f"This client: Python (GPUMUSTER_COMPILED=0). Nodes: {on_nodes} on ")
 
 
+@pytest.mark.slow
 def test_doctor_says_that_the_gpus_which_it_tries_are_simulated(cli, empty_cluster):
     empty_cluster.group(gpus=[0, 1, 2, 4, 5])
     report = cli("doctor", "--gpus", "--json")
@@ -155,6 +156,7 @@ def test_doctor_says_that_the_gpus_which_it_tries_are_simulated(cli, empty_clust
     assert (len(report["ranks"]), len(report["nodes"]), len(report["bus_gbps"])) == (3, 2, 2)
 
 
+@pytest.mark.slow
 def test_doctor_fails_if_it_is_to_try_gpus_and_none_is_free(cli, empty_cluster):
     empty_cluster.group(gpus="all", gpus_per_rank=4)
     assert "No GPU is free" in cli("doctor", "--gpus", code=1)

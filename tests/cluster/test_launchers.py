@@ -3,9 +3,12 @@
 import os
 import re
 
+import pytest
+
 from support.programs import BIN, EXAMPLES, output_of, script
 
 
+@pytest.mark.slow
 def test_ddp_gives_the_same_loss_as_under_torchrun(group):
     run = group.launch(["python", EXAMPLES / "ddp.py"], wait=False)
     assert run.result() == [0] * 4
@@ -16,6 +19,7 @@ def test_ddp_gives_the_same_loss_as_under_torchrun(group):
     assert f"[rank 0] {expected}\n" in run.logs()
 
 
+@pytest.mark.slow
 def test_fabric_numbers_its_ranks_rightly_on_two_nodes(group, tmp_path):
     source = """
         import torch

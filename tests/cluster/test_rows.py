@@ -55,6 +55,7 @@ def test_every_dtype_comes_back_bit_for_bit(group):
         assert bits(stitched(group, whole, [1, 4, 2, 4], f"stitched-{dtype}")[[10, 0, 5]]) == expected
 
 
+@pytest.mark.slow
 def test_2049_rows_of_one_mebibyte_are_stored_and_gathered_whole(group):
     table = group.zeros("large", (2049, 1 << 17), torch.int64)
 

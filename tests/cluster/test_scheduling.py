@@ -78,6 +78,7 @@ def test_a_small_request_cannot_pass_a_large_one_until_that_is_cancelled(cluster
     assert small.wait().run(lambda: "served") == ["served"]
 
 
+@pytest.mark.slow
 def test_over_rest_a_long_wait_is_a_202_and_a_status_to_poll(cluster, http):
     holder = cluster.group(gpus=[0], name="holder")
     queued = http.post("/v1/groups", json={"gpus": [0], "wait": 600})
@@ -87,6 +88,7 @@ def test_over_rest_a_long_wait_is_a_202_and_a_status_to_poll(cluster, http):
     assert http.get(queued.headers["Location"], params={"wait": 60}).json()["state"] == "ready"
 
 
+@pytest.mark.slow
 def test_a_killed_clients_group_goes_with_its_lease_and_a_detached_one_stays(cluster, tmp_path):
     source = """
         import os, time, gpumuster as gm
@@ -108,12 +110,14 @@ def test_a_killed_clients_group_goes_with_its_lease_and_a_detached_one_stays(clu
     assert cluster.find("kept").info().state == "ready"
 
 
+@pytest.mark.slow
 def test_a_rest_group_ends_after_its_ttl(http):
     group = http.post("/v1/groups", json={"gpus": [0], "ttl": 1}).headers["Location"]
     assert http.post(f"{group}/renew").status_code == 204
     eventually(lambda: http.get(group).status_code == 404)
 
 
+@pytest.mark.slow
 def test_the_next_group_gets_a_waiting_process_and_sees_nothing_of_the_last(cluster):
     def mark():
         builtins.marked = os.environ["MARKED"] = "yes"
@@ -133,6 +137,7 @@ def test_the_next_group_gets_a_waiting_process_and_sees_nothing_of_the_last(clus
         assert (second.tensors(), second.logs()) == ({}, "")
 
 
+@pytest.mark.slow
 def test_ranks_with_a_fraction_share_one_gpu_even_across_groups(cluster):
     first = cluster.group(ranks=2, gpus_per_rank=0.25)
     (gpu,) = first.gpus
@@ -153,6 +158,7 @@ def test_a_cpu_only_group_sees_no_gpu_and_gets_its_threads(cluster):
     assert "holds 4 CPUs" in cluster.dry_run(ranks=2, cpus_per_rank=cluster.topology().nodes[0].cpus).reason
 
 
+@pytest.mark.slow
 def test_an_uneven_layout_has_the_right_variables(empty_cluster):
     group = empty_cluster.group(gpus=[3, 4, 5, 6])
     names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "WORLD_SIZE")

@@ -87,6 +87,7 @@ def test_ctrl_c_while_a_large_result_arrives_loses_nothing(group, monkeypatch):
     assert [int(values[-1]) for values in run.result()] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_an_unfetched_result_outlasts_the_list_of_runs(group, http):
     early = group.submit(lambda: gm.here().rank)
     for _ in range(limits.RUNS_KEPT):
