@@ -315,6 +315,8 @@ class Exchange:
                 if progress:
                     progress(reply.key)
                 reply = connection.receive()
+            if reply.kind == Kind.ERROR and self._pinned is None:
+                reply.json()  # Raising here closes the connection. A server that is out of threads is about to.
         return request.read_reply(reply)
 
     def abort(self) -> None:
