@@ -80,8 +80,8 @@ def empty_calls(idle: gm.Spawn) -> Iterator[Row]:
             single = mesh.slice(ranks=0)
             one["Monarch"] = lambda _: single.nothing.call_one().get()
             three["Monarch"] = lambda _: list(mesh.nothing.call().get().values())
-        yield faster("Empty call", race_with_graph(one, 1, 300, None), 3, plotted=True)
-        yield faster("Empty call to 3 ranks", race_with_graph(three, 3, 200, [None] * 3), 5, plotted=True)
+        yield faster("Empty call", race_with_graph(one, 1, 300, None), 2.5, plotted=True)
+        yield faster("Empty call to 3 ranks", race_with_graph(three, 3, 200, [None] * 3), 4.3, plotted=True)
 
 
 def other_calls() -> Iterator[Row]:
