@@ -5,7 +5,9 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -317,6 +319,9 @@ static PyObject *write_rows(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* Any connection */
 
+#define MOST_SOCKETS 4096 /* Their descriptors are on the stack. */
+#define SOON_MILLISECONDS 5 /* Twice this is the longest that a deadline or Ctrl-C is kept waiting. */
+
 static PyObject *receive_into(PyObject *Py_UNUSED(module), PyObject *args) {
     int socket;
     VIEW(into);
@@ -338,6 +343,46 @@ static PyObject *receive_into(PyObject *Py_UNUSED(module), PyObject *args) {
         if (errno != EINTR) return PyErr_SetFromErrno(PyExc_OSError);
         if (PyErr_CheckSignals() < 0) return NULL;
     }
+}
+
+static ssize_t receive_soon(int socket, char *into, size_t size, int64_t until) {
+    ssize_t got = receive_spinning(socket, into, size);
+    if (got >= 0 || errno != EAGAIN || nanoseconds_now() > until) return got;
+    poll(&(struct pollfd){socket, POLLIN, 0}, 1, SOON_MILLISECONDS);
+    return recv(socket, into, size, MSG_DONTWAIT);
+}
+
+static PyObject *round_trip(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *list;
+    VIEW(request);
+    VIEW(into);
+    if (!PyArg_ParseTuple(args, "O!y*w*", &PyList_Type, &list, &request, &into)) return NULL;
+    Py_ssize_t count = PyList_Size(list), sent = 0, got = 0, whole = 0, replies = 0;
+    if (!count || count > MOST_SOCKETS) return Py_BuildValue("[]iyi", 0, "", 0);
+    int sockets[count];
+    Head head;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if ((sockets[i] = PyObject_AsFileDescriptor(PyList_GetItem(list, i))) < 0) return NULL;
+    char *inbox = into.buf;
+    int64_t until = nanoseconds_now() + SOON_MILLISECONDS * 1000000;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (Py_ssize_t i = 0; i < count && sent == i * request.len; i++)
+        if ((got = send(sockets[i], request.buf, request.len, MSG_DONTWAIT | MSG_NOSIGNAL)) > 0) sent += got;
+    for (got = got < 0 ? got : 0; sent == count * request.len && replies < count; replies++, whole += got, got = 0) {
+        got = receive_soon(sockets[replies], inbox + whole, into.len - whole, until);
+        if (got < (ssize_t)sizeof head) break;
+        memcpy(&head, inbox + whole, sizeof head);
+        if (head.kind != PICKLE || head.buffers || head.size != got - sizeof head) break;
+    }
+    int error = got < 0 && errno != EAGAIN && errno != EINTR ? errno : 0;
+    PyEval_RestoreThread(thread);
+    PyObject *pickles = PyList_New(replies);
+    for (Py_ssize_t i = 0; pickles && i < replies; i++, inbox += sizeof head + head.size) {
+        memcpy(&head, inbox, sizeof head);
+        PyObject *body = PyBytes_FromStringAndSize(inbox + sizeof head, head.size);
+        if (!body || PyList_SetItem(pickles, i, body) < 0) Py_CLEAR(pickles);
+    }
+    return pickles ? Py_BuildValue("Nny#i", pickles, sent, inbox, got > 0 ? got : 0, error) : NULL;
 }
 
 static bool await_event(int epoll, struct epoll_event *event, int milliseconds) {
@@ -382,6 +427,7 @@ static PyMethodDef functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"write", write_rows, METH_VARARGS, NULL},
     {"receive_into", receive_into, METH_VARARGS, NULL},
+    {"round_trip", round_trip, METH_VARARGS, NULL},
     {"receive_any", receive_any, METH_VARARGS, NULL},
     {"set_spin", set_spin, METH_VARARGS, NULL},
     {0},

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NamedTuple, NewType, Protocol
+from typing import Any, NamedTuple, NewType, Protocol
 
 from gpumuster_core.errors import InvalidError
 
@@ -73,6 +73,14 @@ class Core(Protocol):
 
     def receive_into(self, socket: int, buffer: object, /) -> int:
         """`recv_into` for a blocking socket, which spins before it blocks."""
+
+    def round_trip(self, sockets: list[Any], request: bytes, buffer: object, /) -> tuple[list[bytes], int, bytes, int]:
+        """Send the request on each socket, and then read a PICKLE frame without buffers from each.
+
+        It stops at the first socket that is full, is silent for some milliseconds, or brings anything else. It gives
+        the frames' bodies, the number of bytes sent in all, what it has read from the socket at which it stopped, and
+        an errno or 0.
+        """
 
     def receive_any(self, epoll: int, buffer: object, milliseconds: int, /) -> tuple[int, int]:
         """Wait for a descriptor of the epoll, spinning at first, and read from it if it is a socket.

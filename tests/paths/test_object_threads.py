@@ -261,6 +261,15 @@ def test_the_connection_of_callbacks_is_not_lent_to_the_object_that_waits_for_th
     assert seen == []
 
 
+def test_simple_arguments_keep_their_values_and_types(place):
+    items = place.share("items", list)
+    values = [None, True, -(10**40), -0.0, float("inf"), "é\ud800", b"\0", np.str_("a"), np.float64(1), bytearray(2)]
+    for value in values:
+        items.append(value)
+    getattr(items, np.str_("insert"))(0, 1)
+    assert [(type(item), repr(item)) for item in gm.fetch(items)] == [(type(one), repr(one)) for one in (1, *values)]
+
+
 def test_an_argument_that_exits_as_it_is_unpickled_fails_only_its_call(place):
     class Exits:
         def __reduce__(self):

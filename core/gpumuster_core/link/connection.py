@@ -69,8 +69,8 @@ class PeerConnection(Connection):
         super().__init__(stream)
         self.peer = peer
         self.session_id = b""  # By which the peer knows this connection, from the handshake.
-        self._socket = stream if isinstance(stream, socket.socket) else None
-        self.is_relayed = self._socket is None
+        self.socket = stream if isinstance(stream, socket.socket) else None
+        self.is_relayed = self.socket is None
         self._find_stopped = find_stopped
         self.while_waiting: Callable[[PeerConnection], None] | None = None
         self._wakes_a_look = math.ceil(silence_timeout / LOOKS / _WAKE_SECONDS) if peer.kind == "ranks" else 1
@@ -79,11 +79,11 @@ class PeerConnection(Connection):
         self.watched: Sequence[Peer] = self._usually_watched
         self.deadline: float | None = None
         self._usual_timeout: float | None = self._wake_seconds
-        if self._socket and sys.platform == "linux":
+        if self.socket and sys.platform == "linux":
             # Python's own time-out would cost one more system call for each read and write.
             interval = struct.pack("ll", *divmod(round(self._wake_seconds * 1e6), 10**6))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
             self._usual_timeout = None
         stream.settimeout(self._usual_timeout)
 
@@ -101,9 +101,9 @@ class PeerConnection(Connection):
             try:
                 if self.deadline is not None:
                     self._wake_by(self.deadline)
-                if self._socket is None:
+                if self.socket is None:
                     return self.stream.sendall(data)
-                sent = self._socket.send(data)
+                sent = self.socket.send(data)
             except OSError as error:
                 suspicion = self._wait_longer(error, suspicion)
                 continue
@@ -127,13 +127,13 @@ class PeerConnection(Connection):
 
     def receive_descriptors(self, count: int) -> list[int]:
         """Read a reply of `Descriptors`. They are sent when asked for, or reading ahead would swallow them."""
-        assert self._socket
+        assert self.socket
         self.receive().json()
         self.write(b"\0")
         suspicion = None
         while True:
             try:
-                marker, descriptors, _, _ = socket.recv_fds(self._socket, 1, count)
+                marker, descriptors, _, _ = socket.recv_fds(self.socket, 1, count)
             except OSError as error:
                 suspicion = self._wait_longer(error, suspicion)
                 continue
@@ -145,8 +145,8 @@ class PeerConnection(Connection):
 
     def descriptor(self) -> int:
         """For the compiled core, which cannot use the relay."""
-        assert self._socket
-        return self._socket.fileno()
+        assert self.socket
+        return self.socket.fileno()
 
     def lost(self, error_number: int) -> Lost:
         """What the compiled core means by this errno."""
@@ -158,15 +158,15 @@ class PeerConnection(Connection):
 
     def is_stale(self) -> bool:
         """An idle connection has nothing to read, unless its peer has hung up."""
-        if self._socket is None:
+        if self.socket is None:
             return bool(getattr(self.stream, "closed", False))
-        return _is_readable(self._socket)
+        return _is_readable(self.socket)
 
     def has_input(self) -> bool:
         """Whether a frame has begun to arrive, or the peer has hung up."""
         if self.has_read_ahead:
             return True
-        return _is_readable(self._socket) if self._socket else cast("RelayStream", self.stream).has_input()
+        return _is_readable(self.socket) if self.socket else cast("RelayStream", self.stream).has_input()
 
     def abort(self) -> None:
         """From any thread: end the wait of the thread that uses this connection, which then closes it."""

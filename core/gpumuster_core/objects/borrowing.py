@@ -9,28 +9,33 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gpumuster_core.compiled import core
-from gpumuster_core.errors import LimitError
+from gpumuster_core.errors import Error, LimitError
 from gpumuster_core.system import threads
-from gpumuster_core.wire.frames import Frame, Kind, whole_frame
+from gpumuster_core.wire.frames import HEAD, Buffer, Frame, Kind
 from gpumuster_core.wire.server import Session, error_reply
 
-Serve = Callable[[Session, Frame], bool]
-"""Answers a request. It returns False, and does nothing, if the session's own thread has to."""
+Serve = Callable[[Session, int, memoryview, Sequence[Buffer]], bool]
+"""Answers a call from its frame's key, body and buffers. The body may be overwritten afterwards.
+
+It returns False, and does nothing, if the session's own thread has to.
+"""
 
 SMALL_BYTES = 16 << 10
 """A call of up to this size arrives in one piece."""
 
 _CALL = Kind.CALL  # An enum is slow to give its members.
+_HEAD_BYTES = HEAD.size
 _IDLE_MILLISECONDS = 250
 _WATCH_SECONDS = 0.001  # After one or two of these in a single call, the other sessions are given back.
 
 
-class _Loan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Loan:
     session: Session
     generation: int
     serve: Serve
@@ -112,25 +117,28 @@ class BorrowedSessions:
             loan = self._loans.get(descriptor)
             if loan is None:
                 break
-            session, generation, serve, _ = loan
-            request = whole_frame(inbox, size, _CALL, generation)
             self._busy_with = loan  # Without the lock: `add` lists its session first, and then looks at this.
             self._begun += 1
             if len(self._loans) > 1 and not self._is_watched:
                 with self._lock:
                     self._watch()
+            kind, _, key, body_size = HEAD.unpack_from(inbox)
             try:
-                is_served = request is not None and serve(session, request)
+                if kind != _CALL or key != loan.generation:
+                    is_served = False
+                elif size == _HEAD_BYTES + body_size:
+                    is_served = loan.serve(loan.session, key, inbox[_HEAD_BYTES:size], ())
+                else:
+                    is_served = _serve_with_buffers(loan, inbox[:size])
             except Exception as error:
                 is_served = True
                 with suppress(OSError):
-                    session.send_promptly(error_reply(error))
-            del request  # It may be all that keeps a tensor alive.
+                    loan.session.send_promptly(error_reply(error))
             with self._lock:
                 self._busy_with = None
                 if not is_served:
-                    session.unread(bytes(inbox[:size]))
-                if not is_served or session.unsent:
+                    loan.session.unread(bytes(inbox[:size]))
+                if not is_served or loan.session.unsent:
                     self._give_back(descriptor)
         else:
             descriptor = -1
@@ -195,3 +203,11 @@ class BorrowedSessions:
             except LimitError:
                 self._is_watched = False
                 self._give_back_others()
+
+
+def _serve_with_buffers(loan: _Loan, received: memoryview) -> bool:
+    try:
+        call = Frame.from_bytes(received)
+    except Error:  # It is less than one frame, or more.
+        return False
+    return loan.serve(loan.session, call.key, memoryview(call.body), call.buffers)

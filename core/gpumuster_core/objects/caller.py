@@ -4,6 +4,7 @@ What every call runs has plain loops. Before Python 3.12 a comprehension is a fu
 an empty call.
 """
 
+import marshal
 import os
 import pickle
 from collections.abc import Sequence
@@ -21,7 +22,6 @@ from gpumuster_core.link.connection import Lost, PeerConnection, deadline_in, ha
 from gpumuster_core.link.membership import Access, Peer
 from gpumuster_core.link.pool import NODE_VARIABLE, Exchange, Link
 from gpumuster_core.objects import futures, protocol
-from gpumuster_core.objects.borrowing import SMALL_BYTES
 from gpumuster_core.objects.cursor import END, Cursor
 from gpumuster_core.objects.lease import SequencerLease
 from gpumuster_core.objects.listening import Listener
@@ -29,34 +29,25 @@ from gpumuster_core.objects.lock import Call, Chain, current_call, new_call_id
 from gpumuster_core.objects.protocol import (
     AS_JSON,
     CREATE,
+    MARSHAL_VERSION,
+    MARSHALLED,
     PACKED,
-    TO_ALL,
     WITH_OUTPUT,
     InterruptCall,
     Message,
     pack_header,
 )
+from gpumuster_core.objects.sending import Pickled, send, send_to_all, write
 from gpumuster_core.serialization import pickling, shipping
-from gpumuster_core.wire.frames import HEAD, Buffer, Frame, Kind
+from gpumuster_core.wire.frames import Frame, Kind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # An enum is slow to give its members.
-_CALL, _CURSOR, _OUTPUT, _PICKLE = Kind.CALL, Kind.CURSOR, Kind.OUTPUT, Kind.PICKLE
+_CURSOR, _OUTPUT, _PICKLE = Kind.CURSOR, Kind.OUTPUT, Kind.PICKLE
 _FAILURES = (Kind.RAISED, Kind.ERROR)
 _INTERRUPT_SECONDS = 2
 _WITH_NEW_CODE = (".share", ".spawn", ".apply")  # These bring their modules even if the rank has an earlier version.
-
-
-@dataclass(slots=True)
-class Pickled:
-    """A call's pickled `Message`, what its header needs, and the user's modules that come with it."""
-
-    flags: int
-    causes: Chain
-    body: Buffer
-    buffers: Sequence[Buffer] = ()
-    modules: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -171,10 +162,15 @@ class Target:
         requests = []
         for args, kwargs in arguments:
             message = (self.path, method, args, kwargs)
-            if kwargs or (args and not protocol.ATOMS.issuperset(map(type, args))):
-                requests.append(self._pickle_with_modules(flags, chain, method, message))
-            else:
-                requests.append(Pickled(flags, chain, pickle.dumps(message, 5)))
+            if type(method) is str and not kwargs and (not args or protocol.ATOMS.issuperset(map(type, args))):
+                try:
+                    body = marshal.dumps(message, MARSHAL_VERSION)
+                except ValueError:  # It takes no string of 2 GiB.
+                    pass
+                else:
+                    requests.append(Pickled(self.entry.generation, flags | MARSHALLED, chain, body))
+                    continue
+            requests.append(self._pickle_with_modules(flags, chain, method, message))
         return requests
 
     def _pickle_with_modules(self, flags: int, chain: Chain, method: str, message: Message) -> Pickled:
@@ -185,16 +181,9 @@ class Target:
             frame = pickling.dump(message, what, code.add)
             modules = shipping.modules_of(code)
             if modules <= self.link.shipped[self._order]:
-                return Pickled(flags, chain, frame.body, frame.buffers)
+                return Pickled(self.entry.generation, flags, chain, frame.body, frame.buffers)
         frame = shipping.pack(message, what, defines=bool(self.flags & CREATE))
-        return Pickled(flags | PACKED, chain, frame.body, frame.buffers, frozenset(modules))
-
-    def _pieces(self, request: Pickled, header: bytes) -> Sequence[Buffer]:
-        """What is sent."""
-        body = header + request.body
-        if request.buffers or len(body) > SMALL_BYTES:
-            return Frame(_CALL, body, request.buffers, self.entry.generation).pieces()
-        return (HEAD.pack(_CALL, 0, self.entry.generation, len(body)) + body,)
+        return Pickled(self.entry.generation, flags | PACKED, chain, frame.body, frame.buffers, frozenset(modules))
 
     def _exchange(self, method: str, requests: Sequence[Pickled]) -> Any:
         if self.rank is None:
@@ -205,21 +194,23 @@ class Target:
         try:
             with exchange:
                 connection = exchange.take(self._ranks[0])
-                for piece in self._pieces(request, pack_header(request.flags, request.causes, (), call_id)):
-                    connection.write(piece)
-                reply = connection.receive()
-                if reply.kind == _OUTPUT:
-                    (reply,) = Listener(self.link, [connection], quiet=self.quiet).replies(reply)
-                if request.modules and reply.kind != Kind.ERROR:
-                    self.link.shipped[self._order] |= request.modules
-                if reply.kind == _CURSOR:
-                    exchange.connections.clear()
-                    return Cursor(str(self), connection, self._advance)
+                pickles = send((connection,), request, pack_header(request.flags, request.causes, (), call_id))
+                if not pickles:
+                    reply = self._receive(connection)
+                    if request.modules and reply.kind != Kind.ERROR:
+                        self.link.shipped[self._order] |= request.modules
+                    if reply.kind == _CURSOR:
+                        exchange.connections.clear()
+                        return Cursor(str(self), connection, self._advance)
         except BaseException as error:
             if call_id and isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
             self._fail(self.rank, method, error, exchange.deadline)
-        return self._result(self.rank, reply)
+        return self._unpickle(pickles)[0] if pickles else self._result(self.rank, reply)
+
+    def _receive(self, connection: PeerConnection) -> Frame:
+        reply = connection.receive()
+        return Listener(self.link, [connection], quiet=self.quiet).replies(reply)[0] if reply.kind == _OUTPUT else reply
 
     def _advance(self, connection: PeerConnection) -> Any:
         assert self.rank is not None
@@ -230,11 +221,8 @@ class Target:
         try:
             with exchange:  # If it closes the connection, later steps fail too, and do not pass for the end.
                 exchange.take(connection.peer, [connection.peer])
-                for piece in self._pieces(request, pack_header(request.flags, request.causes, (), 0)):
-                    connection.write(piece)
-                reply = connection.receive()
-                if reply.kind == _OUTPUT:
-                    (reply,) = Listener(self.link, [connection], quiet=self.quiet).replies(reply)
+                write((connection,), request, pack_header(request.flags, request.causes, (), 0))
+                reply = self._receive(connection)
         except BaseException as error:
             self._fail(self.rank, "next", error, exchange.deadline)
         finally:
@@ -249,8 +237,7 @@ class Target:
                 self._connect_to_all(exchange)
                 for connection, request in zip(exchange.connections, cycle(requests)):
                     header = pack_header(request.flags, request.causes, self.present, call_id)
-                    for piece in self._pieces(request, header):
-                        connection.write(piece)
+                    write((connection,), request, header)
                 replies = Listener(self.link, exchange.connections, quiet=self.quiet).replies()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
@@ -264,15 +251,20 @@ class Target:
         exchange.connections += lease.connections
         try:
             with exchange:  # If it closes the connections, rank 0 sees that and frees the ranks.
-                self._connect_to_all(exchange)
-                lease.connections = exchange.connections.copy()
-                self._send_to_all(lease, requests, call_id)
-                replies = Listener(self.link, lease.connections, quiet=self.quiet).replies()
+                if not lease.grant or lease.deadline or exchange.deadline:
+                    self._connect_to_all(exchange)
+                    lease.connections, lease.deadline = exchange.connections.copy(), exchange.deadline
+                pickles = send_to_all(lease, requests, self.present, call_id)
+                if not pickles:
+                    replies = Listener(self.link, lease.connections, quiet=self.quiet).replies()
                 exchange.connections.clear()  # They stay with the lease.
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 self._interrupt(call_id)
             self._fail(0, method, error, exchange.deadline)
+        if pickles:
+            lease.keep()
+            return self._unpickle(pickles)
         for reply in replies:
             if reply.kind in _FAILURES:
                 lease.end()
@@ -307,36 +299,27 @@ class Target:
                     raise Lost(peer, "deadline") from None
                 raise self._unreachable(peer.number, error) from None
 
-    def _send_to_all(self, lease: SequencerLease, requests: Sequence[Pickled], call_id: int) -> None:
-        """Without a grant, the call to rank 0 also asks for one, and the other ranks are called when it has come."""
-        framed = None
-        pieces: Sequence[Buffer] = ()
-        for rank, connection in enumerate(lease.connections):
-            request, grant = requests[rank % len(requests)], lease.grant
-            if grant is None:
-                header = pack_header(request.flags | TO_ALL, request.causes, self.present, call_id)
-                for piece in self._pieces(request, header):
-                    connection.write(piece)
-                lease.await_grant()
-                continue
-            if request is not framed:
-                flags = request.flags | TO_ALL
-                header = pack_header(flags, request.causes, self.present, call_id, grant.lease, grant.epoch)
-                framed, pieces = request, self._pieces(request, header)
-            for piece in pieces:
-                connection.write(piece)
-
     def _interrupt(self, call_id: int) -> None:
         fanout.ask_each(self.link, dict.fromkeys(self._ranks, InterruptCall(call_id)), _INTERRUPT_SECONDS)
+
+    def _unpickle(self, pickles: list[bytes]) -> list[Any]:
+        results = []
+        try:
+            for pickled in pickles:
+                results.append(pickle.loads(pickled))
+        except Exception as error:
+            raise self._cannot_unpickle(error) from error
+        return results
+
+    def _cannot_unpickle(self, error: Exception) -> InvalidError:
+        return InvalidError(f"The call to {self} worked, but its result cannot be unpickled: {error!r}")
 
     def _result(self, rank: int, reply: Frame) -> Any:
         if reply.kind == _PICKLE and not self.flags & AS_JSON:
             try:
                 return pickle.loads(reply.body, buffers=reply.buffers)
             except Exception as error:
-                raise InvalidError(
-                    f"The call to {self} worked, but its result cannot be unpickled: {error!r}"
-                ) from error
+                raise self._cannot_unpickle(error) from error
         if reply.kind == Kind.RAISED:
             raise protocol.exception_of(reply._replace(buffers=()) if self.flags & AS_JSON else reply)
         if reply.kind == Kind.REFERENCE:

@@ -5,19 +5,16 @@ for a moment, and its next calls go straight out.
 """
 
 import os
-import struct
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gpumuster_core.link.connection import Lost, PeerConnection
 from gpumuster_core.link.pool import Link
-from gpumuster_core.objects.protocol import Epoch
+from gpumuster_core.objects.protocol import Grant
 from gpumuster_core.wire.frames import Frame, Kind
 
-_GRANT = struct.Struct("<QII?")
 _KEEP_SECONDS = 0.02  # The longest that this keeps a second caller waiting.
 
 _OVERDUE_SECONDS = 0.5  # A lease that was kept this much too long, as by a stopped process, may have been revoked.
@@ -25,25 +22,7 @@ _OVERDUE_SECONDS = 0.5  # A lease that was kept this much too long, as by a stop
 _kept: dict[int, "SequencerLease"] = {}
 
 
-class Grant(NamedTuple):
-    """Rank 0's answer to a caller that now has the lease. It is `uncontested` if no other has been seen lately."""
-
-    lease: int
-    epoch: Epoch
-    uncontested: bool
-
-    def to_frame(self) -> Frame:
-        return Frame(Kind.LEASE, _GRANT.pack(self.lease, *self.epoch, self.uncontested))
-
-    @classmethod
-    def from_frame(cls, frame: Frame) -> "Grant":
-        if frame.kind != Kind.LEASE:
-            frame.json()  # It raises rank 0's error.
-        lease, number, port, uncontested = _GRANT.unpack(frame.body)
-        return cls(lease, Epoch(number, port), uncontested)
-
-
-@dataclass
+@dataclass(slots=True)
 class SequencerLease:
     """`connections` go by rank, and stay with the lease from call to call. `grant` is None until rank 0 has sent it."""
 
@@ -51,6 +30,7 @@ class SequencerLease:
     generation: int
     connections: list[PeerConnection] = field(default_factory=list)
     grant: Grant | None = None
+    deadline: float | None = None  # The one that the connections have.
     _until: float = 0
     _timed: bool = False
 
@@ -62,9 +42,10 @@ class SequencerLease:
             return None
         return lease
 
-    def await_grant(self) -> None:
+    def await_grant(self) -> Grant:
         self.grant = Grant.from_frame(self.connections[0].receive())
         self._until = time.monotonic() + _KEEP_SECONDS if self.grant.uncontested else 0
+        return self.grant
 
     def keep(self) -> None:
         """After a call that went well on every rank."""

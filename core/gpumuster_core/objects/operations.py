@@ -22,9 +22,10 @@ from gpumuster_core.objects.hosted import Hosted
 from gpumuster_core.objects.interrupts import Interrupts
 from gpumuster_core.objects.iteration import Iteration
 from gpumuster_core.objects.lock import ReentrantLock
-from gpumuster_core.objects.protocol import AS_JSON, CREATE, TO_ALL, CallHeader, Message
+from gpumuster_core.objects.protocol import Message
 from gpumuster_core.objects.proxy import Handle, SharedObject
 from gpumuster_core.objects.recipes import Recipes
+from gpumuster_core.objects.served import Served
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.json_values import from_json, to_json
 from gpumuster_core.serialization.scopes import Scope
@@ -38,7 +39,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     ".fetch": lambda target: target,
     ".apply": lambda target, function, /, *args, **kwargs: function(target, *args, **kwargs),
 }
-_NONE = Frame(Kind.PICKLE, pickle.dumps(None, 5))  # The commonest reply.
+_PICKLE = Kind.PICKLE  # An enum is slow to give its members.
+_NONE = Frame(_PICKLE, pickle.dumps(None, 5)).to_bytes()  # The commonest reply.
 
 # A thread that wants the interpreter from a rank that runs pure Python gets it after this long. Python's default is
 # 5 ms, and a call needs it at least twice.
@@ -59,20 +61,20 @@ class Operations:
         self._interrupts = interrupts
         self._cursors: dict[Session, Iteration] = {}
 
-    def answer(self, session: Session, hosted: Hosted, header: CallHeader, message: Message) -> Frame:
+    def answer(self, served: Served, message: Message) -> Frame | bytes:
         path, method, args, kwargs = message
-        flags = header.flags
-        if flags & CREATE:
+        hosted, header = served.hosted, served.header
+        if header.creates:
             create: Callable[..., object] = self._respawn if method == ".respawn" else self._create
-            return pickling.dump(create(hosted, header, *args), "")
+            return pickling.dump(create(served, *args), "")
         if method == ".advance":
-            item = self._cursors[session].advance()
+            item = self._cursors[served.session].advance()
             return Frame(Kind.CURSOR) if item is END else pickling.dump(item, "An item")
         target = hosted.instance
         for name in path:
             target = getattr(target, name)
-        if flags & AS_JSON:
-            return self._call_with_json(hosted, header, target, message)
+        if header.as_json:
+            return self._call_with_json(served, target, message)
         if method[0] != ".":
             result = getattr(target, method)(*args, **kwargs)
         elif method == ".try_reload":
@@ -82,15 +84,15 @@ class Operations:
         else:
             result = _OPERATIONS[method](target, *args, **kwargs)
         if type(result) is CoroutineType:
-            result = self._awaited(result, hosted, header)
+            result = self._awaited(result, served)
         if result is None:
             return _NONE
         if type(result) in protocol.ATOMS:
-            return Frame(Kind.PICKLE, pickle.dumps(result, 5))
+            return Frame(_PICKLE, pickle.dumps(result, 5))
         if method == ".fetch":
             return pickling.dump(result, "The object", itself=result)
-        if (method == ".iter" or _is_lazy(result, target, method)) and not (flags & TO_ALL or header.present):
-            return self._open_cursor(session, result, hosted)
+        if (method == ".iter" or _is_lazy(result, target, method)) and not (header.is_to_all or header.present):
+            return self._open_cursor(served.session, result, hosted)
         if result is target:
             return _reference(path, result)
         if method == ".getattr" and callable(result) and args[0] in protocol.method_names(target):
@@ -103,14 +105,14 @@ class Operations:
         if self.recipes:
             self.recipes.save(generation, "constructor", packed)
 
-    def _awaited(self, result: Any, hosted: Hosted, header: CallHeader) -> Any:
+    def _awaited(self, result: Any, served: Served) -> Any:
         """What an `async def` returns in the end. Any other result is returned as it is."""
         if type(result) is not CoroutineType:
             return result
-        complete = hosted.complete
-        return self._interrupts.complete(header.call_id, result, complete) if header.call_id else complete(result)
+        complete = served.hosted.complete
+        return self._interrupts.complete(served.call_id, result, complete) if served.call_id else complete(result)
 
-    def _call_with_json(self, hosted: Hosted, header: CallHeader, target: Any, message: Message) -> Frame:
+    def _call_with_json(self, served: Served, target: Any, message: Message) -> Frame:
         """JSON has no other way to read an attribute, so one that cannot be called is returned."""
         _, method, args, kwargs = message
         if not hasattr(type(target), method) and not hasattr(target, method):
@@ -120,26 +122,26 @@ class Operations:
             )
         member = getattr(target, method)
         result = member(*from_json(args), **from_json(kwargs)) if callable(member) or args or kwargs else member
-        result = self._awaited(result, hosted, header)
+        result = self._awaited(result, served)
         return Frame.of_json(None if result is target else to_json(result))
 
     def _create(
         self,
-        hosted: Hosted,
-        header: CallHeader,
+        served: Served,
         draft: ObjectEntry,
         factory: Callable[..., Any],
         args: Any,
         kwargs: Any,
     ) -> ObjectEntry:
+        hosted = served.hosted
         if draft.rank is None:
-            return self._keep(hosted, draft, self._awaited(factory(*args, **kwargs), hosted, header))
+            return self._keep(hosted, draft, self._awaited(factory(*args, **kwargs), served))
         with names.claiming(self._link, draft.name) as claim:
             if isinstance(claim.holder, ObjectEntry):
                 return claim.holder
             if claim.holder:
                 raise names.taken(self._link, draft.name, claim.holder.kind)
-            entry = self._keep(hosted, draft, self._awaited(factory(*args, **kwargs), hosted, header))
+            entry = self._keep(hosted, draft, self._awaited(factory(*args, **kwargs), served))
             try:
                 claim.publish(entry)
             except Error:
@@ -148,8 +150,9 @@ class Operations:
                 raise
             return entry
 
-    def _respawn(self, hosted: Hosted, header: CallHeader, generation: int) -> None:
+    def _respawn(self, served: Served, generation: int) -> None:
         """After a reload, the new class takes the place of the old as the factory."""
+        hosted = served.hosted
         if hosted.entry:
             return
         assert self.recipes
@@ -158,7 +161,7 @@ class Operations:
         _, _, (draft, factory, args, kwargs), _ = self._unpacker.unpack(constructor)
         new_class = self._unpacker.unpack(reloaded) if reloaded else None
         factory = new_class if new_class and isinstance(factory, type) else factory
-        instance = self._awaited(factory(*args, **kwargs), hosted, header)
+        instance = self._awaited(factory(*args, **kwargs), served)
         if new_class and factory is not new_class:
             reloading.set_class(instance, new_class)
         self._keep(hosted, draft, instance)

@@ -26,57 +26,92 @@ class Epoch(NamedTuple):
     port: int
 
 
-_known_epoch = lru_cache(Epoch)  # Finding one takes a quarter of the time of making one.
+_GRANT = struct.Struct("<QII?")
 
-_HEADER = struct.Struct("<IQQIIHH")
-_HEADER_BYTES = _HEADER.size
+
+class Grant(NamedTuple):
+    """Rank 0's answer to a caller that now has the lease. It is `uncontested` if no other has been seen lately."""
+
+    lease: int
+    epoch: Epoch
+    uncontested: bool
+
+    def to_frame(self) -> Frame:
+        return Frame(Kind.LEASE, _GRANT.pack(self.lease, *self.epoch, self.uncontested))
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> "Grant":
+        if frame.kind != Kind.LEASE:
+            frame.json()  # It raises rank 0's error.
+        lease, number, port, uncontested = _GRANT.unpack(frame.body)
+        return cls(lease, Epoch(number, port), uncontested)
+
+
+_NO_EPOCH = Epoch(0, 0)
+_FIXED = struct.Struct("<IQIIHH")  # flags, lease, epoch, number of causes, number of ranks that are present
+_HEADER = struct.Struct("<Q" + _FIXED.format[1:])
+
+CALL_START = struct.Struct(f"<Q{_FIXED.size}s")
+"""The body of a call begins with its id, and the part of its header that seldom changes from call to call."""
 
 
 @dataclass(slots=True)
 class CallHeader:
-    """What comes before the pickled `Message` in the body of a call. Zeros stand for none.
+    """What comes between a call's id and its pickled `Message`. Calls share one, so it must not be changed.
 
     Attributes:
-        call_id: Only a call that has one can be interrupted.
-        lease: For a call to all ranks, the number of its caller's sequencer lease, unless it asks rank 0 for one.
+        lease: For a call to all ranks, the number of its caller's sequencer lease, or 0 if it asks rank 0 for one.
         epoch: The one in which that call runs.
         causes: The ids of the calls that led to it, and the generations of the spawns that it or they call as a whole.
         present: The ranks that do the work, if those are only some of a spawn's.
+        counts: How many causes and ranks are still to be read by `with_numbers`.
         end: Where the message begins.
     """
 
-    flags: int
-    call_id: int
+    is_marshalled: bool
+    is_packed: bool
+    as_json: bool
+    is_to_all: bool
+    creates: bool
+    wants_output: bool
     lease: int
     epoch: Epoch
     causes: tuple[int, ...]
-    present: tuple[int, ...]
-    end: int
+    present: tuple[int, ...] = ()
+    counts: tuple[int, int] | None = None
+    end: int = CALL_START.size
 
-    @staticmethod
-    def of(call: Frame) -> "CallHeader":
-        flags, call_id, lease, epoch_number, epoch_port, cause_count, rank_count = _HEADER.unpack_from(call.body)
-        epoch, spawns = _known_epoch(epoch_number, epoch_port), (call.key,) if flags & TO_ALL else ()
-        if not (cause_count or rank_count):
-            return CallHeader(flags, call_id, lease, epoch, spawns, (), _HEADER_BYTES)
-        numbers = struct.unpack_from(f"<{cause_count + rank_count}Q", call.body, _HEADER_BYTES)
-        causes, present = numbers[:cause_count] + spawns, numbers[cause_count:]
-        return CallHeader(flags, call_id, lease, epoch, causes, present, _HEADER_BYTES + 8 * len(numbers))
+    def with_numbers(self, body: memoryview) -> "CallHeader":
+        assert self.counts
+        numbers = struct.unpack_from(f"<{sum(self.counts)}Q", body, self.end)
+        causes, present = numbers[: self.counts[0]] + self.causes, numbers[self.counts[0] :]
+        flags = self.is_marshalled, self.is_packed, self.as_json, self.is_to_all, self.creates, self.wants_output
+        return CallHeader(*flags, self.lease, self.epoch, causes, present, None, self.end + 8 * len(numbers))
 
 
-_NO_EPOCH = Epoch(0, 0)
+@lru_cache
+def fixed_header(fixed: bytes, generation: int) -> CallHeader:
+    flags, lease, epoch_number, epoch_port, cause_count, rank_count = _FIXED.unpack(fixed)
+    return CallHeader(
+        is_marshalled=bool(flags & MARSHALLED),
+        is_packed=bool(flags & PACKED),
+        as_json=bool(flags & AS_JSON),
+        is_to_all=bool(flags & TO_ALL),
+        creates=bool(flags & CREATE),
+        wants_output=bool(flags & WITH_OUTPUT),
+        lease=lease,
+        epoch=Epoch(epoch_number, epoch_port),
+        causes=(generation,) if flags & TO_ALL else (),
+        counts=(cause_count, rank_count) if cause_count or rank_count else None,
+    )
 
 
 def pack_header(
-    flags: int,
-    causes: tuple[int, ...],
-    present: tuple[int, ...],
-    call_id: int,
-    lease: int = 0,
-    epoch: Epoch = _NO_EPOCH,
+    flags: int, causes: tuple[int, ...], present: tuple[int, ...], call_id: int, grant: Grant | None = None
 ) -> bytes:
-    """The bytes of a `CallHeader`. Making one first would be a measurable part of an empty call."""
-    fixed = _HEADER.pack(flags, call_id, lease, epoch[0], epoch[1], len(causes), len(present))
+    """The bytes of a call's id and its `CallHeader`."""
+    lease, (number, port) = (grant.lease, grant.epoch) if grant else (0, _NO_EPOCH)
+    fixed = _HEADER.pack(call_id, flags, lease, number, port, len(causes), len(present))
     return fixed + struct.pack(f"<{len(causes) + len(present)}Q", *causes, *present) if causes or present else fixed
 
 
@@ -106,6 +141,9 @@ AS_JSON = 2  # The caller is the service, which unpickles nothing.
 TO_ALL = 4
 CREATE = 8
 WITH_OUTPUT = 16  # The caller wants what the method prints.
+MARSHALLED = 32  # The message has only `ATOMS` for arguments. `marshal` starts faster than any pickler.
+
+MARSHAL_VERSION = 2  # The last without references, which take a table.
 
 ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
 """Values for which the plain pickler will do. It starts much faster than ours."""

@@ -12,8 +12,7 @@ from typing import Protocol
 
 from gpumuster_core.errors import Error, StateError
 from gpumuster_core.link.connection import LOOKS
-from gpumuster_core.objects.lease import Grant
-from gpumuster_core.objects.protocol import CallHeader, Epoch
+from gpumuster_core.objects.protocol import Epoch, Grant
 from gpumuster_core.system import threads
 from gpumuster_core.wire.server import Session
 
@@ -38,22 +37,20 @@ class LeaseLog:
     """Every rank's record of the calls to all ranks of one spawn. It refuses those whose lease has been revoked."""
 
     def __init__(self) -> None:
-        self._lease = self._call_id = self._running_id = self._revoked = 0
+        self.running: set[int] = set()
+        """The ids of the calls that have begun. Whoever ends one takes it out."""
+        self._lease = self._call_id = self._revoked = 0
         self._lock = threading.Lock()
 
-    def begin(self, header: CallHeader) -> None:
+    def begin(self, lease: int, call_id: int) -> None:
         with self._lock:
-            if header.lease <= self._revoked:
+            if lease <= self._revoked:
                 raise StateError(
                     "This process was stopped or silent, in a call to all ranks, for longer than "
                     "GPUMUSTER_SILENCE_TIMEOUT, so other callers went ahead. The call may have run on only some ranks."
                 )
-            self._lease, self._call_id, self._running_id = header.lease, header.call_id, header.call_id
-
-    def end(self, header: CallHeader) -> None:
-        with self._lock:
-            if self._running_id == header.call_id:
-                self._running_id = 0
+            self._lease, self._call_id = lease, call_id
+            self.running.add(call_id)
 
     @property
     def highest_lease(self) -> int:
@@ -63,7 +60,7 @@ class LeaseLog:
         with self._lock:
             if revoke:
                 self._revoked = max(self._revoked, lease)
-            return LeaseUse(self._call_id, bool(self._running_id)) if lease == self._lease else LeaseUse()
+            return LeaseUse(self._call_id, self._call_id in self.running) if lease == self._lease else LeaseUse()
 
 
 class Ranks(Protocol):

@@ -119,8 +119,8 @@ class Connection:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self._inbox = np.empty(_INBOX_BYTES, np.uint8).data  # Its pages take no memory until they are used.
-        self._ahead = self._inbox[:0]
+        self.inbox = np.empty(_INBOX_BYTES, np.uint8).data  # Its pages take no memory until they are used.
+        self._ahead = self.inbox[:0]
 
     def send(self, frame: Frame) -> None:
         for piece in frame.pieces():
@@ -131,7 +131,7 @@ class Connection:
 
     def receive(self) -> Frame:
         if not self._ahead:
-            inbox = self._inbox
+            inbox = self.inbox
             received = self._receive_some(inbox)
             kind, buffers, key, size = HEAD.unpack_from(inbox)
             if received == _HEAD_BYTES + size and not buffers:  # Most calls and replies come so: small, and whole.
@@ -141,7 +141,7 @@ class Connection:
 
     def receive_head(self) -> tuple[int, int, int, int]:
         """This reads ahead, so that a small frame takes one system call, and one wait for a busy interpreter."""
-        ahead = self._ahead or self._inbox[: self._receive_some(self._inbox)]
+        ahead = self._ahead or self.inbox[: self._receive_some(self.inbox)]
         if len(ahead) < HEAD.size:
             self._ahead = ahead
             return HEAD.unpack(self.read(HEAD.size))
@@ -190,20 +190,6 @@ class Connection:
         if not received:
             raise ConnectionResetError("the connection was closed")
         return received
-
-
-def whole_frame(inbox: memoryview, size: int, wanted_kind: int, wanted_key: int) -> Frame | None:
-    """A copy of the frame that the first `size` bytes hold. None if they hold another, less than one, or more."""
-    kind, buffers, key, body_size = HEAD.unpack_from(inbox)
-    if kind != wanted_kind or key != wanted_key:
-        return None
-    if not buffers:
-        is_whole = size == _HEAD_BYTES + body_size
-        return tuple.__new__(Frame, (kind, bytearray(inbox[_HEAD_BYTES:size]), (), key)) if is_whole else None
-    try:
-        return Frame.from_bytes(inbox[:size])
-    except Error:
-        return None
 
 
 def receive_into(stream: Stream, buffer: Buffer) -> int:

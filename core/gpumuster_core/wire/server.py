@@ -22,7 +22,7 @@ from gpumuster_core.errors import Error, InvalidError, LimitError
 from gpumuster_core.system import network, threads
 from gpumuster_core.system.forks import closed_in_children
 from gpumuster_core.wire import handshake
-from gpumuster_core.wire.frames import Connection, Frame, Kind, tune
+from gpumuster_core.wire.frames import Buffer, Connection, Frame, Kind, tune
 from gpumuster_core.wire.loops import Loops
 
 log = logging.getLogger("gpumuster")
@@ -62,9 +62,9 @@ class Session(Connection):
     def report(self, nbytes: int) -> None:
         self.send(Frame(Kind.PROGRESS, key=nbytes))
 
-    def send_promptly(self, frame: Frame, milliseconds: int = _PROMPT_MILLISECONDS) -> None:
+    def send_promptly(self, frame: Frame | bytes, milliseconds: int = _PROMPT_MILLISECONDS) -> None:
         """Send for as long as the client keeps reading. A copy of what is left stays in `unsent`, for `flush`."""
-        pieces = frame.pieces()
+        pieces: list[Buffer] = [frame] if isinstance(frame, bytes) else frame.pieces()
         if self.unsent:
             pieces.insert(0, self.unsent)
             self.unsent = b""

@@ -1,5 +1,6 @@
 """A spawn's process group on one rank, with the calls that are using it."""
 
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,18 +41,36 @@ class SpawnWorld:
     calls: dict[Session, _CallStart] = field(default_factory=dict)
     begun_before: dict[str, int] = field(default_factory=dict)
     watch: AbsenteeWatch | None = None
+    _destroyed: threading.Lock = field(default_factory=threading.Lock)  # Taken once, by whoever does that.
 
     def note_call(self, session: Session) -> None:
-        """When it arrives, and again when it has taken the object's lock."""
+        """When it arrives, and again when it has taken the object's lock.
+
+        The world lasts until the call leaves, unless it is `retired` already.
+        """
         world, start = self.world, _WITHOUT_NCCL
         if world.nccl_backends:
             start = _CallStart(world.nccl_collectives_begun(), had_failed=bool(world.nccl_error()))
         self.calls[session] = start
 
+    def leave(self, session: Session) -> None:
+        del self.calls[session]
+        if self.retired:
+            self._destroy_if_unused()
+
+    def retire(self) -> None:
+        self.world.abort()
+        self.retired = True
+        self._destroy_if_unused()
+
     def another_call_has_collectives(self, own: Session) -> bool:
         """Whether NCCL collectives have been queued during a call that is still being served, other than this one."""
         others = [start for session, start in list(self.calls.items()) if session is not own]
         return any(start.collectives_begun < self.world.nccl_collectives_begun() for start in others)
+
+    def _destroy_if_unused(self) -> None:
+        if not self.calls and self._destroyed.acquire(blocking=False):
+            self.world.destroy()
 
 
 def watch_peers(current: SpawnWorld) -> None:

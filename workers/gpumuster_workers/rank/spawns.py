@@ -2,8 +2,9 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +13,15 @@ import torch
 from gpumuster_core import text
 from gpumuster_core.errors import Error, LimitError, MismatchError, NotFoundError, RankError, StateError
 from gpumuster_core.objects.changes import GetSpawnState, RestartSequencer, SpawnState
-from gpumuster_core.objects.host import Host, Served
+from gpumuster_core.objects.host import Host
 from gpumuster_core.objects.hosted import instance_missing
-from gpumuster_core.objects.lease import Grant
-from gpumuster_core.objects.protocol import CREATE, TO_ALL, CallHeader, Discard, Epoch
+from gpumuster_core.objects.protocol import Discard, Epoch, Grant
 from gpumuster_core.objects.recipes import Recipes
 from gpumuster_core.objects.sequencer import LeaseLog, LeaseUse, Sequencer
+from gpumuster_core.objects.served import Served
 from gpumuster_core.system import threads
 from gpumuster_core.system.streams import ObjectStreams
-from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.frames import Buffer, Frame
 from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
 from gpumuster_workers.jobs import NCCL, StoreAddress
@@ -47,6 +48,7 @@ class Spawns:
     def __init__(self, host: Host, backend: str, device: torch.device) -> None:
         self._host = host
         self._backend = backend
+        self._is_nccl = backend == NCCL
         self._device = device
         access = host.link.access
         self._size = len(access.rank_nodes)
@@ -62,15 +64,16 @@ class Spawns:
 
     def serve(self, session: Session, request: Frame) -> None:
         """Any call, on its session's thread. A spawn's methods see its own process group as the default one."""
-        header, generation = CallHeader.of(request), request.key
-        if not (header.flags & TO_ALL or generation in self._worlds):
+        served, generation = Served.of(session, request), request.key
+        header = served.header
+        if not (header.is_to_all or generation in self._worlds):
             self._host.serve(session, request)
-        elif header.flags & TO_ALL and not header.lease:  # Only rank 0 is called so, by a caller that asks for one.
-            grant = self._grant_lease(session, generation, creating=bool(header.flags & CREATE))
-            header.lease, header.epoch = grant.lease, grant.epoch
-            self._serve_with_all(session, request, header)
+        elif header.is_to_all and not header.lease:  # Only rank 0 is called so, by a caller that asks for one.
+            grant = self._grant_lease(session, generation, creating=header.creates)
+            served.header = replace(header, lease=grant.lease, epoch=grant.epoch)
+            self._serve_with_all(served)
         else:
-            (self._serve_with_all if header.flags & TO_ALL else self._serve_alone)(session, request, header)
+            (self._serve_with_all if header.is_to_all else self._serve_alone)(served)
             self._host.lend(session, request, self._serve_borrowed)
 
     def release(self, session: Session, request: Frame) -> None:
@@ -155,7 +158,7 @@ class Spawns:
             current = self._worlds.pop(generation, None)
         if current:
             current.dropped = True
-            self._retire(current)
+            current.retire()
 
     def _start_sequencer(self, generation: int, epoch: int = 0, lease: int = 0) -> None:
         link = self._host.link
@@ -171,90 +174,108 @@ class Spawns:
         session.send(grant.to_frame())
         return grant
 
-    def _serve_borrowed(self, session: Session, request: Frame) -> bool:
+    def _serve_borrowed(self, session: Session, generation: int, body: memoryview, buffers: Sequence[Buffer]) -> bool:
         """On the instance's thread, which must not wait for the lease or for a new process group."""
-        header = CallHeader.of(request)
-        if not header.flags & TO_ALL:
-            self._serve_alone(session, request, header)
-            return True
-        current = self._worlds.get(request.key)
-        if not (header.lease and current and current.formed and current.epoch == header.epoch):
+        served, current = Served(session, generation, body, buffers), self._worlds.get(generation)
+        hosted, header, lease_log = self._host.hosted.get(generation), served.header, None
+        if hosted is None or current is None:
             return False
-        self._serve_with_all(session, request, header)
+        if header.is_to_all:
+            if header.epoch != current.epoch or not current.formed:
+                return False
+            lease_log = self._lease_logs[generation]
+            lease_log.begin(header.lease, served.call_id)
+        served.hosted = hosted
+        current.note_call(session)
+        try:
+            if current.retired:
+                return False
+            if lease_log:
+                current.begun_before = current.world.collectives_begun_by_backend()
+            self._host.on_own_thread(served, partial(self._perform, current, lease_log))
+        except BaseException as error:
+            if lease_log:
+                self._give_up(served, lease_log, error)
+            raise
+        finally:
+            current.leave(session)
         return True
 
-    def _serve_alone(self, session: Session, request: Frame, header: CallHeader) -> None:
-        current = self._enter(session, request.key, None)
-        try:
-            self._host.admit(session, request, header, partial(self._perform, current, None))
-        finally:
-            self._leave(session, current)
+    def _serve_alone(self, served: Served) -> None:
+        with self._using(served.session, served.generation, None) as current:
+            self._host.admit(served, partial(self._perform, current, None))
 
-    def _serve_with_all(self, session: Session, request: Frame, header: CallHeader) -> None:
-        generation, epoch = request.key, header.epoch
-        if not header.flags & CREATE and generation not in self._host.hosted:
+    def _serve_with_all(self, served: Served) -> None:
+        generation, header = served.generation, served.header
+        if not header.creates and generation not in self._host.hosted:
             self._tell_sequencer(NoteMissing(generation, self._host.rank))
             raise instance_missing(self._host.rank)
         lease_log = self._lease_logs[generation]
-        lease_log.begin(header)
+        lease_log.begin(header.lease, served.call_id)
         try:
-            current = self._enter(session, generation, epoch)
-            try:
+            with self._using(served.session, generation, header.epoch) as current:
                 if not current.formed:
                     self._form(generation, current)
                 current.begun_before = current.world.collectives_begun_by_backend()
-                self._host.admit(session, request, header, partial(self._perform, current, lease_log))
-            finally:
-                self._leave(session, current)
+                self._host.admit(served, partial(self._perform, current, lease_log))
         except BaseException as error:
-            lease_log.end(header)
-            if isinstance(error, NotFoundError):
-                self._tell_sequencer(NoteMissing(generation, self._host.rank))
-            elif isinstance(error, Error):
-                self._tell_sequencer(NoteRaised(generation, epoch))
+            self._give_up(served, lease_log, error)
             raise
+
+    def _give_up(self, served: Served, lease_log: LeaseLog, error: BaseException) -> None:
+        """A call to all ranks has failed outside its method."""
+        lease_log.running.discard(served.call_id)
+        if isinstance(error, NotFoundError):
+            self._tell_sequencer(NoteMissing(served.generation, self._host.rank))
+        elif isinstance(error, Error):
+            self._tell_sequencer(NoteRaised(served.generation, served.header.epoch))
 
     def _perform(self, current: SpawnWorld, lease_log: LeaseLog | None, served: Served) -> None:
         """NCCL's collectives return once they are queued. So the reply waits for the GPU, and then for NCCL's word.
 
         Only a call to all ranks has a `lease_log`.
         """
-        world, generation, session = current.world, served.request.key, served.session
-        is_nccl = self._backend == NCCL
-        if is_nccl:
+        world, gpus_work = current.world, True
+        if self._is_nccl:
             if not world.aborted and world.has_lost_a_peer():
                 world.abort_and_wait()  # An abort in the middle of the call would make its result worthless.
-            current.note_call(session)
+            current.note_call(served.session)
         outer = registry.switch_to(world)
         try:
             if served.header.present:
                 self._perform_without_the_others(served, current)
-            elif lease_log and current.watch:  # A slice's method has called all ranks, and none is absent from that.
+            elif current.watch and lease_log:  # A slice's method has called all ranks, and none is absent from that.
                 with current.watch.transferring(self._host.rank):
                     self._host.perform(served)
             else:
                 self._host.perform(served)
-            if lease_log and served.has_raised:
-                self._tell_sequencer(NoteRaised(generation, current.epoch))
-            # Another call's collective may be waiting for a rank which is waiting for this reply.
-            unless = None if lease_log or not is_nccl else partial(current.another_call_has_collectives, session)
-            gpus_work = self._host.await_gpus(served, unless)
+            if served.has_raised and lease_log:
+                self._tell_sequencer(NoteRaised(served.generation, current.epoch))
+            if self._host.gpus:
+                # Another call's collective may be waiting for a rank which is waiting for this reply.
+                unless = partial(current.another_call_has_collectives, served.session)
+                gpus_work = self._host.await_gpus(served, unless if self._is_nccl and not lease_log else None)
         finally:
-            registry.switch_to(outer)
-        error = world.nccl_error() if world.nccl_backends else None
+            registry.switch_back(outer)
+        if world.nccl_backends or world.aborted or served.has_raised or not gpus_work:
+            self._look_for_failure(served, current, gpus_work=gpus_work)
+        if lease_log:
+            lease_log.running.discard(served.call_id)  # Sending the reply is waiting for the caller, and not work.
+
+    def _look_for_failure(self, served: Served, current: SpawnWorld, *, gpus_work: bool) -> None:
+        world = current.world
+        error = world.nccl_error()
         if error and gpus_work and not served.has_raised:
             self._fail_if_cut_short(served, current, error)
         has_failed = error or world.aborted or not gpus_work
         if not current.reported and (has_failed or (served.has_raised and world.has_lost_a_peer())):
             current.reported = True
-            self._tell_sequencer(EndEpoch(generation, current.epoch))
-        if lease_log:
-            lease_log.end(served.header)  # Sending the reply is waiting for the caller, and not work.
+            self._tell_sequencer(EndEpoch(served.generation, current.epoch))
 
     def _perform_without_the_others(self, served: Served, current: SpawnWorld) -> None:
         """For a slice, or for the instances that are made again. Collectives of a concurrent spawn may be another's."""
         header, rank = served.header, self._host.rank
-        is_new = bool(header.flags & CREATE)
+        is_new = header.creates
         if rank not in header.present or not (is_new or served.lock):
             self._host.perform(served)
             return
@@ -265,7 +286,7 @@ class Spawns:
         except MismatchError as mismatch:
             refusal = mismatch
             if is_new:
-                self._host.free(served.request.key)
+                self._host.free(served.generation)
                 refusal = MismatchError(
                     f"The constructor uses a collective, but only {text.numbered('rank', header.present)} had to be "
                     "made again. Drop the spawn and make a new one."
@@ -286,8 +307,9 @@ class Spawns:
             detail = f"Rank {rank} on {host} lost a peer under NCCL, so its result cannot be trusted: {error}."
             served.reply = Frame.of_error(RankError(f"{detail} Make the call again.", rank, host))
 
-    def _enter(self, session: Session, generation: int, epoch: Epoch | None) -> SpawnWorld:
-        """The spawn's world in this epoch, or without one in its latest. It is not destroyed before `_leave`."""
+    @contextmanager
+    def _using(self, session: Session, generation: int, epoch: Epoch | None) -> Iterator[SpawnWorld]:
+        """The spawn's world in this epoch, or without one in its latest. It is not destroyed meanwhile."""
         with self._lock:
             earlier = current = self._worlds.get(generation)
             if epoch and (current is None or epoch.number > current.epoch.number):
@@ -297,37 +319,12 @@ class Spawns:
             if epoch and epoch != current.epoch:
                 raise StateError(f"Rank {self._host.rank} lost a peer: this call came after a later one had begun.")
             current.note_call(session)
-        if earlier and earlier is not current:
-            try:
-                self._retire(earlier)
-            except BaseException:
-                self._leave(session, current)
-                raise
-        return current
-
-    def _leave(self, session: Session, current: SpawnWorld) -> None:
-        with self._lock:
-            del current.calls[session]
-            is_last = current.retired and not current.calls
-        if is_last:
-            current.world.destroy()
-
-    @contextmanager
-    def _using(self, session: Session, generation: int, epoch: Epoch) -> Iterator[SpawnWorld]:
-        """Calls do without this, because a generator would be a tenth of an empty one's time on the rank."""
-        current = self._enter(session, generation, epoch)
         try:
+            if earlier and earlier is not current:
+                earlier.retire()
             yield current
         finally:
-            self._leave(session, current)
-
-    def _retire(self, old: SpawnWorld) -> None:
-        old.world.abort()
-        with self._lock:
-            old.retired = True
-            is_unused = not old.calls
-        if is_unused:
-            old.world.destroy()
+            current.leave(session)
 
     def _form(self, generation: int, current: SpawnWorld) -> None:
         rank, store_address = self._host.rank, StoreAddress(self._address, current.epoch.port)
@@ -335,7 +332,7 @@ class Spawns:
             if current.world.aborted:
                 raise ConnectionError("another rank has failed")
             # A stream for this alone, since a run's collective may be holding up the default one.
-            streams = ObjectStreams([self._device] if self._backend == NCCL else [])
+            streams = ObjectStreams([self._device] if self._is_nccl else [])
             streams.enter()
             current.world.form(store_address, rank, self._size, self._backend, self._device, _FORM_SECONDS, bind=False)
         except Exception as error:
@@ -343,7 +340,7 @@ class Spawns:
             failure = StateError(f"Rank {rank} lost a peer while forming the process group: {error}")
             raise self._host.gpu_failure() or failure from None
         current.formed = True
-        if self._backend == NCCL:
+        if self._is_nccl:
             with suppress(LimitError):  # The sequencer still aborts the group for any rank but its own.
                 threads.start("spawn", watch_peers, current)
 

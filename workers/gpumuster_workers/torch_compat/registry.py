@@ -45,23 +45,21 @@ def set_process_wide(owner: Owner) -> None:
         owner.add(name, group)
 
 
-def switch_to(owner: Owner | None) -> Owner | None:
-    """Make it this thread's owner, and return the one before.
+switch_to, switch_back = _current.set, _current.reset
+"""Make an owner this thread's, and undo that by the token.
 
-    Switch back when the call ends: a forked child frees what its parent's other threads have left here.
-    """
-    before = _current.get()
-    _current.set(owner)
-    return before
+Switch back when the call ends: a forked child frees what its parent's other threads have left here.
+"""
 
 
 @contextmanager
 def entered(owner: Owner) -> Iterator[None]:
-    before = switch_to(owner)
+    before = _current.get()
+    _current.set(owner)
     try:
         yield
     finally:
-        switch_to(before)
+        _current.set(before)
 
 
 def new_records(number: int) -> Records:
