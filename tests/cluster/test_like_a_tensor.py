@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import gpumuster as gm
 from gpumuster_core import limits
 from gpumuster_core.rows.create import creating
+from gpumuster_core.rows.protocol import CountServed
 from gpumuster_core.serialization.arrays import Spec, dtype_name
 from gpumuster_core.wire.frames import Frame, Kind
 from support.values import DTYPES, bits, counting, random_bits
@@ -215,9 +216,13 @@ def test_gather_fills_out_and_has_a_form_that_returns_a_future(group):
 def test_a_row_that_is_asked_for_many_times_crosses_the_network_once(group):
     whole = counting(8, 512)
     table, rows = group.put("table", whole), torch.tensor([7, 0, -2, 7, 6] * 2000)
-    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+    def rows_sent():
+        return sum(group._link.ask(node, CountServed()).rows for node in group._link.nodes)
+
+    before = rows_sent()
     assert torch.equal(table[rows], whole[rows])
-    assert psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before < whole[rows].nbytes / 10
+    assert 0 < rows_sent() - before <= 3
 
 
 def test_the_limit_is_on_the_result_and_not_on_the_table(group, monkeypatch):
