@@ -20,7 +20,7 @@ ENV = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
 @pytest.fixture(autouse=True)
 def nothing_outlives_the_job():
     yield
-    eventually(lambda: not [p for p in psutil.process_iter() if "attached_node" in command_line(p)], 10)
+    eventually(lambda: not [p for p in psutil.process_iter() if "attach.node" in command_line(p)], 10)
 
 
 def torchrun(path, ranks, *options):
