@@ -320,7 +320,7 @@ static PyObject *write_rows(PyObject *Py_UNUSED(module), PyObject *args) {
 /* Any connection */
 
 #define MOST_SOCKETS 4096 /* Their descriptors are on the stack. */
-#define SOON_MILLISECONDS 5 /* Twice this is the longest that a deadline or Ctrl-C is kept waiting. */
+#define SOON_MILLISECONDS 5 /* A deadline or Ctrl-C waits for at most twice this, and one spin. */
 
 static PyObject *receive_into(PyObject *Py_UNUSED(module), PyObject *args) {
     int socket;
@@ -346,9 +346,11 @@ static PyObject *receive_into(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static ssize_t receive_soon(int socket, char *into, size_t size, int64_t until) {
-    ssize_t got = receive_spinning(socket, into, size);
-    if (got >= 0 || errno != EAGAIN || nanoseconds_now() > until) return got;
-    poll(&(struct pollfd){socket, POLLIN, 0}, 1, SOON_MILLISECONDS);
+    if (nanoseconds_now() < until) {
+        ssize_t got = receive_spinning(socket, into, size);
+        if (got >= 0 || errno != EAGAIN) return got;
+        poll(&(struct pollfd){socket, POLLIN, 0}, 1, SOON_MILLISECONDS);
+    }
     return recv(socket, into, size, MSG_DONTWAIT);
 }
 

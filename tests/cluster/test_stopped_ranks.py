@@ -98,9 +98,10 @@ def test_a_caller_that_is_stopped_with_the_lease_loses_it(impatient, step):
             setattr(SequencerLease, step, original)
             if step == "keep":
                 stop_myself()
-            original(lease)
+            result = original(lease)
             if step == "await_grant":
                 stop_myself()
+            return result
 
         setattr(SequencerLease, step, stop_there)
         if step == "await_grant":

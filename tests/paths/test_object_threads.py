@@ -15,8 +15,10 @@ import pytest
 import torch
 
 import gpumuster as gm
+from gpumuster_core.link.connection import PeerConnection
 from gpumuster_core.objects import borrowing
 from gpumuster_core.serialization.shipping import Unpacker
+from gpumuster_core.wire.frames import HEAD, Kind
 from support.objects import rank_in_this_process
 from support.peers import node_servers
 from support.waiting import eventually
@@ -261,6 +263,27 @@ def test_the_connection_of_callbacks_is_not_lent_to_the_object_that_waits_for_th
     assert seen == []
 
 
+def test_a_borrowed_connection_may_bring_a_call_in_any_two_pieces(place, either_path, monkeypatch):
+    items, write, cuts = place.share("items", list), PeerConnection.write, []
+
+    def write_in_two(connection, data):
+        kind, buffers, _, body_size = HEAD.unpack_from(data)
+        if kind == Kind.CALL and buffers:
+            cut = cuts.pop()(body_size)
+            write(connection, data[:cut])
+            time.sleep(0.02)
+            data = data[cut:]
+        write(connection, data)
+
+    monkeypatch.setattr(PeerConnection, "write", write_in_two)
+    cuts += [lambda _: 10, lambda _: HEAD.size, lambda body_size: HEAD.size + body_size, lambda _: -1]
+    for number in range(4):
+        assert [len(items) for _ in range(3)] == [number] * 3
+        items.append(torch.full((300,), number))
+    assert not cuts
+    assert [item.tolist() for item in gm.fetch(items)] == [[number] * 300 for number in range(4)]
+
+
 def test_simple_arguments_keep_their_values_and_types(place):
     items = place.share("items", list)
     values = [None, True, -(10**40), -0.0, float("inf"), "é\ud800", b"\0", np.str_("a"), np.float64(1), bytearray(2)]
@@ -268,6 +291,9 @@ def test_simple_arguments_keep_their_values_and_types(place):
         items.append(value)
     getattr(items, np.str_("insert"))(0, 1)
     assert [(type(item), repr(item)) for item in gm.fetch(items)] == [(type(one), repr(one)) for one in (1, *values)]
+    pairs = place.share("pairs", dict)
+    pairs[values[5]] = values[5]
+    assert gm.apply(pairs, lambda pairs: [key is value for key, value in pairs.items()]) == [True]
 
 
 def test_an_argument_that_exits_as_it_is_unpickled_fails_only_its_call(place):

@@ -27,7 +27,7 @@ def path(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(sending, "core", None)
     else:
-        require(core, "The compiled core is not built.")
+        require(core, "the compiled core, which is not built or is turned off")
     return request.param
 
 

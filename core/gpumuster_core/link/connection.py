@@ -154,6 +154,8 @@ class PeerConnection(Connection):
             return Lost(self.peer, "stopped")
         if error_number == errno.ETIMEDOUT:
             return Lost(self.peer, "cut off", OSError(error_number, os.strerror(error_number)))
+        if error_number in (errno.EHOSTUNREACH, errno.ENETUNREACH):
+            return Lost(self.peer, "closed", OSError(error_number, os.strerror(error_number)))
         return Lost(self.peer, "closed", "the connection was closed")
 
     def is_stale(self) -> bool:

@@ -122,11 +122,11 @@ class BorrowedSessions:
             if len(self._loans) > 1 and not self._is_watched:
                 with self._lock:
                     self._watch()
-            kind, _, key, body_size = HEAD.unpack_from(inbox)
+            kind, buffers, key, body_size = HEAD.unpack_from(inbox)
             try:
                 if kind != _CALL or key != loan.generation:
                     is_served = False
-                elif size == _HEAD_BYTES + body_size:
+                elif size == _HEAD_BYTES + body_size and not buffers:
                     is_served = loan.serve(loan.session, key, inbox[_HEAD_BYTES:size], ())
                 else:
                     is_served = _serve_with_buffers(loan, inbox[:size])

@@ -44,9 +44,9 @@ class Host:
         self._interrupts = Interrupts()
         self.operations = Operations(link, rank, unpacker, self.hosted, self._interrupts)
 
-    def serve(self, session: Session, request: Frame) -> None:
+    def serve(self, session: Session, request: Frame, served: Served | None = None) -> None:
         """A call to a shared object, on its session's thread."""
-        self.admit(Served.of(session, request), self._perform_and_await)
+        self.admit(served or Served.of(session, request), self._perform_and_await)
         self.lend(session, request, self._serve_borrowed)
 
     def admit(self, served: Served, work: Work) -> None:

@@ -57,7 +57,7 @@ CALL_START = struct.Struct(f"<Q{_FIXED.size}s")
 
 @dataclass(slots=True)
 class CallHeader:
-    """What comes between a call's id and its pickled `Message`. Calls share one, so it must not be changed.
+    """What comes between a call's id and its `Message`. Calls share one, so it must not be changed.
 
     Attributes:
         lease: For a call to all ranks, the number of its caller's sequencer lease, or 0 if it asks rank 0 for one.
@@ -143,7 +143,7 @@ CREATE = 8
 WITH_OUTPUT = 16  # The caller wants what the method prints.
 MARSHALLED = 32  # The message has only `ATOMS` for arguments. `marshal` starts faster than any pickler.
 
-MARSHAL_VERSION = 2  # The last without references, which take a table.
+MARSHAL_VERSION = 4  # Every supported Python reads it.
 
 ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
 """Values for which the plain pickler will do. It starts much faster than ours."""

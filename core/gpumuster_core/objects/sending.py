@@ -16,7 +16,7 @@ _CALL = Kind.CALL  # An enum is slow to give its members.
 
 @dataclass(slots=True)
 class Pickled:
-    """A call's pickled `Message`, what its frame and header need, and the user's modules that come with it."""
+    """A call's `Message` as bytes, what its frame and header need, and the user's modules that come with it."""
 
     generation: int
     flags: int

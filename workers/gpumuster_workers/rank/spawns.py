@@ -67,7 +67,7 @@ class Spawns:
         served, generation = Served.of(session, request), request.key
         header = served.header
         if not (header.is_to_all or generation in self._worlds):
-            self._host.serve(session, request)
+            self._host.serve(session, request, served)
         elif header.is_to_all and not header.lease:  # Only rank 0 is called so, by a caller that asks for one.
             grant = self._grant_lease(session, generation, creating=header.creates)
             served.header = replace(header, lease=grant.lease, epoch=grant.epoch)
@@ -181,7 +181,7 @@ class Spawns:
         if hosted is None or current is None:
             return False
         if header.is_to_all:
-            if header.epoch != current.epoch or not current.formed:
+            if header.epoch != current.epoch or not current.formed:  # A call that asks for the lease has no epoch.
                 return False
             lease_log = self._lease_logs[generation]
             lease_log.begin(header.lease, served.call_id)
@@ -189,6 +189,8 @@ class Spawns:
         current.note_call(session)
         try:
             if current.retired:
+                if lease_log:
+                    lease_log.running.discard(served.call_id)
                 return False
             if lease_log:
                 current.begun_before = current.world.collectives_begun_by_backend()
