@@ -1,4 +1,4 @@
-/* The frames of the row protocol. gpumuster_core/wire/frames.py and rows/protocol.py define them. */
+/* The frames that the core reads and writes. gpumuster_core/wire/frames.py and rows/protocol.py define them. */
 #pragma once
 
 #include <stdint.h>

@@ -370,11 +370,15 @@ static PyObject *round_trip(PyObject *Py_UNUSED(module), PyObject *args) {
     PyThreadState *thread = PyEval_SaveThread();
     for (Py_ssize_t i = 0; i < count && sent == i * request.len; i++)
         if ((got = send(sockets[i], request.buf, request.len, MSG_DONTWAIT | MSG_NOSIGNAL)) > 0) sent += got;
-    for (got = got < 0 ? got : 0; sent == count * request.len && replies < count; replies++, whole += got, got = 0) {
+    if (got > 0) got = 0; /* From here on it is -1, or the bytes that have been read after the `whole` replies. */
+    while (sent == count * request.len && replies < count) {
         got = receive_soon(sockets[replies], inbox + whole, into.len - whole, until);
         if (got < (ssize_t)sizeof head) break;
         memcpy(&head, inbox + whole, sizeof head);
         if (head.kind != PICKLE || head.buffers || head.size != got - sizeof head) break;
+        replies++;
+        whole += got;
+        got = 0;
     }
     int error = got < 0 && errno != EAGAIN && errno != EINTR ? errno : 0;
     PyEval_RestoreThread(thread);

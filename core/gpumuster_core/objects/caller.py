@@ -165,7 +165,7 @@ class Target:
             if type(method) is str and not kwargs and (not args or protocol.ATOMS.issuperset(map(type, args))):
                 try:
                     body = marshal.dumps(message, MARSHAL_VERSION)
-                except ValueError:  # It takes no string of 2 GiB.
+                except ValueError:  # marshal refuses a string of 2 GiB or more, which pickle takes.
                     pass
                 else:
                     requests.append(Pickled(self.entry.generation, flags | MARSHALLED, chain, body))

@@ -146,7 +146,7 @@ MARSHALLED = 32  # The message has only `ATOMS` for arguments. `marshal` starts 
 MARSHAL_VERSION = 4  # Every supported Python reads it.
 
 ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
-"""Values for which the plain pickler will do. It starts much faster than ours."""
+"""Values that need none of our pickler, which is slow to start. Such arguments are marshalled, and results pickled."""
 
 _METHODS = (
     FunctionType,
