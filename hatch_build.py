@@ -14,7 +14,9 @@ MODULE = "gpumuster_core/_compiled.abi3.so"
 # The sources keep to the stable ABI of Python 3.11, so one wheel serves that version and all later ones.
 PYTHON_AND_ABI = "cp311-abi3"
 # A fused multiply and add would round otherwise than the Python path does.
-FLAGS = ["-std=gnu11", "-O3", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", "-ffp-contract=off"]
+# A square root that may set errno could not become vector code.
+ARITHMETIC = ["-ffp-contract=off", "-fno-math-errno"]
+FLAGS = ["-std=gnu11", "-O3", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden", *ARITHMETIC]
 
 
 class BuildError(Exception):

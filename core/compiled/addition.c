@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "frames.h"
+#include "halves.h"
 
 Addition addition_of(const char *dtype) {
     static const struct {
@@ -43,43 +44,6 @@ void add_row(Addition addition, char *target, const char *term, size_t row_bytes
     }
 }
 
-typedef union {
-    uint32_t bits;
-    float value;
-} Float;
-
-static float as_float(uint32_t bits) { return (Float){.bits = bits}.value; }
-static uint32_t as_bits(float value) { return (Float){.value = value}.bits; }
-
-/* Chooses without a branch, which would keep the loops below from becoming vector code. */
-static uint32_t choose(bool condition, uint32_t if_so, uint32_t if_not) {
-    uint32_t mask = -(uint32_t)condition;
-    return (if_so & mask) | (if_not & ~mask);
-}
-
-/* _Float16 would do this, but on x86 GCC has it only from version 12 on. The exponents' biases differ by 112. */
-static float from_float16(uint16_t half) {
-    uint32_t size = half & 0x7FFF, normal = (size << 13) + (112u << 23);
-    uint32_t finite = choose(size < 0x400, as_bits((int32_t)size * 0x1p-24f), normal);
-    return as_float((uint32_t)(half & 0x8000) << 16 | choose(size < 0x7C00, finite, normal | 0x7F800000));
-}
-
-/* Ties go to even. A float near 0.5 has steps of 2^-24, as subnormal halves have, so adding that rounds those. */
-static uint16_t to_float16(float value) {
-    uint32_t size = as_bits(value) & 0x7FFFFFFF, normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-    uint32_t finite = choose(size < 113u << 23, as_bits(as_float(size) + 0.5f) - as_bits(0.5f), normal);
-    uint32_t infinite_or_nan = choose(size > 0x7F800000, 0x7E00, 0x7C00);
-    return (as_bits(value) >> 16 & 0x8000) | choose(size < as_bits(65520.0f), finite, infinite_or_nan);
-}
-
-/* A bfloat16 is the upper half of a float32. */
-static float from_bfloat16(uint16_t half) { return as_float((uint32_t)half << 16); }
-
-static uint16_t to_bfloat16(float value) {
-    uint32_t bits = as_bits(value);
-    return choose((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
-
 Repeat *find_repeats(const uint64_t *numbers, size_t count) {
     unsigned bits = 1;
     while ((size_t)1 << bits < 2 * count) bits++;
@@ -108,13 +72,13 @@ void add_repeats(Addition addition, char *target, const char *terms, size_t row_
     for (size_t at = 0; at < row_bytes; at += sizeof halves) {
         size_t count = lesser(BLOCK, (row_bytes - at) / 2), position = first;
         memcpy(halves, target + at, 2 * count);
-        for (size_t i = 0; i < count; i++) sums[i] = is_brain ? from_bfloat16(halves[i]) : from_float16(halves[i]);
+        for (size_t i = 0; i < count; i++) sums[i] = from_half(halves[i], is_brain);
         do {
             memcpy(halves, terms + position * row_bytes + at, 2 * count);
-            for (size_t i = 0; i < count; i++) sums[i] += is_brain ? from_bfloat16(halves[i]) : from_float16(halves[i]);
+            for (size_t i = 0; i < count; i++) sums[i] += from_half(halves[i], is_brain);
             position = repeats[position].next;
         } while (position);
-        for (size_t i = 0; i < count; i++) halves[i] = is_brain ? to_bfloat16(sums[i]) : to_float16(sums[i]);
+        for (size_t i = 0; i < count; i++) halves[i] = to_half(sums[i], is_brain);
         memcpy(target + at, halves, 2 * count);
     }
 }

@@ -10,7 +10,7 @@ typedef struct {
     uint64_t key, size;
 } Head;
 
-enum { PICKLE = 2, GATHER = 4, ROWS = 5, WRITE = 6, ADD = 7, PATCH = 13 };
+enum { PICKLE = 2, GATHER = 4, ROWS = 5, WRITE = 6, ADD = 7, PATCH = 13, UPDATE = 19 };
 
 #define FRAME_BYTES (16ull << 30)
 

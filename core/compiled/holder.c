@@ -40,6 +40,19 @@ void segments_remove(Segments *segments, Segment *segment) {
     pthread_rwlock_unlock(&segments->lock);
 }
 
+bool segments_update(Segments *segments, uint64_t table, const void *body, size_t size) {
+    const Update *update = body;
+    Segment *targets[TARGETS];
+    if (size < sizeof *update) return false;
+    for (int i = TABLE; i < TARGETS; i++) {
+        uint64_t generation = i == TABLE ? table : update->generations[i - 1];
+        Segment **found = tfind(&generation, &segments->tree, compare_generations);
+        if (!found && (generation || i == TABLE)) return false;
+        targets[i] = found ? *found : NULL;
+    }
+    return segment_update(targets, update, size);
+}
+
 static void release(Buffer *buffer, Spares *spares) {
     if (buffer->size == USUAL_BYTES && spares->count < sizeof spares->bytes / sizeof *spares->bytes) {
         spares->bytes[spares->count++] = buffer->bytes;
@@ -65,7 +78,8 @@ static const Head *head_of(const Connection *connection) {
 }
 
 static bool is_about_rows(const Head *head) {
-    bool is_known = head->kind == GATHER || head->kind == WRITE || head->kind == ADD || head->kind == PATCH;
+    uint32_t kind = head->kind;
+    bool is_known = kind == GATHER || kind == WRITE || kind == ADD || kind == PATCH || kind == UPDATE;
     return is_known && !head->buffers && head->size <= FRAME_BYTES;
 }
 
@@ -112,9 +126,11 @@ static bool apply_write(Connection *connection, Segment *segment, Spares *spares
     const Head *request = head_of(connection);
     const uint64_t *numbers = (const uint64_t *)(request + 1);
     size_t each = sizeof *numbers + segment_cell_bytes(segment, request->kind), count = request->size / each;
-    if (!count || request->size % each || !make_room(&connection->out, sizeof(Head), spares)) return false;
+    if (!make_room(&connection->out, sizeof(Head), spares)) return false;
     *(Head *)connection->out.bytes = (Head){.kind = ROWS};
     connection->out.filled = sizeof(Head);
+    if (request->kind == UPDATE) return segments_update(connection->segments, request->key, request + 1, request->size);
+    if (!count || request->size % each) return false;
     return segment_change(segment, request->kind, numbers, count, (const char *)(numbers + count));
 }
 

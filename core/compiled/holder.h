@@ -1,4 +1,4 @@
-/* The node server's answers to gathers and writes, on one connection that never blocks.
+/* The node server's answers to gathers, writes and updates, on one connection that never blocks.
  *
  * Only a valid request is answered here. Any other, and every other kind of frame, goes to Python with nothing
  * changed, which answers it or says what is wrong. */
@@ -17,6 +17,8 @@ void segments_init(Segments *segments);
 bool segments_add(Segments *segments, Segment *segment);
 /* When this returns, no connection is using the segment. */
 void segments_remove(Segments *segments, Segment *segment);
+/* Apply the body of an UPDATE, while holding `lock` for reading. False, with nothing changed, if it does not fit. */
+bool segments_update(Segments *segments, uint64_t table, const void *body, size_t size);
 
 typedef struct {
     char *bytes;

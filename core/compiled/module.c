@@ -142,6 +142,20 @@ static PyObject *set_served(PyObject *Py_UNUSED(module), PyObject *args) {
     return has_room ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+static PyObject *update(PyObject *Py_UNUSED(module), PyObject *args) {
+    Segments *segments;
+    unsigned long long table;
+    VIEW(body);
+    if (!PyArg_ParseTuple(args, "O&Ky*", to_segments, &segments, &table, &body)) return NULL;
+    if (!holds_items(&body, 1)) return refuse("The body is not aligned in memory.");
+    PyThreadState *thread = PyEval_SaveThread();
+    pthread_rwlock_rdlock(&segments->lock);
+    bool is_applied = segments_update(segments, table, body.buf, body.len);
+    pthread_rwlock_unlock(&segments->lock);
+    PyEval_RestoreThread(thread);
+    return PyBool_FromLong(is_applied);
+}
+
 static PyObject *count_served(PyObject *Py_UNUSED(module), PyObject *capsule) {
     Segments *segments;
     if (!to_segments(capsule, &segments)) return NULL;
@@ -425,6 +439,7 @@ static PyMethodDef functions[] = {
     {"change", change, METH_VARARGS, NULL},
     {"new_segments", new_segments, METH_NOARGS, NULL},
     {"set_served", set_served, METH_VARARGS, NULL},
+    {"update", update, METH_VARARGS, NULL},
     {"count_served", count_served, METH_O, NULL},
     {"new_loops", new_loops, METH_VARARGS, NULL},
     {"run_loop", run_loop, METH_VARARGS, NULL},

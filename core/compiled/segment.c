@@ -131,3 +131,67 @@ bool segment_change(Segment *segment, uint32_t kind, const uint64_t *numbers, si
     free(repeats);
     return is_there;
 }
+
+static bool has_floats(const Segment *segment, Addition dtype) {
+    return segment->addition == dtype && segment->value_bytes == (dtype == FLOAT64 ? 8 : dtype == FLOAT32 ? 4 : 2);
+}
+
+static bool fits_targets(Segment *const *targets, const Update *update, Addition working) {
+    const Segment *table = targets[TABLE];
+    bool is_half = is_rounded_once(table->addition);
+    bool fits = has_floats(table, is_half ? table->addition : working) && (is_half || !targets[MASTER_WEIGHTS]) &&
+                update->rule <= ADAM && !targets[FIRST_STATE] == (update->rule == SGD) &&
+                !targets[SECOND_STATE] == (update->rule != ADAM);
+    for (int i = FIRST_STATE; i < TARGETS; i++) {
+        const Segment *state = targets[i];
+        for (int other = TABLE; state && other < i; other++) fits &= state != targets[other];
+        fits &= !state || (has_floats(state, working) && state->row_count == table->row_count &&
+                           state->row_bytes / state->value_bytes == table->row_bytes / table->value_bytes);
+    }
+    return fits;
+}
+
+/* All or none, so that two updates cannot deadlock. It waits only while it holds nothing. */
+static void lock_all(Segment *const *targets) {
+    for (int i = 0; i < TARGETS; i++) {
+        if (!targets[i] || !pthread_mutex_trylock(&targets[i]->writing)) continue;
+        for (int held = 0; held < i; held++)
+            if (targets[held]) pthread_mutex_unlock(&targets[held]->writing);
+        pthread_mutex_lock(&targets[i]->writing);
+        pthread_mutex_unlock(&targets[i]->writing);
+        i = -1;
+    }
+}
+
+bool segment_update(Segment *const *targets, const Update *update, size_t size) {
+    const Segment *table = targets[TABLE];
+    Addition working = table->addition == FLOAT64 ? FLOAT64 : FLOAT32;
+    size_t width = table->row_bytes / table->value_bytes, gradient_bytes = width * (working == FLOAT64 ? 8 : 4);
+    const uint64_t *numbers = (const uint64_t *)(update + 1);
+    size_t each = sizeof *numbers + gradient_bytes, count = (size - sizeof *update) / each;
+    bool fits = count && size == sizeof *update + count * each && numbers[count - 1] < table->row_count;
+    for (size_t i = 1; fits && i < count; i++) fits = numbers[i - 1] < numbers[i];
+    if (!fits || !fits_targets(targets, update, working)) return false;
+
+    lock_all(targets);
+    for (int t = 0; t < TARGETS; t++)
+        if (targets[t]) targets[t]->header->version++;
+    for (size_t i = 0; i < count; i++) {
+        char *rows[TARGETS] = {0};
+        for (int t = 0; t < TARGETS; t++) {
+            if (!targets[t]) continue;
+            prefetch(targets[t], numbers, count, i);
+            rows[t] = targets[t]->rows + numbers[i] * targets[t]->row_bytes;
+            begin_writing(version_of(targets[t], numbers[i]));
+        }
+        update_row(update, table->addition, rows, (const char *)(numbers + count) + i * gradient_bytes, width);
+        for (int t = 0; t < TARGETS; t++)
+            if (targets[t]) end_writing(version_of(targets[t], numbers[i]));
+    }
+    for (int t = 0; t < TARGETS; t++) {
+        if (!targets[t]) continue;
+        targets[t]->header->version++;
+        pthread_mutex_unlock(&targets[t]->writing);
+    }
+    return true;
+}

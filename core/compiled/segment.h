@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "addition.h"
+#include "update.h"
 
 enum { PARTS = 1024 };
 
@@ -36,5 +36,8 @@ size_t segment_cell_bytes(const Segment *segment, uint32_t kind);
 
 /* Apply one of those. False, with nothing changed, if it does not fit the segment or that has been dropped. */
 bool segment_change(Segment *segment, uint32_t kind, const uint64_t *numbers, size_t count, const char *cells);
+
+/* Apply the body of an UPDATE to its `targets`, none of which may be dropped meanwhile. False as above. */
+bool segment_update(Segment *const *targets, const Update *update, size_t size);
 
 bool are_below(const uint64_t *numbers, size_t count, uint64_t limit);

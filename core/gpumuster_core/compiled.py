@@ -47,6 +47,9 @@ class Core(Protocol):
     def set_served(self, segments: Segments, segment: Segment, is_served: bool, /) -> None:
         """Add a segment or remove it. The caller must keep it alive in between."""
 
+    def update(self, segments: Segments, table: int, body: object, /) -> bool:
+        """Apply the body of an UPDATE, which nothing may change meanwhile. False if it does not fit the segments."""
+
     def count_served(self, segments: Segments, /) -> tuple[int, int]:
         """The rows and the bytes that the loops have sent."""
 

@@ -156,7 +156,7 @@ def test_an_interrupted_save_leaves_the_earlier_one_whole(group, tmp_path):
     table.save(tmp_path)
     table[:] = 0
     if not (child := os.fork()):
-        saving.Manifest = lambda *_: os._exit(9)  # It dies when the new parts are there, and the manifest is not.
+        saving.manifest.encode = lambda *_: os._exit(9)  # The new parts are there by then, and the manifest is not.
         table.save(tmp_path)
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9

@@ -167,7 +167,7 @@ def test_a_child_of_a_failed_constructor_does_not_keep_the_name(link, monkeypatc
 def test_a_child_that_is_forked_during_a_save_does_not_keep_its_lock(link, tmp_path):
     table = zeros(link, 4)
     with children_that_linger() as fork:
-        saving._save(table, tmp_path, fork)
+        saving._save(table.link, saving.Contents({"": table.entry}), tmp_path, fork)
         saving.save(table, tmp_path)
 
 

@@ -126,7 +126,9 @@ def test_a_save_does_not_wait_for_ever_behind_a_stopped_one(nodes, tmp_path):
     table = put(nodes[0])
     stops = iter([stop_myself])
 
-    with in_child(lambda: saving._save(table, tmp_path, lambda _: next(stops, bool)())) as pid:
+    with in_child(
+        lambda: saving._save(table.link, saving.Contents({"": table.entry}), tmp_path, lambda _: next(stops, bool)())
+    ) as pid:
         await_stop(pid)
         with fails_in_time(FileError, "Another process is saving"):
             saving.save(table, tmp_path)

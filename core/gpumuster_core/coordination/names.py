@@ -25,7 +25,10 @@ from gpumuster_core.wire.server import Session
 
 @dataclass(frozen=True)
 class TensorEntry:
-    """A sharded tensor. The generation tells it from earlier and later holders of its name."""
+    """A sharded tensor. The generation tells it from earlier and later holders of its name.
+
+    An optimizer's state has the generation of its table as `owner`, and is dropped with that.
+    """
 
     name: str
     generation: int
@@ -33,6 +36,7 @@ class TensorEntry:
     shard_rows: tuple[int, ...]
     device: Device = "cpu"
     kind: Literal["tensor"] = "tensor"
+    owner: int | None = field(default=None, compare=False)  # A pickled handle does not have it.
 
 
 @dataclass(frozen=True)
@@ -199,7 +203,7 @@ class Directory:
                 if earlier == request.replaces and not request.decides:
                     self._displaced[name] = earlier
                 else:
-                    self._on_remove(earlier.generation)
+                    self._free(earlier.generation)
             self._entries[name], self._published_under[name] = request.entry, request.claim
             self._end_claim(name, request.claim)
 
@@ -210,10 +214,10 @@ class Directory:
                 return False
             name = request.entry.name
             if name in self._displaced:
-                self._on_remove(self._displaced.pop(name).generation)
+                self._free(self._displaced.pop(name).generation)
             if self._entries[name].generation == request.entry.generation:
                 self._unlist(name)
-                self._on_remove(request.entry.generation)
+                self._free(request.entry.generation)
             return True
 
     @answers
@@ -226,7 +230,7 @@ class Directory:
                 self._entries[name] = self._displaced.pop(name)
             else:
                 self._unlist(name)
-            self._on_remove(request.entry.generation)
+            self._free(request.entry.generation)
 
     @answers
     def amend(self, session: Session, request: AmendEntry) -> None:
@@ -251,6 +255,13 @@ class Directory:
             for entry in list(self._entries.values()):
                 if isinstance(entry, ObjectEntry) and entry.rank in ranks:
                     self._unlist(entry.name)
+
+    def _free(self, generation: int) -> None:
+        self._on_remove(generation)
+        for entry in list(self._entries.values()):
+            if isinstance(entry, TensorEntry) and entry.owner == generation:
+                self._unlist(entry.name)
+                self._on_remove(entry.generation)
 
     def _unlist(self, name: str) -> None:
         del self._entries[name], self._published_under[name]
@@ -373,7 +384,8 @@ def remove(link: Link, entry: Entry) -> None:
         is_gone = isinstance(failure, UnavailableError) and not is_silence(failure)
         if not is_gone or len(failures) == len(outcomes):
             raise failure
-    if True not in outcomes:
+    goes_with_its_owner = isinstance(entry, TensorEntry) and entry.owner  # A loop over all tensors drops both.
+    if True not in outcomes and not goes_with_its_owner:
         raise NotFoundError(f"The {entry.kind} {entry.name!r} has already been dropped.")
 
 

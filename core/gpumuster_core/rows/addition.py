@@ -2,27 +2,17 @@
 
 import numpy as np
 
-from gpumuster_core.serialization.arrays import DTYPES, Array
+from gpumuster_core.rows.halves import HALVES, rounded, widened
+from gpumuster_core.serialization.arrays import Array
 
 
 def add_at(target: Array, rows: Array, values: Array) -> None:
     """`np.add.at`, several times faster: each round adds to every row once, in the order given."""
-    if target.dtype == DTYPES["bfloat16"]:  # It is the upper half of a float32.
+    if target.dtype in HALVES:  # Summed in float16, ones would stop adding up at 2,048.
         unique, places = np.unique(rows, return_inverse=True)
-        sums, terms = (
-            (part.view(np.uint16).astype(np.uint32) << 16).view(np.float32) for part in (target[unique], values)
-        )
-        add_at(sums, places, terms)
-        exact = sums.view(np.uint32)
-        rounded = np.where(np.isnan(sums), 0x7FC0, (exact + 0x7FFF + (exact >> 16 & 1)) >> 16)  # Ties go to even.
-        target.view(np.uint16)[unique] = rounded
-        return
-    if target.dtype == np.float16:  # Summed in float16, ones would stop adding up at 2,048.
-        unique, places = np.unique(rows, return_inverse=True)
-        sums = target[unique].astype(np.float32)
-        add_at(sums, places, values.astype(np.float32))
-        with np.errstate(over="ignore"):
-            target[unique] = sums
+        sums = widened(target[unique])
+        add_at(sums, places, widened(values))
+        target[unique] = rounded(sums, target.dtype)
         return
     left = np.arange(len(rows))
     with np.errstate(all="ignore"):

@@ -50,10 +50,11 @@ def allocate(
     shard_rows: Sequence[int] | None = None,
     *,
     gradually: bool = False,
+    owner: int | None = None,
 ) -> Table:
     """The memory belongs to the claim until the tensor is published."""
     shard_rows = tuple(shard_rows or split_evenly(spec.rows, len(link.access.rank_nodes)))
-    table = Table(link, names.TensorEntry(claim.name, names.new_generation(), spec, shard_rows, device))
+    table = Table(link, names.TensorEntry(claim.name, names.new_generation(), spec, shard_rows, device, owner=owner))
     claim.ask_all(table.holders, Allocate(table.entry, gradually))
     return table
 

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 from gpumuster_core import text
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import CapacityError, InvalidError, NotFoundError, RankError
+from gpumuster_core.rows import updates
 from gpumuster_core.rows.holder import Held, Store
 from gpumuster_core.rows.segment import cell_dtype
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
@@ -76,6 +78,33 @@ class DeviceRows:
                 else:
                     _wide(self.bytes.view(-1, cells.itemsize)).index_copy_(0, index, _wide(given))
         return alive
+
+    def update(
+        self, update: updates.Update, numbers: Array, gradients: Array | torch.Tensor, states: Sequence[Any]
+    ) -> bool:
+        """Gradients that are on the GPU must be ready."""
+        tables: list[DeviceRows] = [self, *states]
+        with ExitStack() as stack:
+            for table in sorted(tables, key=id):  # So that no two deadlock.
+                stack.enter_context(table._working())
+            alive = all(len(table.bytes) for table in tables)
+            if alive:
+                index = torch.from_numpy(numbers).to(self.device)
+                given = gradients if isinstance(gradients, torch.Tensor) else torch.from_numpy(gradients)
+                rows = [_wide(table.bytes).index_select(0, index) for table in tables]
+                typed = [row.view(TORCH_DTYPES[table.spec.dtype]) for row, table in zip(rows, tables, strict=True)]
+                _step(update, given.to(self.device).flatten(1), *typed)
+                for table, row in zip(tables, rows, strict=True):
+                    _wide(table.bytes).index_copy_(0, index, row)
+        return alive
+
+    def warm_up_update(self, update: updates.Update) -> None:
+        """Like `warm_up`, for the arithmetic of a step. It works on rows of its own."""
+        working = TORCH_DTYPES[updates.WORKING_DTYPES[self.spec.dtype]]
+        with self._working():
+            row = torch.zeros_like(self.values[:1]).flatten(1)
+            gradient, *states = (torch.zeros_like(row, dtype=working) for _ in range(1 + len(update.states)))
+            _step(update, gradient, row, *states)
 
     def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
         staged = np.empty((stop - start, *self.spec.shape[1:]), DTYPES[self.spec.dtype])
@@ -156,6 +185,16 @@ class DeviceStore(Store):
                 f"The tensor {entry.name!r} needs {text.size(spec.nbytes)} on the GPU of rank {self.rank}, which has "
                 f"{free} free of {total}. Drop a tensor, use more GPUs, or keep it in host memory."
             ) from None
+
+
+def _step(update: updates.Update, gradients: torch.Tensor, rows: torch.Tensor, *states: torch.Tensor) -> None:
+    """Change copies of the rows and their state in place, as `OwnedSegment.update` does."""
+    weights = rows.to(gradients.dtype)
+    if update.master_weights:
+        master = states[-1]
+        weights = master.copy_(torch.where(master.to(rows.dtype) == rows, master, weights))
+    updates.apply(update, weights, gradients, states[: update.rule])
+    rows.copy_(weights)
 
 
 def _as_bytes(cells: Array) -> torch.Tensor:

@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from gpumuster_core.rows import protocol
 from gpumuster_core.rows.layout import Layout, Span
 from gpumuster_core.rows.protocol import CHUNK_BYTES, Allocate, ConfirmHeld, CountServed, Served, ShareMemory
 from gpumuster_core.rows.segment import OwnedSegment, cell_dtype
-from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
+from gpumuster_core.rows.updates import Update
+from gpumuster_core.serialization.arrays import DTYPES, Array, Spec, raw
 from gpumuster_core.system.memory import Budget
 from gpumuster_core.wire.frames import HEAD, Frame, Kind
 from gpumuster_core.wire.messages import Descriptors, answers
@@ -31,6 +32,8 @@ class Rows(Protocol):
 
     def take(self, rows: Array, out: Array) -> bool: ...
     def change(self, numbers: Array, cells: Array, *, add: bool) -> bool: ...
+    def update(self, update: Update, numbers: Array, gradients: Array, states: Sequence[Any]) -> bool: ...
+    def warm_up_update(self, update: Update) -> None: ...
     def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None: ...
     def drop(self) -> None: ...
 
@@ -51,6 +54,15 @@ class Held:
         """Have these of the tensor's rows, which lie in one span, read into place."""
         first = self.own_number(start)
         self.rows.fill(first, first + stop - start, read)
+
+    def overwrite(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
+        """Like `fill`, for a tensor that others may be reading."""
+        values = self.rows.spec.with_rows(stop - start).empty()
+        read(values)
+        if not self.rows.change(
+            self.own_number(start) + np.arange(stop - start), raw(values).view(self.cell), add=False
+        ):
+            raise NotFoundError(f"The tensor {self.entry.name!r} has been dropped.")
 
 
 class Store(ABC):

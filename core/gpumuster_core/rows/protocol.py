@@ -5,10 +5,12 @@ The key of each frame is the tensor's generation. Row numbers are int64, and cou
     GATHER         numbers             ->  ROWS  the rows' bytes, in that order
     WRITE, ADD     numbers, then rows  ->  ROWS  with no body
     PATCH          numbers of single values, counted through all rows, then those values  ->  ROWS  with no body
+    UPDATE         an `Update`, rising numbers, then their rows' gradients  ->  ROWS  with no body
 
 Any of them may be answered with an ERROR instead. core/compiled has both ends once more, in C.
 """
 
+import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +18,8 @@ import numpy as np
 
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.serialization.arrays import Array
+from gpumuster_core.rows.updates import WORKING_DTYPES, Update
+from gpumuster_core.serialization.arrays import Array, Spec
 from gpumuster_core.wire.frames import HEAD, Buffer, Connection, Frame, Kind
 from gpumuster_core.wire.messages import Descriptors, Request
 
@@ -31,6 +34,7 @@ WRITTEN = Frame(Kind.ROWS).to_bytes()
 # Plain integers are packed and compared faster.
 _GATHER, _ROWS, _ERROR = int(Kind.GATHER), int(Kind.ROWS), int(Kind.ERROR)
 _NUMBER_BYTES = 8
+_UPDATE = struct.Struct("<4Q4d")
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,27 @@ def unpack_write(request: Frame, cell: np.dtype[np.void], cells_held: int) -> tu
     if spare or not count or unsigned[unsigned.argmax()] >= cells_held:
         return None
     return unsigned.view(np.int64), np.frombuffer(request.body, cell, count, _NUMBER_BYTES * count)
+
+
+def pack_update(generation: int, update: Update, numbers: Array, gradients: Array) -> bytes:
+    """The frame as far as the gradients, which are sent from where they lie."""
+    size = _UPDATE.size + numbers.nbytes + gradients.nbytes
+    return HEAD.pack(Kind.UPDATE, 0, generation, size) + _UPDATE.pack(*update) + numbers.data
+
+
+def unpack_update(request: Frame, held: Spec) -> tuple[Update, Array, Array] | None:
+    """The update with its numbers and gradients, or None unless they fit a holder that has these rows."""
+    if held.dtype not in WORKING_DTYPES:
+        return None
+    working = Spec(held.shape, WORKING_DTYPES[held.dtype])
+    count, spare = divmod(len(request.body) - _UPDATE.size, _NUMBER_BYTES + working.row_bytes)
+    if spare or count < 1:
+        return None
+    unsigned = np.frombuffer(request.body, np.uint64, count, _UPDATE.size)
+    if unsigned[-1] >= held.rows or (unsigned[1:] <= unsigned[:-1]).any():
+        return None
+    gradients = working.with_rows(count).view(memoryview(request.body)[_UPDATE.size + unsigned.nbytes :])
+    return Update(*_UPDATE.unpack_from(request.body)), unsigned.view(np.int64), gradients
 
 
 def pack_rows_head(outbox: Buffer, generation: int, nbytes: int) -> None:

@@ -14,12 +14,16 @@ import mmap
 import os
 import platform
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Self
 
 import numpy as np
 
 from gpumuster_core.compiled import core
+from gpumuster_core.rows import updates
 from gpumuster_core.rows.addition import add_at
+from gpumuster_core.rows.halves import HALVES, rounded, widened
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec
 from gpumuster_core.system import mappings
 from gpumuster_core.wire.frames import Kind
@@ -132,6 +136,31 @@ class OwnedSegment(Segment):
             finally:
                 self._end_writing(parts)
         return True
+
+    def update(self, update: updates.Update, numbers: Array, gradients: Array, states: Sequence[Self]) -> bool:
+        """Step distinct rows and their `update.states`, on the Python path. False if one of them has been dropped."""
+        segments = [self, *states]
+        with ExitStack() as stack, np.errstate(all="ignore"):
+            for segment in sorted(segments, key=lambda segment: segment._generation):  # So that no two deadlock.
+                stack.enter_context(segment.lock)
+            if any(segment.dropped for segment in segments):
+                return False
+            rows, *kept = (segment._values.take(numbers, 0) for segment in segments)
+            is_half = rows.dtype in HALVES
+            weights = widened(rows) if is_half else rows
+            if update.master_weights:  # A value that is no longer its master's has been written since the last step.
+                is_current = rounded(kept[-1], rows.dtype).view(np.uint16) == rows.view(np.uint16)
+                weights = kept[-1] = np.where(is_current, kept[-1], weights)
+            updates.apply(update, weights, gradients, kept[: update.rule])
+            rows = rounded(weights, rows.dtype) if is_half else weights
+            for segment, values in zip(segments, [rows, *kept], strict=True):
+                segment._begin_writing(numbers % _PARTS)
+                segment._values[numbers] = values
+                segment._end_writing(numbers % _PARTS)
+        return True
+
+    def warm_up_update(self, update: updates.Update) -> None:
+        """Only a GPU has kernels to load."""
 
     def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None:
         """Have rows read straight into the segment, which nobody else knows yet.

@@ -44,6 +44,7 @@ class Kind(enum.IntEnum):
     UNSTAGE = 16
     SETTLE = 17  # See link/writes.py. The ids of sessions that the server is to end. The reply is JSON.
     OUTPUT = 18  # Comes before the reply to a call: text that the method has printed. See objects/printing.py.
+    UPDATE = 19  # A step of an optimizer. See rows/protocol.py.
 
 
 class Frame(NamedTuple):

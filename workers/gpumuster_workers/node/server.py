@@ -12,8 +12,10 @@ from gpumuster_core.compiled import core
 from gpumuster_core.coordination.rendezvous import Rendezvous
 from gpumuster_core.rows.holder import NodeStore, Store
 from gpumuster_core.rows.io.loading import Loader
+from gpumuster_core.rows.io.restoring import Restorer
 from gpumuster_core.rows.io.saving import Saver
 from gpumuster_core.rows.staging import Fetcher, StagedBlocks
+from gpumuster_core.rows.training.updater import Updater
 from gpumuster_core.system.memory import Budget, tensor_memory
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.loops import Loops
@@ -33,8 +35,15 @@ class FindScratchFolder(Request[str]):
 
 def serving(store: Store, *others: object, staged: StagedBlocks | None = None) -> dict[int, Handler]:
     """The handlers of a holder of rows, which also answers the requests of these others."""
-    requests = dispatcher(store, store.directory, Loader(store), Saver(store), Fetcher(store, staged), *others)
-    return {Kind.JSON: requests, **store.handlers(), **(staged.handlers() if staged else {})}
+    updater = Updater(store)
+    files = Loader(store), Saver(store), Restorer(store)
+    requests = dispatcher(store, store.directory, *files, Fetcher(store, staged), updater, *others)
+    return {
+        Kind.JSON: requests,
+        Kind.UPDATE: updater.update,
+        **store.handlers(),
+        **(staged.handlers() if staged else {}),
+    }
 
 
 class Tenant:

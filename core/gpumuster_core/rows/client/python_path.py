@@ -1,5 +1,6 @@
 """The client's side of the row protocol in Python: the reference for the compiled path, and the fallback from it."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -12,7 +13,8 @@ from gpumuster_core.rows import protocol, segment
 from gpumuster_core.rows.client.holders import Holders
 from gpumuster_core.rows.layout import Layout, Share
 from gpumuster_core.rows.protocol import CHUNK_BYTES, WRITE_BYTES
-from gpumuster_core.serialization.arrays import Array
+from gpumuster_core.rows.updates import Update
+from gpumuster_core.serialization.arrays import Array, raw
 from gpumuster_core.wire.frames import Kind
 
 
@@ -41,6 +43,28 @@ class PythonPath:
             for node, at, theirs in self._layout.partition(rows, self._holders.home)
         ]
         self._write(Kind.PATCH, shares, values, len(values))
+
+    def update(self, update: Update, rows: Array, gradients: Array) -> None:
+        """The rows rise, so each holder's gradients lie side by side and need no copy. Both paths use this."""
+        self._layout.check_range(int(rows[0]), int(rows[-1]))
+        step = WRITE_BYTES // gradients[0].nbytes or 1
+        chunks: dict[int, list[tuple[Array, Array]]] = {}
+        stops = rows.searchsorted([span.stop for span in self._layout.spans]).tolist()
+        for span, first, last in zip(self._layout.spans, [0, *stops], stops, strict=False):
+            for start in range(first, last, step):
+                at = slice(start, min(start + step, last))
+                chunks.setdefault(span.node, []).append((rows[at] - (span.start - span.offset), gradients[at]))
+        with WriteExchange(self._holders.link) as exchange:
+            connections = self._holders.connect_for_write(exchange, list(chunks))
+            for turn, round in enumerate(itertools.zip_longest(*chunks.values())):
+                for connection, chunk in zip(connections, round, strict=True):
+                    if chunk:
+                        if turn:
+                            protocol.receive_rows_head(connection)
+                        connection.write(protocol.pack_update(self._generation, update, *chunk))
+                        connection.write(raw(chunk[1]))
+            for connection in connections:
+                protocol.receive_rows_head(connection)
 
     def _gather(self, shares: Iterable[Share], cells: Array, home: int | None) -> None:
         """Ask all other nodes, then take a chunk from each source in turn, so that no node waits for room to send.

@@ -18,6 +18,7 @@ from gpumuster_core.rows.client.python_path import PythonPath
 from gpumuster_core.rows.layout import Layout
 from gpumuster_core.rows.protocol import ConfirmHeld
 from gpumuster_core.rows.segment import cell_dtype
+from gpumuster_core.rows.updates import Update
 from gpumuster_core.serialization.arrays import DTYPES, Array, raw
 
 _FILL_BYTES = 8 << 20
@@ -112,6 +113,11 @@ class Table:
             values = values.reshape(len(rows), *self._row_shape)
             if not (self._compiled and self._compiled.write(rows, values, add=add)):
                 self._python.write(rows, values, add=add)
+
+    def update(self, update: Update, rows: Array, gradients: Array) -> None:
+        """Have the holders step these rows, which must be distinct, rising and not negative."""
+        if gradients.size:
+            self._python.update(update, rows, gradients)
 
     def fill(self, read: Callable[[int, int], Array], progress: Progress | None = None) -> None:
         """Write every row, from a function that returns rows `start` to `stop`."""

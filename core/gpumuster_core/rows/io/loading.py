@@ -6,10 +6,11 @@ before reading anything from it, and publishes the tensor only if all are still 
 
 import importlib.util
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from gpumuster_core.rows.create import creating
 from gpumuster_core.rows.holder import Store
 from gpumuster_core.rows.io import checksums, copying, formats, manifest, paths, save_locks
 from gpumuster_core.rows.io.copying import Band, Summed
+from gpumuster_core.rows.io.files import File
 from gpumuster_core.rows.io.formats.arrow_files import release_memory
 from gpumuster_core.rows.io.source import Columns, Key, Source
 from gpumuster_core.rows.progress import showing
@@ -33,6 +35,8 @@ from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
 
 _TRIES_BESIDE_SAVES = 20
+
+T = TypeVar("T")
 
 Show = Callable[[int], AbstractContextManager[Progress]]
 """Takes the size of the tensor."""
@@ -86,13 +90,18 @@ class Loader:
     @answers
     def read_bands(self, session: Session, request: ReadBands) -> list[Summed] | None:
         held = self._store.find(request.generation)
-        parts = [part for band in request.bands for part in band.parts]
-        if any(isinstance(part.encoding, Columns) for part in parts) and not importlib.util.find_spec("pyarrow"):
-            return None
-        if not all(file.is_here() for file in dict.fromkeys(part.file for part in parts)):
+        if not can_read(request.bands):
             return None
         in_place = held.entry.device == "cpu"
         return copying.copy(request.bands, held.cell.itemsize, held.fill, session.report, in_place=in_place)
+
+
+def can_read(bands: list[Band]) -> bool:
+    """Whether this machine has these very files, and what it takes to read them."""
+    parts = [part for band in bands for part in band.parts]
+    if any(isinstance(part.encoding, Columns) for part in parts) and not importlib.util.find_spec("pyarrow"):
+        return False
+    return all(file.is_here() for file in dict.fromkeys(part.file for part in parts))
 
 
 def load(link: Link, spec: LoadSpec, *, quiet: bool = False) -> Table:
@@ -120,31 +129,50 @@ def load_on_nodes(link: Link, spec: LoadSpec, *, quiet: bool = True) -> Table:
 def from_source(link: Link, spec: LoadSpec, source: Source, progress: Progress, *, ask_holders: bool = True) -> Table:
     """Without `ask_holders`, all rows are read here."""
     with creating(link, spec.name, source.spec, spec.device, replace=spec.replace) as table:
-        spans = table.layout.spans if source.spec.nbytes else []
-        wanted: defaultdict[Peer, list[Band]] = defaultdict(list)
-        for span, bands in zip(spans, copying.bands(source, spans), strict=True):
-            wanted[table.holders[span.node]] += bands
-        requests = {holder: ReadBands(table.entry.generation, bands) for holder, bands in wanted.items()}
-        replies = fanout.ask_all(link, requests if ask_holders else {}, progress=progress)
-        left = [band for holder, bands in wanted.items() if replies.get(holder) is None for band in bands]
-        summed = copying.copy(left, source.spec.row_bytes, partial(_send, table), progress, in_place=False)
-        _verify(source, [*summed, *(piece for reply in replies.values() for piece in reply or ())])
+        ask = partial(ReadBands, table.entry.generation) if ask_holders else None
+        read_into(table, source, ask, partial(send, table), progress)
     return table
 
 
-def _lead(link: Link, spec: LoadSpec, show: Show) -> Table:
-    """A save that replaces the one being loaded is no error. The load begins again, with the later one."""
+def read_into(
+    table: Table,
+    source: Source,
+    ask: Callable[[list[Band]], Request[list[Summed] | None]] | None,
+    fill: copying.Fill,
+    progress: Progress,
+) -> None:
+    """`ask` each holder to read its own rows. Those of one that cannot are read here, and go to `fill`."""
+    spans = table.layout.spans if source.spec.nbytes else []
+    wanted: defaultdict[Peer, list[Band]] = defaultdict(list)
+    for span, bands in zip(spans, copying.bands(source, spans), strict=True):
+        wanted[table.holders[span.node]] += bands
+    requests = {holder: ask(bands) for holder, bands in wanted.items()} if ask else {}
+    replies = fanout.ask_all(table.link, requests, progress=progress)
+    left = [band for holder, bands in wanted.items() if replies.get(holder) is None for band in bands]
+    summed = copying.copy(left, source.spec.row_bytes, fill, progress, in_place=False)
+    _verify(source, [*summed, *(piece for reply in replies.values() for piece in reply or ())])
+
+
+def beside_saves(where: Sequence[str], read: Callable[[list[File]], T]) -> T:
+    """A save that replaces the one being read is no error. The reading begins again, with the later one."""
     tries_left = _TRIES_BESIDE_SAVES
     while True:
-        files = paths.find(spec.paths)
+        files = paths.find(where)
         try:
-            source = formats.inspect(files, spec.key, spec.dtype)
-            with save_locks.keeping(source.files), show(source.spec.nbytes) as progress, _naming_files(spec, source):
-                return from_source(link, spec, source, progress)
+            return read(files)
         except FileError:
             tries_left -= 1
             if not tries_left or all(file.is_current(exactly=True) for file in files if file.name == manifest.FILE):
                 raise
+
+
+def _lead(link: Link, spec: LoadSpec, show: Show) -> Table:
+    def read(files: list[File]) -> Table:
+        source = formats.inspect(files, spec.key, spec.dtype)
+        with save_locks.keeping(source.files), show(source.spec.nbytes) as progress, _naming_files(spec, source):
+            return from_source(link, spec, source, progress)
+
+    return beside_saves(spec.paths, read)
 
 
 @contextmanager
@@ -155,7 +183,7 @@ def _naming_files(spec: LoadSpec, source: Source) -> Iterator[None]:
         raise CapacityError(f"The {source.spec} tensor in {text.some(spec.paths)} does not fit. {error}") from None
 
 
-def _send(table: Table, start: int, stop: int, read: Callable[[Array], None]) -> None:
+def send(table: Table, start: int, stop: int, read: Callable[[Array], None]) -> None:
     rows = table.entry.spec.with_rows(stop - start).empty()
     read(rows)
     table.write(np.arange(start, stop, dtype=np.int64), rows)

@@ -44,10 +44,10 @@ def saving(folder: Path, silence_timeout: float) -> Iterator[None]:
 def keeping(files: Iterable[File]) -> Iterator[None]:
     """A load shares a lock on the first part of each save. It never waits: if the parts go, it notices that."""
     with ExitStack() as stack:
-        for file in files:
-            if manifest.PART.fullmatch(file.name) and file.name == manifest.first_part_beside(file.name):
-                with suppress(OSError):
-                    _try_lock(stack.enter_context(closed_in_children(io.FileIO(file.path))), shared=True)
+        parts = (file for file in files if manifest.PART.fullmatch(file.name))
+        for first in {Path(part.path).with_name(manifest.first_part_beside(part.name)) for part in parts}:
+            with suppress(OSError):
+                _try_lock(stack.enter_context(closed_in_children(io.FileIO(first))), shared=True)
         yield
 
 

@@ -1,5 +1,6 @@
-"""Saves a tensor. New parts are written beside the old, and replacing the manifest switches over in one step."""
+"""Saves a tensor or a checkpoint. New parts are written beside the old, and replacing the manifest switches over."""
 
+import itertools
 import os
 import secrets
 import socket
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from gpumuster_core import codec
 from gpumuster_core.coordination.names import TensorEntry
 from gpumuster_core.errors import Error, FileError
 from gpumuster_core.link import fanout
@@ -21,8 +21,9 @@ from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.rows.client.table import Table, steps
 from gpumuster_core.rows.holder import Store
 from gpumuster_core.rows.io import manifest, save_locks
+from gpumuster_core.rows.io.files import File
 from gpumuster_core.rows.io.formats import safetensors_files
-from gpumuster_core.rows.io.manifest import ListedPart, Manifest
+from gpumuster_core.rows.io.manifest import Checkpoint, ListedPart, SavedOptimizer, SavedTensor
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.serialization.arrays import Array, Spec, raw
 from gpumuster_core.wire.messages import Request, answers
@@ -43,12 +44,20 @@ class WriteParts(Request[list[ListedPart]]):
 
 
 @dataclass(frozen=True)
+class Contents:
+    """One tensor, or with `optimizer` the tensors of a checkpoint by their keys."""
+
+    entries: dict[str, TensorEntry]
+    optimizer: SavedOptimizer | None = None
+
+
+@dataclass(frozen=True)
 class SaveOnNode(Request[bool]):
     """Take the client's part, for a folder that only the cluster has. The reply is False if this node lacks it too."""
 
     is_long = True
     access: Access
-    entry: TensorEntry
+    contents: Contents
     folder: str
 
 
@@ -79,64 +88,73 @@ class Saver:
         folder = Path(request.folder)
         if not _has_parent(folder):
             return False
-        _save(Table(Link.to(request.access), request.entry), folder, session.report)
+        _save(Link.to(request.access), request.contents, folder, session.report)
         return True
 
 
 def save(table: Table, folder: Path, *, quiet: bool = False) -> None:
+    save_contents(table.link, Contents({table.entry.name: table.entry}), folder, quiet=quiet)
+
+
+def save_contents(link: Link, contents: Contents, folder: Path, *, quiet: bool = False) -> None:
     """On this machine, unless the folder above is missing here and the first node has it."""
-    link = table.link
-    with showing(f"Saving {table.entry.name!r}", table.entry.spec.nbytes, quiet=quiet) as progress:
+    nbytes = sum(entry.spec.nbytes for entry in contents.entries.values())
+    with showing(f"Saving {next(iter(contents.entries))!r}", nbytes, quiet=quiet) as progress:
         if not _has_parent(folder):
-            request = SaveOnNode(link.access, table.entry, str(folder))
+            request = SaveOnNode(link.access, contents, str(folder))
             if fanout.ask_all(link, {link.nodes[0]: request}, progress=progress)[link.nodes[0]]:
                 return
-        _save(table, folder, progress)
+        _save(link, contents, folder, progress)
 
 
 def _has_parent(folder: Path) -> bool:
     return os.path.isdir(folder.parent)  # noqa: PTH112 - this one accepts any text
 
 
-def _save(table: Table, folder: Path, progress: Progress) -> None:
-    table.require_listed()
-    spec, mark = table.entry.spec, secrets.token_hex(6)
-    parts = {
-        ListedPart(manifest.part_name(mark, number), span.start, span.stop): table.holders[span.node]
-        for number, span in enumerate(table.layout.spans)
-    }
+def _save(link: Link, contents: Contents, folder: Path, progress: Progress) -> None:
+    tables = {key: Table(link, entry) for key, entry in contents.entries.items()}
+    for table in tables.values():
+        table.require_listed()
+    kind = Checkpoint if contents.optimizer else SavedTensor
+    mark = secrets.token_hex(6)
+    names = (manifest.part_name(mark, number) for number in itertools.count())
     with _writing(folder):
         if folder.is_file():
             raise FileError(f"{folder} is a file, and a tensor is saved as a folder. Choose another path.")
         folder.mkdir(parents=True, exist_ok=True)
-    with _writing(folder), save_locks.saving(folder, table.link.access.silence_timeout):
-        _sweep(folder)  # What an interrupted save has left may be taking the room.
+    with _writing(folder), save_locks.saving(folder, link.access.silence_timeout):
+        _sweep(folder, kind)  # What an interrupted save has left may be taking the room.
         try:
-            for part in parts:
-                (folder / part.file).touch()
-            requests = {
-                holder: WriteParts(
-                    table.entry.generation, str(folder), [part for part in parts if parts[part] == holder]
-                )
-                for holder in parts.values()
-            }
-            replies = fanout.ask_all(table.link, requests if spec.nbytes else {}, progress=progress)
-            written = {part.file: part for reply in replies.values() for part in reply}
-            listed = tuple(
-                written.get(part.file)
-                or _write_part(folder, part, spec, lambda start, stop: table.gather(np.arange(start, stop)), progress)
-                for part in parts
-            )
-            listing = Manifest(manifest.FORMAT, manifest.VERSION, spec.shape, spec.dtype, listed)
+            saved = {key: _write_tensor(table, folder, names, progress) for key, table in tables.items()}
+            listing = Checkpoint(contents.optimizer, saved) if contents.optimizer else saved.popitem()[1]
             draft = folder / f".{manifest.FILE}.new"
             with draft.open("wb") as file:
-                file.write(codec.encode(listing) + b"\n")
+                file.write(manifest.encode(listing))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(folder / manifest.FILE)
             _sync(folder)
         finally:
-            _sweep(folder)
+            _sweep(folder, kind)
+
+
+def _write_tensor(table: Table, folder: Path, names: Iterator[str], progress: Progress) -> SavedTensor:
+    spec = table.entry.spec
+    parts = {ListedPart(next(names), span.start, span.stop): table.holders[span.node] for span in table.layout.spans}
+    for part in parts:
+        (folder / part.file).touch()
+    requests = {
+        holder: WriteParts(table.entry.generation, str(folder), [part for part in parts if parts[part] == holder])
+        for holder in parts.values()
+    }
+    replies = fanout.ask_all(table.link, requests if spec.nbytes else {}, progress=progress)
+    written = {part.file: part for reply in replies.values() for part in reply}
+    listed = tuple(
+        written.get(part.file)
+        or _write_part(folder, part, spec, lambda start, stop: table.gather(np.arange(start, stop)), progress)
+        for part in parts
+    )
+    return SavedTensor(spec.shape, spec.dtype, listed)
 
 
 def _write_part(
@@ -155,15 +173,18 @@ def _write_part(
     return replace(part, crc32=crc32)
 
 
-def _sweep(folder: Path) -> None:
-    """Remove the parts that the manifest does not list. Somebody else's manifest, or a newer one, is an error."""
+def _sweep(folder: Path, kind: type[SavedTensor | Checkpoint]) -> None:
+    """Remove the parts that the manifest does not list. One of another kind, or a newer one, is an error."""
     path = folder / manifest.FILE
     try:
-        listed = manifest.read(str(path)).parts if path.exists() else ()
+        saved = manifest.read(File.at(str(path))) if path.exists() else None
+        if saved and not isinstance(saved, kind):
+            other = "a saved tensor" if kind is Checkpoint else "an optimizer's checkpoint"
+            raise FileError(f"{folder} holds {other}.")
     except FileError as error:
         raise FileError(f"{error} Saving would replace it, so remove it first or choose another folder.") from None
     saves = defaultdict(list)
-    for name in {path.name for path in folder.iterdir()} - {part.file for part in listed}:
+    for name in {path.name for path in folder.iterdir()} - {part.file for part in (saved.parts if saved else ())}:
         if manifest.PART.fullmatch(name):
             saves[manifest.first_part_beside(name)].append(name)
     for names in saves.values():

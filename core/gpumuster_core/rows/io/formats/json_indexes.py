@@ -1,4 +1,4 @@
-"""JSON files that list the files beside them: the manifest of a save, and Hugging Face's indexes."""
+"""JSON files that list the files beside them: the manifest of a save or a checkpoint, and Hugging Face's indexes."""
 
 import json
 from dataclasses import replace
@@ -8,7 +8,7 @@ from gpumuster_core.rows.io import manifest
 from gpumuster_core.rows.io.checksums import Checksum
 from gpumuster_core.rows.io.files import File, Stream, reading
 from gpumuster_core.rows.io.formats import arrow_files, npz_files, safetensors_files, torch_files, unreadable
-from gpumuster_core.rows.io.manifest import ListedPart, Manifest
+from gpumuster_core.rows.io.manifest import ListedPart, SavedTensor
 from gpumuster_core.rows.io.source import Key, Part, Source, Strided, choose_key, join, require_no_key, row_major
 
 _MOST_BYTES = 256 << 20
@@ -26,11 +26,13 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
             raise
         content = None  # JSON Lines.
     match content:
-        case {"format": manifest.FORMAT}:
-            require_no_key(file.path, key)
+        case {"format": manifest.FORMAT | manifest.CHECKPOINT_FORMAT}:
             saved = manifest.parse(file.path, content)
-            # The manifest is left out of the source: parts never change, so they stay right when it is replaced.
-            return Source(saved.spec, tuple(_saved_part(file, saved, listed) for listed in saved.parts))
+            if isinstance(saved, SavedTensor):
+                require_no_key(file.path, key)
+                return saved_source(file, saved)
+            keys = saved.optimizer.tables if key is None else saved.tensors  # State is loaded only when asked for.
+            return saved_source(file, saved.tensors[choose_key(file.path, keys, key)])
         case {"weight_map": dict(places)}:
             key = choose_key(file.path, places, key)
             return replace(_shard(file.beside(places[key]), key), indexes=(file,))
@@ -41,6 +43,11 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
         f"{file.path} is JSON, but neither the manifest of a saved tensor nor the index of a model. "
         "For values in JSON, pass pandas' DataFrame to put."
     )
+
+
+def saved_source(index: File, saved: SavedTensor) -> Source:
+    """The manifest is left out of the source: parts never change, so they stay right when it is replaced."""
+    return Source(saved.spec, tuple(_saved_part(index, saved, listed) for listed in saved.parts))
 
 
 def _shard(file: File, key: Key) -> Source:
@@ -55,7 +62,7 @@ def _shard(file: File, key: Key) -> Source:
     raise unreadable.refusal(file.path, start)
 
 
-def _saved_part(index: File, saved: Manifest, listed: ListedPart) -> Part:
+def _saved_part(index: File, saved: SavedTensor, listed: ListedPart) -> Part:
     file, spec = index.beside(listed.file), saved.spec.with_rows(listed.stop - listed.start)
     with reading(file) as stream:
         (found,) = safetensors_files.inspect(file, stream, manifest.KEY).parts
