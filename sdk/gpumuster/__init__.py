@@ -32,6 +32,8 @@ from gpumuster_core.errors import (
 from gpumuster_core.models import Gpu, GroupInfo, LogLine, Node, Proposal, Rank, RunInfo, Shard, Topology
 
 if TYPE_CHECKING:
+    from gpumuster import nn as nn
+    from gpumuster import optim as optim
     from gpumuster._cluster import Cluster, connect, local
     from gpumuster._group import Group
     from gpumuster._handles import apply, drop, fetch, owner, reload, respawn
@@ -54,6 +56,8 @@ _LAZY = {
     "gpumuster_core.rows.tensor": ("ShardedTensor",),
     "gpumuster_workers.rank.here": ("Here", "here"),
 }
+
+_OPTIONAL_PARTS = ("nn", "optim", "pyg")  # `import *` must not load them, or hide torch's `nn` and `optim`.
 
 __all__ = [
     "AuthError",
@@ -108,6 +112,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return import_module("importlib.metadata").version("gpumuster")
+        if name in _OPTIONAL_PARTS:
+            return import_module(f"gpumuster.{name}")
         for module, names in _LAZY.items():
             if name in names:
                 return globals().setdefault(name, getattr(import_module(module), name))

@@ -1,0 +1,1 @@
+"""The parts of `gpumuster.nn` and `gpumuster.optim` that users do not see."""

@@ -1,0 +1,41 @@
+"""The gradient that an embedding has collected since the last step."""
+
+import threading
+
+import numpy as np
+import torch
+
+from gpumuster_core.rows.training.sparse import SparseRows, added
+
+_adding = threading.Lock()
+
+
+class Gradient:
+    """Its values are the dense `grad` of a `stand_in`, which has one row for each row that has been looked up.
+
+    The stand-in is what an optimizer lists as its parameter, so torch's own code can unscale and clip the gradient. It
+    takes no memory, and is no parameter of the model, so DDP and the model's optimizer never see it.
+    """
+
+    def __init__(self, width: int, dtype: torch.dtype) -> None:
+        self.stand_in = torch.zeros(0, width, dtype=dtype, device="cpu")
+        self._numbers = np.empty(0, np.int64)
+
+    @property
+    def rows(self) -> SparseRows | None:
+        values = self.stand_in.grad
+        return None if values is None else SparseRows(self._numbers, values)
+
+    def add(self, rows: SparseRows) -> None:
+        with _adding:
+            earlier = self.rows
+            total = added([rows, earlier]) if earlier else rows
+            self.stand_in.grad = None
+            self.stand_in.data = total.values.new_zeros(()).expand_as(total.values)
+            self._numbers, self.stand_in.grad = total
+
+    def take(self) -> SparseRows | None:
+        """It is None afterwards."""
+        with _adding:
+            rows, self.stand_in.grad = self.rows, None
+        return rows

@@ -1,0 +1,36 @@
+"""How a `GradScaler` talks to an optimizer that unscales its own gradients, as torch's fused ones do."""
+
+import sys
+from types import FrameType
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+
+class ScaledOptimizer(torch.optim.Optimizer):
+    """A scaler calls `step` even after an overflow, so ranks that step together all come."""
+
+    _step_supports_amp_scaling = True
+
+    def _has_overflowed(self) -> bool:
+        """This and the other two methods are for use inside `step`."""
+        return bool(getattr(self, "found_inf", False))
+
+    def _gradient_scale(self) -> float:
+        """It is 1 without a scaler, and after its `unscale_`."""
+        scale = getattr(self, "grad_scale", None)
+        return 1.0 if scale is None else float(scale)
+
+    def _report_overflow(self) -> None:
+        """Tell the scaler of an overflow on another rank. If its scale did not fall too, DDP's replicas would part.
+
+        A scaler passes itself to `step` only by a deprecated argument, so it is looked for among the callers.
+        """
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            scaler = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+            if isinstance(scaler, GradScaler):
+                cpu = torch.device("cpu")
+                scaler._per_optimizer_states[id(self)]["found_inf_per_device"][cpu] = torch.ones((), device=cpu)
+                return
+            frame = frame.f_back
