@@ -41,5 +41,8 @@ static inline uint16_t to_bfloat16(float value) {
     return choose((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-static inline float from_half(uint16_t half, bool is_brain) { return is_brain ? from_bfloat16(half) : from_float16(half); }
+static inline float from_half(uint16_t bits, bool is_brain) {
+    return is_brain ? from_bfloat16(bits) : from_float16(bits);
+}
+
 static inline uint16_t to_half(float value, bool is_brain) { return is_brain ? to_bfloat16(value) : to_float16(value); }

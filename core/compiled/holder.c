@@ -46,8 +46,9 @@ bool segments_update(Segments *segments, uint64_t table, const void *body, size_
     if (size < sizeof *update) return false;
     for (int i = TABLE; i < TARGETS; i++) {
         uint64_t generation = i == TABLE ? table : update->generations[i - 1];
-        Segment **found = tfind(&generation, &segments->tree, compare_generations);
-        if (!found && (generation || i == TABLE)) return false;
+        bool is_wanted = i == TABLE || generation;
+        Segment **found = is_wanted ? tfind(&generation, &segments->tree, compare_generations) : NULL;
+        if (is_wanted && !found) return false;
         targets[i] = found ? *found : NULL;
     }
     return segment_update(targets, update, size);

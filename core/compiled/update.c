@@ -8,7 +8,8 @@
     static void name(const Update *update, Real *weights, char *const *rows, const Real *gradient,           \
                      size_t start, size_t stop) {                                                            \
         Real *first = (Real *)rows[FIRST_STATE], *second = (Real *)rows[SECOND_STATE];                       \
-        Real size = update->step_size, eps = update->eps, rates[] = {update->first_rate, update->second_rate}; \
+        Real size = update->step_size, eps = update->eps;                                                    \
+        Real rates[] = {update->first_rate, update->second_rate};                                            \
         uint64_t rule = update->rule;                                                                        \
         for (size_t i = start; i < stop; i++) {                                                              \
             Real move = gradient[i];                                                                         \
@@ -37,8 +38,10 @@ static void step_halves(const Update *update, bool is_brain, char *const *rows, 
         float *weights = master ? master : block;
         for (size_t i = 0; i < count; i++) block[i] = from_half(halves[i], is_brain);
         /* A value that is no longer its master's has been written since the last step. */
-        for (size_t i = 0; master && i < count; i++)
-            master[i] = as_float(choose(to_half(master[i], is_brain) == halves[i], as_bits(master[i]), as_bits(block[i])));
+        for (size_t i = 0; master && i < count; i++) {
+            bool is_current = to_half(master[i], is_brain) == halves[i];
+            master[i] = as_float(choose(is_current, as_bits(master[i]), as_bits(block[i])));
+        }
         step_floats(update, weights, rows, gradient, start, start + count);
         for (size_t i = 0; i < count; i++) halves[i] = to_half(weights[i], is_brain);
     }

@@ -14,5 +14,5 @@ typedef struct {
     double step_size, eps, first_rate, second_rate;
 } Update;
 
-/* `rows` has the row of each target, or NULL. `dtype` is the table's, and the others' is float32 unless it is float64. */
+/* `rows` has the row of each target, or NULL. `dtype` is the table's. A half's other values are float32. */
 void update_row(const Update *update, Addition dtype, char *const *rows, const char *gradient, size_t width);

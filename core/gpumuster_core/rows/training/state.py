@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from gpumuster_core.coordination import names
 from gpumuster_core.errors import NameTakenError, NotFoundError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Peer
+from gpumuster_core.models import Device
+from gpumuster_core.objects.futures import in_background
 from gpumuster_core.rows import create
 from gpumuster_core.rows.client.table import Table
 from gpumuster_core.rows.device import own_stores
@@ -83,7 +86,9 @@ class TrainedTable:
                 held, own = store.find(table.entry.generation), store.rows_of(table.entry.generation)
                 if gradients.is_cuda:
                     torch.cuda.current_stream(gradients.device).synchronize()
-                if not own.update(update, rows - shard.start, gradients, find_states(store, held, update)):
+                apply = partial(own.update, update, rows - shard.start, gradients, find_states(store, held, update))
+                # On this thread, an interrupt could come between the rows and their state.
+                if not in_background(apply, None).result():
                     raise store.missing()
                 return
         table.update(update, rows, to_array(gradients))
@@ -93,7 +98,8 @@ def _get_or_create(table: Table, rule: Rule, state: str, spec: Spec, initial_val
     """Any number of trainers may do this at once. All but the step count are sharded as the table is."""
     link, owner = table.link, table.entry
     name = f"{_prefix(owner.name)}.{rule.name.lower()}.{state}"
-    device, shard_rows = ("cpu", None) if state == STEP else (owner.device, owner.shard_rows)
+    device: Device = "cpu" if state == STEP else owner.device
+    shard_rows = None if state == STEP else owner.shard_rows
     while True:
         with names.claiming(link, name, link.shards if device == "cuda" else ()) as claim:
             found = claim.holder

@@ -1,7 +1,6 @@
 """The ranks that step together. Each becomes the owner of a range of rows, and gets all ranks' gradients for those."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -55,12 +54,10 @@ class Trainers:
     def exchange(self, table: Table, gradient: SparseRows | None) -> SparseRows | None:
         """The sum of all ranks' gradients, for the rows that this rank owns. None if no rank has a gradient."""
         shard_rows = table.entry.shard_rows
-        stops = list(
-            accumulate(shard_rows if len(shard_rows) == self.count else split_evenly(sum(shard_rows), self.count))
-        )
+        owned = shard_rows if len(shard_rows) == self.count else split_evenly(sum(shard_rows), self.count)
         dtype, width = TORCH_DTYPES[WORKING_DTYPES[table.entry.spec.dtype]], table.entry.spec.shape[1]
         numbers, values = gradient or (np.empty(0, np.int64), torch.empty(0, width, dtype=dtype, device="cpu"))
-        giving = np.diff(numbers.searchsorted(stops), prepend=0).tolist()
+        giving = np.diff(numbers.searchsorted(np.cumsum(owned)), prepend=0).tolist()
         told = torch.tensor(giving if gradient else [-1] * self.count, device=self._wire)
         heard = torch.zeros_like(told)
         dist.all_to_all_single(heard, told)
@@ -78,6 +75,6 @@ def require_agreement(marks: Sequence[float]) -> None:
     others = [rank for rank, mark in enumerate(marks) if mark != marks[0]]
     if others:
         raise MismatchError(
-            f"The optimizer of {text.numbered('rank', others)} differs from that of rank 0 in its tables or in a setting "
-            "such as lr, or one is clipping while another steps. With collective=True, all must do the same."
+            f"The optimizer of {text.numbered('rank', others)} differs from that of rank 0 in its tables or in a "
+            "setting such as lr, or one is clipping while another steps. With collective=True, all must do the same."
         )

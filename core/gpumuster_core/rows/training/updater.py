@@ -12,9 +12,9 @@ from gpumuster_core.rows.client.table import steps
 from gpumuster_core.rows.holder import Held, NodeStore, Rows, Store
 from gpumuster_core.rows.updates import Update
 from gpumuster_core.serialization.arrays import Spec
-from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.messages import Request, answers
-from gpumuster_core.wire.server import Session
+from gpumuster_core.wire.server import Handler, Session
 
 STEP_COUNT = Spec((1,), "int64")
 
@@ -49,7 +49,10 @@ class Updater:
         self._store = store
         self._counting = threading.Lock()
 
-    def update(self, session: Session, request: Frame) -> None:
+    def handlers(self) -> dict[int, Handler]:
+        return {Kind.UPDATE: self._update}
+
+    def _update(self, session: Session, request: Frame) -> None:
         """The whole request has arrived by now, so a trainer that dies leaves no row half-way through a step."""
         store = self._store
         held = store.find(request.key)
