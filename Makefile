@@ -67,7 +67,7 @@ fuzz-python: $(READY)
 # It needs clang with libFuzzer. Large allocations are made to fail, which is quick and tests that too.
 fuzz-compiled:
 	mkdir -p build/fuzz/corpus
-	clang -std=gnu11 -O1 $(SANITIZE) -fsanitize=fuzzer -DCHUNK_BYTES=64u -Icore/compiled -o build/fuzz/fuzzer \
+	clang -std=gnu11 -O1 -fno-math-errno $(SANITIZE) -fsanitize=fuzzer -DCHUNK_BYTES=64u -Icore/compiled -o build/fuzz/fuzzer \
 		tests/paths/fuzzer.c $(filter-out %/module.c,$(wildcard core/compiled/*.c))
 	cd build/fuzz && ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=64 \
 		./fuzzer corpus -max_total_time=$(FUZZ_SECONDS) -use_value_profile=1 -malloc_limit_mb=17000 -close_fd_mask=2

@@ -66,7 +66,7 @@ class Embedding(TableModule):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The rows with these numbers, in shape `(*input.shape, embedding_dim)` and the table's dtype."""
         repeats, rows = self._distinct_rows(input)
-        spread: torch.Tensor = _Spread.apply(rows, repeats, input.shape)
+        spread: torch.Tensor = _Spread.apply(rows, repeats, input.shape)  # type: ignore[no-untyped-call]
         return spread.to(self.table.dtype)
 
 

@@ -16,7 +16,9 @@ static const struct {
     size_t row_bytes, value_bytes;
     const char *dtype;
 } SHAPES[] = {{12, 4, "float32"}, {2, 2, "float16"}, {260, 2, "bfloat16"}, {3, 1, "bool"},
-              {32, 16, "complex128"}, {8, 8, "int64"}, {1, 1, "float8_e5m2"}};
+              {32, 16, "complex128"}, {8, 8, "int64"}, {1, 1, "float8_e5m2"},
+              /* An UPDATE needs tables of one width. */
+              {12, 4, "float32"}, {12, 4, "float32"}, {12, 4, "float32"}, {6, 2, "bfloat16"}, {24, 8, "float64"}};
 
 enum { SHAPE_COUNT = sizeof SHAPES / sizeof *SHAPES };
 

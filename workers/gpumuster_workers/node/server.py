@@ -40,7 +40,7 @@ def serving(store: Store, *others: object, staged: StagedBlocks | None = None) -
     requests = dispatcher(store, store.directory, *files, Fetcher(store, staged), updater, *others)
     return {
         Kind.JSON: requests,
-        Kind.UPDATE: updater.update,
+        **updater.handlers(),
         **store.handlers(),
         **(staged.handlers() if staged else {}),
     }
