@@ -14,6 +14,7 @@ GUIDES = [
     "two-gpus-a-rank",
     "gather-rows",
     "files",
+    "embeddings",
     "indexing",
     "share-an-object",
     "parallel-agents",

@@ -79,6 +79,12 @@ class ExampleTests:
         assert before < 50
         assert after > 100
 
+    def test_embeddings_are_trained_on_3_ranks_and_go_on_from_there_on_2(self, example):
+        first, second = ([float(word) for word in line.split()[-3::2]] for line in example("train_an_embedding.py", 3))
+        assert first[0] > 1.5
+        assert max(first[1], second[0]) < 0.2
+        assert second[1] < second[0]
+
     def test_a_model_trains_from_a_table_that_is_saved_on_4_ranks_and_reopened_on_3(self, example):
         loss, *reopened = example("train_from_a_table.py", gpus=4)
         assert float(loss.split()[2]) > 1 > 0.01 > float(loss.split()[4])
