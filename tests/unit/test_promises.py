@@ -46,6 +46,29 @@ def python_names():
     yield from (f"gm.Cluster.group({term}=)" for term in Terms.__annotations__)
 
 
+OPTIONAL_PARTS = ("nn", "optim")
+
+
+def own_members(kind):
+    """Those that a class has not inherited from torch or PyG."""
+    for parent in kind.__mro__:
+        if parent.__module__.startswith("gpumuster"):
+            source = inspect.getsource(parent.__init__) if "__init__" in vars(parent) else ""
+            yield from (
+                name for name in [*vars(parent), *re.findall(r"self\.(\w+)(?: =|,|:)", source)] if name[0] != "_"
+            )
+
+
+def optional_names():
+    for part in OPTIONAL_PARTS:
+        for name in getattr(gm, part).__all__:
+            thing, full = getattr(getattr(gm, part), name), f"gm.{part}.{name}"
+            yield from arguments(full, thing)
+            for member in own_members(thing) if inspect.isclass(thing) else ():
+                found = getattr(thing, member, None)
+                yield from arguments(f"{full}.{member}", found) if callable(found) else [f"{full}.{member}"]
+
+
 def routes():
     document = create_app(SimpleNamespace(settings=Settings()), None, "token")._app.openapi()
     schemas = document["components"]["schemas"]
@@ -68,7 +91,7 @@ def commands(command=None, words="gpumuster"):
 
 def public():
     variables = (f"GPUMUSTER_{name.upper()}" for name in Settings.model_fields)
-    return {*python_names(), *routes(), *commands(), *variables}
+    return {*python_names(), *optional_names(), *routes(), *commands(), *variables}
 
 
 def test_nothing_public_has_gone_and_all_that_is_new_has_been_listed():
@@ -89,6 +112,7 @@ def test_the_manual_names_every_public_name_setting_and_command():
 
     members = (name for kind in (gm.Cluster, gm.Group, gm.Run, gm.Here, gm.ShardedTensor) for name in dir(kind))
     assert missing("python.md", [*gm.__all__, *(name for name in members if name[0] != "_")]) == set()
+    assert missing("python.md", (name for part in OPTIONAL_PARTS for name in getattr(gm, part).__all__)) == set()
     assert missing("settings.md", Settings.model_fields) == set()
     assert missing("command-line.md", typer.main.get_command(app).commands) == set()
 

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import ErrorType, _resolve_process_group
 from torch.distributed import distributed_c10d as c10d
 
 from gpumuster_workers.jobs import GLOO
-from gpumuster_workers.torch_compat import backends, partners, registry, sockets, stores
+from gpumuster_workers.torch_compat import backends, partners, registry, scaling, sockets, stores
 from gpumuster_workers.torch_compat.world import World, own_subgroup
 from support.children import in_new_processes
 from support.waiting import eventually
@@ -228,3 +228,20 @@ def test_every_error_that_nccls_watchdog_can_note_is_reported():
 
 def test_the_default_groups_store_tells_its_host():
     assert on_two_ranks(lambda *_: stores.host_of(stores.default_store())) == ["127.0.0.1"] * 2
+
+
+@pytest.mark.parametrize(
+    ("factor", "is_reported", "seen", "scale"), [(1, False, False, 8), (torch.inf, False, True, 4), (1, True, False, 4)]
+)
+def test_a_scaler_calls_step_in_any_case_and_can_be_told_of_an_overflow(factor, is_reported, seen, scale):
+    class Optimizer(scaling.ScaledOptimizer):
+        def step(self):
+            if is_reported:
+                self._report_overflow()
+            return self._has_overflowed(), self._gradient_scale()
+
+    weight, scaler = torch.ones((), requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(weight * factor).backward()
+    assert scaler.step(Optimizer([weight], {})) == (seen, 8)
+    scaler.update()
+    assert scaler.get_scale() == scale
