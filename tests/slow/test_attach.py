@@ -141,6 +141,31 @@ def test_a_collective_that_waits_for_a_rank_whose_script_has_ended_fails(tmp_pat
     assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr
 
 
+def test_ranks_put_a_graph_together_and_sample_it_in_dataloader_workers(tmp_path):
+    source = """
+        import json, sys, torch, torch.distributed as dist, gpumuster as gm
+        from gpumuster import pyg
+
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+            me, ring, errors = gm.attach(), torch.tensor([[1, 2, 3, 0], [0, 1, 2, 3]]), []
+            for edges, num_nodes in [(ring + rank, 4), (ring, 4 + rank), (ring if rank else None, 4)]:
+                try:
+                    pyg.GraphStore.put(me, "ring", edges, num_nodes)
+                except gm.Error as error:
+                    errors.append(type(error).__name__)
+            graph = pyg.GraphStore.put(me, "ring", *((None, None) if rank else (ring, 4)))
+            features = pyg.FeatureStore(x=me.stitch("x", torch.tensor([10, 11]) + 2 * rank))
+            (batch,) = pyg.NeighborLoader((features, graph), [1, 1], [2 * rank], num_workers=1)
+            print(json.dumps([batch.x.tolist(), errors]) + "\\n", end="")
+
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")  # So that PyG is imported only once.
+        """
+    lines = output_of(sys.executable, script(tmp_path, source), tmp_path / "store", env=ENV).splitlines()
+    errors = ["BadIndexError", "MismatchError", "InvalidError"]
+    assert sorted(map(json.loads, lines)) == [[[10, 11, 12], errors], [[12, 13, 10], errors]]
+
+
 def test_a_script_without_a_launcher_is_a_job_of_one_rank(tmp_path):
     source = (
         "import gpumuster as gm; me = gm.attach(); print(me.world_size, me.share('l', list, 'a')[0], gm.here() is me)"
