@@ -83,3 +83,9 @@ class ExampleTests:
         loss, *reopened = example("train_from_a_table.py", gpus=4)
         assert float(loss.split()[2]) > 1 > 0.01 > float(loss.split()[4])
         assert reopened == ["shards: [1334, 1333, 1333]", "same as before: True"]
+
+    def test_a_graph_model_learns_from_sampled_neighbours(self, example):
+        graph, accuracy = example("train_a_graph_model.py", gpus=2, nodes=2)
+        assert graph == "GraphStore('links', num_nodes=2000, num_edges=40000)"
+        before, after = (int(word[:-1]) for word in accuracy.split() if word.endswith("%"))
+        assert before < 50 < 85 < after
