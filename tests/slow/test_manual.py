@@ -19,6 +19,7 @@ GUIDES = [
     "parallel-agents",
     "runs",
     "code-on-ranks",
+    "graphs",
 ]
 
 
