@@ -122,6 +122,7 @@ def add_cuda():
         _cuda_emptyCache=native.empty_cache,
         _cuda_memoryStats=memory_stats,
         _cuda_isCurrentStreamCapturing=lambda: False,
+        _show_config=lambda: "PyTorch with emulated CUDA",  # PyG reads it when it is imported.
         _nccl_version=lambda: 2 << 32 | 30 << 16,
         _nccl_version_suffix=lambda: b"emulated",
         # torch imports these by name.
