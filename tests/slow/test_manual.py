@@ -20,6 +20,7 @@ GUIDES = [
     "parallel-agents",
     "runs",
     "code-on-ranks",
+    "graphs",
 ]
 
 
