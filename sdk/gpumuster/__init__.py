@@ -34,6 +34,7 @@ from gpumuster_core.models import Gpu, GroupInfo, LogLine, Node, Proposal, Rank,
 if TYPE_CHECKING:
     from gpumuster import nn as nn
     from gpumuster import optim as optim
+    from gpumuster import pyg as pyg
     from gpumuster._cluster import Cluster, connect, local
     from gpumuster._group import Group
     from gpumuster._handles import apply, drop, fetch, owner, reload, respawn

@@ -15,6 +15,7 @@ from gpumuster import pyg
 from gpumuster.pyg import _layout
 from gpumuster_core.rows.client import table as table_module
 from support.graphs import random_edges
+from support.programs import ROOT
 from support.values import counting
 
 EDGES = torch.tensor([[2, 0, 1, 2, 1], [1, 1, 1, 0, 3]])
@@ -230,3 +231,11 @@ def test_adding_and_removing_a_feature_leaves_the_tables_alone(place, features):
     assert not features.remove_tensor(None, "x", None)
     assert repr(features) == "FeatureStore(y=[5, 2], z=[5])"
     assert lists(table[:] for table in place.tensors().values()) == [X.tolist(), [0, -1, -2, -3, -4]]
+
+
+def test_the_stored_sample_opens(place):
+    graph = pyg.GraphStore(place.load("sample", ROOT / "tests" / "samples" / "graph-v1"))
+    assert graph.num_nodes == 4
+    assert torch.stack(graph.coo()[:2]).tolist() == [[1, 2, 0, 2], [0, 1, 1, 2]]
+    loader = pyg.NeighborLoader((pyg.FeatureStore(), graph), [-1, -1], [0])
+    assert next(iter(loader)).e_id.tolist() == [0, 1, 2]
