@@ -7,6 +7,7 @@ import os
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
 from torch_geometric.nn import GraphSAGE
 
 import gpumuster as gm
@@ -39,8 +40,8 @@ def train(data: tuple[pyg.FeatureStore, pyg.GraphStore]) -> tuple[float, float]:
     torch.manual_seed(me.rank)
     model = DistributedDataParallel(GraphSAGE(CLASSES, 16, num_layers=2, out_channels=CLASSES).to(me.device))
     optimizer, before = torch.optim.Adam(model.parameters(), lr=0.05), accuracy(model.module, data)
-    own_nodes = torch.arange(HELD_OUT + me.rank, NODES, me.world_size)
-    for batch in pyg.NeighborLoader(data, [10, 5], own_nodes, batch_size=80, shuffle=True):
+    seeds = torch.arange(HELD_OUT, NODES)
+    for batch in pyg.NeighborLoader(data, [10, 5], seeds, batch_size=80, sampler=DistributedSampler(seeds)):
         batch = batch.to(me.device)
         scores = model(batch.x, batch.edge_index)[: batch.batch_size]  # The seeds come first.
         optimizer.zero_grad()

@@ -15,3 +15,5 @@ def test_a_graph_on_gpus_is_sampled_with_edges_and_seeds_that_come_from_a_gpu(gr
     (batch,) = pyg.NeighborLoader((features, graph), [3, -1], seeds, batch_size=3, pin_memory=True)
     assert batch.x.is_pinned()
     check_batch(batch, EDGES, 20, [0, 19, 3], [3, -1])
+    graph.put_edge_index(EDGES.flip(0))
+    assert graph.table.device == "cuda"

@@ -1,6 +1,7 @@
 """`pyg.NeighborLoader` on generated graphs: its edges are real, its choices uniform, and its gathers few."""
 
 import math
+import os
 import random
 import threading
 from collections import Counter
@@ -16,6 +17,7 @@ from torch_geometric.sampler.base import SubgraphType
 import gpumuster as gm
 from gpumuster import pyg
 from gpumuster.pyg._choosing import choose
+from gpumuster_core.rows.client import table as table_module
 from gpumuster_core.rows.client.table import Table
 from support.graphs import check_batch, random_edges, stores
 
@@ -158,6 +160,46 @@ def test_bidirectional_adds_the_reverse_of_each_edge(data):
     one_way = pairs(0, "directional")
     assert one_way < pairs(0, SubgraphType.bidirectional) == one_way | {pair[::-1] for pair in one_way}
     assert pairs(NODES - 1, "bidirectional") == set()
+
+
+def test_with_bidirectional_a_sampled_edge_keeps_its_own_id(place):
+    edges = torch.cat([star(9), star(9).flip(0)], 1)
+    (batch,) = pyg.NeighborLoader(stores(place, edges, 10), [-1], subgraph_type="bidirectional", batch_size=10)
+    assert batch.num_edges == 18
+    assert torch.equal(batch.n_id[batch.edge_index], edges[:, batch.e_id])
+
+
+def test_seeds_are_read_once_in_any_number_of_pieces_whatever_the_default_device(data, monkeypatch):
+    monkeypatch.setattr(table_module, "_FILL_BYTES", 64)
+    seeds = torch.arange(NODES).flip(0)
+    with torch.device("meta"):
+        loader = pyg.NeighborLoader(data, [-1], (None, seeds))
+        seeds.zero_()
+        batch = loader(list(range(NODES)))
+    check_batch(batch, EDGES, NODES, list(reversed(range(NODES))), [-1])
+
+
+def test_later_changes_to_a_loader_count_and_are_checked(place, data):
+    loader = pyg.NeighborLoader(data, [1, 1])
+    loader.num_neighbors, loader.replace = [3], True
+    check_batch(loader([4, 20]), EDGES, NODES, [4, 20], [3], replace=True)
+    for wrong in ([1.7], torch.ones(NODES, dtype=torch.bool), [NODES]):
+        with pytest.raises(gm.BadIndexError):
+            loader(wrong)
+    data[0][None, "weight", None] = place.tensor("edge_attr")
+    with pytest.raises(gm.MismatchError, match="'weight'"):
+        loader([0])
+
+
+@pytest.mark.parametrize("filter_per_worker", [True, False])
+def test_filter_per_worker_says_which_process_makes_the_batch(data, filter_per_worker):
+    options = {"num_workers": 1, "filter_per_worker": filter_per_worker, "transform": lambda batch: os.getpid()}
+    assert (list(pyg.NeighborLoader(data, [1], [0], **options)) != [os.getpid()]) == filter_per_worker
+
+
+def test_a_transform_may_keep_the_original_edges(data):
+    (batch,) = pyg.NeighborLoader(data, [3], [0], transform_sampler_output=lambda sample: sample.to_bidirectional(True))
+    assert batch._orig_edge_index[1].tolist() == [0] * 3
 
 
 @pytest.mark.parametrize("filter_per_worker", [True, False])

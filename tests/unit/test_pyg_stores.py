@@ -1,5 +1,6 @@
 """PyG's stores over tables: making, opening and dropping a graph, and the methods that PyG defines."""
 
+import copy
 import importlib
 import pickle
 import sys
@@ -152,7 +153,20 @@ def test_put_edge_index_replaces_the_graph_from_any_layout(place, graph, layout)
     with pytest.raises(gm.InvalidError, match="pointers"):
         graph.put_edge_index((rows.flip(0), columns.flip(0)), layout=layout)
     assert graph.put_edge_index((rows, columns), layout=layout)
+    assert edges_in(graph) == EDGES.tolist()  # The same graph keeps its edges' numbers.
+    graph.put_edge_index(EDGES.flip(0))
+    assert graph.put_edge_index((rows, columns), layout=layout)
     assert edges_in(graph) == edges_in(pyg.GraphStore(place.tensor("graph"))) == EDGES[:, order].tolist()
+
+
+def test_a_copy_of_a_store_has_its_own_features_and_takes_pygs_plain_attributes(place):
+    original = pyg.FeatureStore(x=place.put("x", counting(4, 2)))
+    other = copy.copy(original)
+    other[None, "z", None] = place.tensor("x")
+    other.remove_tensor(None, "x", None)
+    assert [[attr.attr_name for attr in store.get_all_tensor_attrs()] for store in (original, other)] == [["x"], ["z"]]
+    assert original.get_tensor(TensorAttr(None, "x", np.array([1, 2]))).tolist() == [[2, 3], [4, 5]]
+    assert original.get_tensor_size(None, "x", torch.tensor([1, 2, 1], dtype=torch.int16)) == (3, 2)
 
 
 def test_a_removed_graph_can_be_put_again_but_never_over_another_tensor(place, graph):

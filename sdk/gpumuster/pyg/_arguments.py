@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch_geometric.data import TensorAttr
 
 from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError
 from gpumuster_core.rows.client.table import steps
@@ -42,6 +43,10 @@ def counts_of(num_neighbors: Any) -> list[int]:
 
 def seeds_of(input_nodes: Any, num_nodes: int) -> tuple[Array, bool]:
     """The seeds' numbers, and whether they were given as a mask."""
+    if isinstance(input_nodes, TensorAttr):
+        raise InvalidError("input_nodes as a TensorAttr is not supported. Pass its index.")
+    if isinstance(input_nodes, tuple) and len(input_nodes) == 2 and input_nodes[0] is None:  # A node type and nodes.
+        input_nodes = input_nodes[1]
     if input_nodes is None:
         return np.arange(num_nodes), False
     first = input_nodes[0] if isinstance(input_nodes, tuple | list) and input_nodes else input_nodes
@@ -53,6 +58,10 @@ def seeds_of(input_nodes: Any, num_nodes: int) -> tuple[Array, bool]:
     if len(given) != num_nodes:
         raise MismatchError(f"input_nodes is a mask of {len(given):,} values, but the graph has {num_nodes:,} nodes.")
     return np.flatnonzero(given), True
+
+
+def nodes_of(given: Any, name: str, count: int) -> Array:
+    return _nodes(_array(given, name).flatten(), name, count)
 
 
 def edges_of(edge_index: Any, num_nodes: int, layout: str = "coo") -> tuple[Array, Array]:

@@ -8,8 +8,7 @@ import torch_geometric.data
 from torch_geometric.data import TensorAttr
 
 from gpumuster.pyg._arguments import heterogeneous
-from gpumuster_core.errors import BadIndexError, InvalidError, MismatchError, NotFoundError
-from gpumuster_core.rows.operators import real
+from gpumuster_core.errors import InvalidError, MismatchError, NotFoundError
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.serialization.tensors import as_tensor
 
@@ -27,6 +26,11 @@ class _Attr(TensorAttr):
     """There is only one group, so it need not be named."""
 
     group_name: str | None = None
+
+    @classmethod
+    def cast(cls, *args: Any, **kwargs: Any) -> Any:
+        attr = super().cast(*args, **kwargs)
+        return cls(*attr) if type(attr) is TensorAttr else attr
 
     def is_set(self, key: str) -> bool:
         return getattr(self, key) is not _UNSET  # PyG's own `!=` would compare each value of an array.
@@ -92,7 +96,7 @@ class FeatureStore(torch_geometric.data.FeatureStore):
                 f"The feature {name!r} must be a sharded tensor, not a {type(table).__name__}. "
                 "Make one with group.put(name, values)."
             )
-        self._tables[name] = table
+        self._tables = self._tables | {name: table}  # A shallow copy of the store has the same dict.
 
     def _table_of(self, attr: TensorAttr) -> ShardedTensor | None:
         if attr.group_name is not None and attr.group_name is not _UNSET:
@@ -131,18 +135,17 @@ class FeatureStore(torch_geometric.data.FeatureStore):
             return False
         if attr.index is not None:
             raise InvalidError("remove_tensor removes a whole feature, so index must be None.")
-        del self._tables[attr.attr_name]
+        self._tables = {name: table for name, table in self._tables.items() if name != attr.attr_name}
         return True
 
     def _get_tensor_size(self, attr: TensorAttr) -> torch.Size | None:
         table = self._table_of(attr)
         if table is None:
             return None
-        try:
-            chosen = torch.empty((), dtype=torch.bool, device="cpu").expand(len(table))[real(_rows(attr))]
-        except IndexError as error:
-            raise BadIndexError(f"The index does not fit the feature {attr.attr_name!r}: {error}") from None
-        return chosen.shape + table.shape[1:]
+        if attr.index is None or attr.index is _UNSET:
+            return table.shape
+        numbers = table._table.layout.wrap(table._numbers(attr.index))
+        return torch.Size(numbers.shape) + table.shape[1:]
 
     def __repr__(self) -> str:
         features = ", ".join(f"{name}={list(table.shape)}" for name, table in self._tables.items())

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch_geometric.data
 from torch_geometric.data import EdgeAttr, EdgeLayout
@@ -13,6 +14,7 @@ from gpumuster.pyg._layout import pointers, stable_order
 from gpumuster_core.errors import InvalidError, MismatchError
 from gpumuster_core.rows.tables import Tables
 from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.serialization.arrays import Array
 
 Converted = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
@@ -156,9 +158,18 @@ class GraphStore(torch_geometric.data.GraphStore):
         edges = edges_of(edge_index, num_nodes, edge_attr.layout.value)
         # If this store's graph has gone, a tensor that has its name now is somebody else's.
         old, is_ours = self.table, _graph_table.exists(self.table)
+        if is_ours and edge_attr.layout is not EdgeLayout.COO and self._is_same_graph(edges, num_nodes):
+            return True  # In PyG this adds a layout. Numbering the edges anew would part them from their features.
         new = _graph_table.make(_graph_table.GroupOf(old), old.name, edges, num_nodes, old.device, replace=is_ours)
         self.table, self._layout = new, _graph_table.layout_of(new)
         return True
+
+    def _is_same_graph(self, edges: tuple[Array, Array], num_nodes: int) -> bool:
+        """Whether these are its edges, in any order."""
+        if (num_nodes, len(edges[0])) != (self.num_nodes, self.num_edges):
+            return False
+        own = _graph_table.read_edges(self.table, self._layout)
+        return np.array_equal(np.stack(own)[:, np.lexsort(own)], np.stack(edges)[:, np.lexsort(edges)])
 
     def _remove_edge_index(self, edge_attr: EdgeAttr) -> bool:
         """Other layouts than COO are worked out on demand, so there is nothing of them to remove."""

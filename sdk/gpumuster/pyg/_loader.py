@@ -8,10 +8,10 @@ from torch_geometric.data import Data, HeteroData, TensorAttr
 from torch_geometric.loader import NodeLoader
 from torch_geometric.sampler import SamplerOutput
 
-from gpumuster.pyg._arguments import counts_of, heterogeneous, seeds_of
+from gpumuster.pyg._arguments import counts_of, heterogeneous, nodes_of, seeds_of
 from gpumuster.pyg._feature_store import FeatureStore
 from gpumuster.pyg._graph_store import GraphStore
-from gpumuster.pyg._sampling import Sampler
+from gpumuster.pyg._sampling import Sampler, bidirectional
 from gpumuster_core.errors import InvalidError, MismatchError
 
 # PyG's other arguments, each with its default, which is the only value that is accepted.
@@ -43,7 +43,8 @@ class NeighborLoader(NodeLoader):
         input_nodes: The seeds, as node numbers or a mask, which may be a sharded tensor. They are read once, now. None
             is all nodes.
         replace: Sample with replacement.
-        subgraph_type: "directional", or "bidirectional" to add the reverse of each sampled edge.
+        subgraph_type: "directional", or "bidirectional" to add the reverse of each sampled edge, under that edge's id.
+            As in PyG, repeated edges are then merged, and there are no `num_sampled_nodes` and `num_sampled_edges`.
         disjoint: Give each seed a subgraph of its own. `batch.batch` says to which seed a node belongs.
         transform: A function from a batch to the one that is yielded.
         transform_sampler_output: A function that changes PyG's `SamplerOutput`, before the features are gathered.
@@ -83,7 +84,7 @@ class NeighborLoader(NodeLoader):
         self.subgraph_type = _subgraph_type(subgraph_type)
         self.disjoint = bool(disjoint)
         seeds, is_mask = seeds_of(input_nodes, graph.num_nodes)
-        sampler = Sampler(graph.table, graph._layout, self.num_neighbors, self.replace, self.disjoint)
+        sampler = Sampler(graph.table, graph._layout)
         super().__init__(
             (features, graph),
             sampler,
@@ -99,19 +100,21 @@ class NeighborLoader(NodeLoader):
 
     def collate_fn(self, index: Any) -> Any:
         """Sample from the seeds at these positions. The `DataLoader` calls it, in a worker if there are any."""
-        positions = torch.as_tensor(index, dtype=torch.int64, device="cpu").reshape(-1)
-        seeds = self.input_data[positions]
-        sample = self.node_sampler.sample(seeds.node.numpy(), self._seed_spans[positions.numpy()])
+        positions = nodes_of(index, "The index of a batch", len(self._seed_spans))
+        seeds = self.input_data[torch.from_numpy(positions)]
+        how = counts_of(self.num_neighbors), self.replace, self.disjoint
+        sample = self.node_sampler.sample(seeds.node.numpy(), self._seed_spans[positions], *how)
         sample.metadata = (seeds.input_id, None)
         if self.subgraph_type == "bidirectional":
-            sample = sample.to_bidirectional()
+            sample = bidirectional(sample)
         return self.filter_fn(sample) if self.filter_per_worker else sample
 
     def filter_fn(self, out: SamplerOutput) -> Any:
         """Make a batch from a sample. Unlike PyG's own, it also gathers the features of edges."""
         if self.transform_sampler_output is not None:
             out = self.transform_sampler_output(out)
-        features, _ = self.data
+        features, graph = self.data
+        _check_rows(features, graph)  # The store may have got other features.
         attrs = features.get_all_tensor_attrs()
         for attr in attrs:
             attr.index = out.edge if _is_of_edges(attr) else out.node
@@ -144,7 +147,7 @@ def _is_of_edges(attr: TensorAttr) -> bool:
 
 def _check_rows(features: FeatureStore, graph: GraphStore) -> None:
     for attr in features.get_all_tensor_attrs():
-        rows = features.get_tensor_size(attr)[0]
+        rows = len(features._tables[attr.attr_name])
         needed, of = (graph.num_edges, "edges") if _is_of_edges(attr) else (graph.num_nodes, "nodes")
         if rows != needed:
             raise MismatchError(

@@ -17,9 +17,6 @@ from gpumuster_core.serialization.arrays import Array
 class Sampler:
     table: ShardedTensor
     layout: Layout
-    counts: list[int]
-    replace: bool
-    disjoint: bool
 
     def spans_of(self, nodes: Array) -> Array:
         """Each node's first row and degree. Only seeds need this: other nodes get theirs with an edge."""
@@ -28,18 +25,18 @@ class Sampler:
             spans[start:stop] = self._rows(nodes[start:stop] + self.layout.node_rows.start)[:, [FIRST, DEGREE]]
         return spans
 
-    def sample(self, seeds: Array, spans: Array) -> SamplerOutput:
+    def sample(self, seeds: Array, spans: Array, counts: list[int], replace: bool, disjoint: bool) -> SamplerOutput:
         """Nodes are numbered in the order in which they are found, and each is sampled from once, in the next hop."""
         random = np.random.default_rng(torch.randint(1 << 62, (2,), device="cpu").tolist())
         # A node's key is its number. With `disjoint` each seed adds its own offset, so no two seeds share a node.
         stride = self.layout.num_nodes
-        keys = seeds + np.arange(len(seeds)) * stride if self.disjoint else seeds
+        keys = seeds + np.arange(len(seeds)) * stride if disjoint else seeds
         firsts, degrees = spans.astype(np.int64).T
         sources, targets, edges = ([np.empty(0, np.int64)] for _ in range(3))
         node_counts, edge_counts = [len(seeds)], []
 
-        for count in self.counts:
-            owners, positions = choose(degrees, count, self.replace, random)
+        for count in counts:
+            owners, positions = choose(degrees, count, replace, random)
             found = self._rows(firsts[owners] + positions)
             hop_targets = owners + len(keys) - len(degrees)
             found_keys = found[:, NODE] + keys[hop_targets] // stride * stride
@@ -57,7 +54,7 @@ class Sampler:
             row=torch.from_numpy(np.concatenate(sources)),
             col=torch.from_numpy(np.concatenate(targets)),
             edge=torch.from_numpy(np.concatenate(edges)),
-            batch=torch.from_numpy(keys // stride) if self.disjoint else None,
+            batch=torch.from_numpy(keys // stride) if disjoint else None,
             num_sampled_nodes=node_counts,
             num_sampled_edges=edge_counts,
         )
@@ -73,3 +70,11 @@ def _numbered(known: Array, found: Array) -> tuple[Array, Array]:
     new = np.sort(first_seen[is_new])
     numbers = np.where(is_new, len(known) + new.searchsorted(first_seen), first_seen)
     return numbers[distinct[len(known) :]], new - len(known)
+
+
+def bidirectional(sample: SamplerOutput) -> SamplerOutput:
+    """As PyG's `to_bidirectional`, but a sampled edge keeps its own id. That one may give it its reverse's."""
+    rows, columns = torch.cat([sample.row, sample.col]), torch.cat([sample.col, sample.row])
+    kept = torch.from_numpy(np.unique((columns * len(sample.node) + rows).numpy(), return_index=True)[1])
+    edges = sample.edge.repeat(2)[kept]
+    return SamplerOutput(sample.node, rows[kept], columns[kept], edges, sample.batch, metadata=sample.metadata)
