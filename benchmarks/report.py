@@ -75,7 +75,7 @@ def _plot(rows: Sequence[Row], path: Path) -> None:
             colour = "#1a7f4b" if name == OURS else "#999999" if name in LIMITS else "#3b6fb6"
             axes.plot([timing.median * 1e6, timing.p99 * 1e6], [place] * 2, "-o", color=colour, markevery=[0])
         axes.set(xscale="log", yticks=range(len(ordered)), yticklabels=[name for name, _ in ordered])
-        axes.set_title(row.work, fontsize=10)
+        axes.set_title(row.work, fontsize=10, loc="right")  # A long title then extends over the names, not the edge.
         axes.tick_params(which="minor", labelbottom=False)
         axes.grid(axis="x", alpha=0.3)
     figure.savefig(path, dpi=90)
