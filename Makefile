@@ -90,10 +90,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The benchmarks go on without Monarch where it cannot be installed.
+# The benchmarks go on without Monarch or TorchRec where it cannot be installed. TorchRec's own list of dependencies
+# would bring FBGEMM's CUDA build.
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]" \
 		|| $(BIN)/pip install --quiet --constraint constraints.txt matplotlib mpich mpi4py
+	$(INSTALL) pyre-extensions && $(INSTALL) --no-deps fbgemm-gpu-cpu torchrec \
+		|| echo "TorchRec could not be installed, so training steps are not compared with it."
 	$(BIN)/python -m benchmarks
 
 screenshot: $(READY)
