@@ -17,7 +17,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 SOURCES = HERE / "native"
 BUILD = Path(sys.prefix, "emulated-cuda", metadata.version("torch"))
-COMPILER = [os.environ.get("CXX", "g++"), "-std=c++20", "-fPIC", "-Werror=return-type"]
+# Without optimization, an operation on a small tensor takes three times as long.
+COMPILER = [os.environ.get("CXX", "g++"), "-std=c++20", "-O2", "-fPIC", "-Werror=return-type"]
 
 
 def build():
@@ -25,10 +26,10 @@ def build():
     BUILD.mkdir(parents=True, exist_ok=True)
     torch = Path(find_spec("torch").origin).parent
     includes = ["-isystem", torch / "include", "-isystem", sysconfig.get_path("include")]
-    headers = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.h")))
+    shared = " ".join(COMPILER).encode() + b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.h")))
 
     def compiled(source):
-        target = BUILD / f"{source.stem}-{hashlib.sha256(headers + source.read_bytes()).hexdigest()[:12]}.o"
+        target = BUILD / f"{source.stem}-{hashlib.sha256(shared + source.read_bytes()).hexdigest()[:12]}.o"
         if not target.exists():
             subprocess.run([*COMPILER, *includes, "-c", source, "-o", target], check=True)
         return target
