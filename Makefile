@@ -11,7 +11,7 @@ SANITIZE = -g -fsanitize=address,undefined -fno-sanitize-recover=all
 FUZZ_SECONDS ?= 600
 
 .PHONY: demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated test-fallback test-sanitized
-.PHONY: soak fuzz fuzz-python fuzz-compiled emulation lint bench screenshot model
+.PHONY: soak fuzz fuzz-python fuzz-compiled lint bench screenshot model
 
 demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated soak bench screenshot: $(COMPILED)
 
@@ -79,10 +79,6 @@ test-gpu: $(READY) model
 # The same tests on emulated GPUs. It needs g++.
 test-emulated: $(READY) model
 	$(BIN)/python tests/emulation/machine.py $(BIN)/pytest tests/gpu
-
-# It only builds what test-emulated needs.
-emulation: $(READY)
-	$(BIN)/python tests/emulation/machine.py $(BIN)/python -c ''
 
 lint: $(READY)
 	$(BIN)/ruff check .
