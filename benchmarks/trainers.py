@@ -38,7 +38,9 @@ def _usual_step(embedding: torch.nn.Module, optimizer: torch.optim.Optimizer) ->
 
 def ours(table: gm.ShardedTensor, *, collective: bool = False) -> Trainer:
     embedding = gm.nn.Embedding(table)
-    optimizer = gm.optim.Adagrad([embedding], lr=LEARNING_RATE, collective=collective)
+    # A collective step takes the mean of the ranks' gradients. With epsilon divided too, rows move as for the sum.
+    epsilon = EPSILON / dist.get_world_size() if collective else EPSILON
+    optimizer = gm.optim.Adagrad([embedding], lr=LEARNING_RATE, eps=epsilon, collective=collective)
     return Trainer(_usual_step(embedding, optimizer), lambda: table.local)
 
 
