@@ -11,7 +11,7 @@ SANITIZE = -g -fsanitize=address,undefined -fno-sanitize-recover=all
 FUZZ_SECONDS ?= 600
 
 .PHONY: demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated test-fallback test-sanitized
-.PHONY: soak fuzz fuzz-python fuzz-compiled lint bench screenshot model
+.PHONY: test-fallback-units test-fallback-cluster soak fuzz fuzz-python fuzz-compiled lint bench screenshot model
 
 demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated soak bench screenshot: $(COMPILED)
 
@@ -30,10 +30,14 @@ test-cluster: $(READY)
 	$(BIN)/pytest tests/cluster -m "not slow"
 
 # The suites about rows, with the Python path in every process.
-test-fallback: $(READY)
+test-fallback: test-fallback-units test-fallback-cluster
+
+test-fallback-units: $(READY)
 	GPUMUSTER_COMPILED=0 $(BIN)/pytest \
-		$(patsubst %,tests/unit/test_%.py,against_torch batches bounded_use replacing stopped_nodes tensor_likeness) \
-		$(patsubst %,tests/cluster/test_%.py,rows tables_on_ranks)
+		$(patsubst %,tests/unit/test_%.py,against_torch batches bounded_use replacing stopped_nodes tensor_likeness)
+
+test-fallback-cluster: $(READY)
+	GPUMUSTER_COMPILED=0 $(BIN)/pytest $(patsubst %,tests/cluster/test_%.py,rows tables_on_ranks)
 
 # A copy of the core is built with GCC's sanitizers. A finding ends its process, and its report fails the target.
 test-sanitized: $(READY)
