@@ -59,7 +59,7 @@ def files(bucket, place, tmp_path_factory):
 
 @pytest.mark.parametrize("path", ["a b.npy", "a.npz", "small.npz", "a.pt", "step", "saved/", "parts", "parts/part-*"])
 def test_the_nodes_read_each_format_from_s3(place, files, path, monkeypatch):
-    monkeypatch.setattr(loading, "_send", lambda *_: pytest.fail("The client has read rows."))
+    monkeypatch.setattr(loading, "send", lambda *_: pytest.fail("The client has read rows."))
     assert place.loaded(f"s3://data/{path}") == bits(WHOLE)
 
 
