@@ -14,11 +14,13 @@ GUIDES = [
     "two-gpus-a-rank",
     "gather-rows",
     "files",
+    "embeddings",
     "indexing",
     "share-an-object",
     "parallel-agents",
     "runs",
     "code-on-ranks",
+    "graphs",
 ]
 
 
