@@ -11,7 +11,7 @@ SANITIZE = -g -fsanitize=address,undefined -fno-sanitize-recover=all
 FUZZ_SECONDS ?= 600
 
 .PHONY: demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated test-fallback test-sanitized
-.PHONY: soak fuzz fuzz-python fuzz-compiled emulation lint bench screenshot model
+.PHONY: test-fallback-units test-fallback-cluster soak fuzz fuzz-python fuzz-compiled lint bench screenshot model
 
 demo test test-units test-cluster test-slow test-hosts test-gpu test-emulated soak bench screenshot: $(COMPILED)
 
@@ -30,10 +30,14 @@ test-cluster: $(READY)
 	$(BIN)/pytest tests/cluster -m "not slow"
 
 # The suites about rows, with the Python path in every process.
-test-fallback: $(READY)
+test-fallback: test-fallback-units test-fallback-cluster
+
+test-fallback-units: $(READY)
 	GPUMUSTER_COMPILED=0 $(BIN)/pytest \
-		$(patsubst %,tests/unit/test_%.py,against_torch batches bounded_use replacing stopped_nodes tensor_likeness) \
-		$(patsubst %,tests/cluster/test_%.py,rows tables_on_ranks)
+		$(patsubst %,tests/unit/test_%.py,against_torch batches bounded_use replacing stopped_nodes tensor_likeness)
+
+test-fallback-cluster: $(READY)
+	GPUMUSTER_COMPILED=0 $(BIN)/pytest $(patsubst %,tests/cluster/test_%.py,rows tables_on_ranks)
 
 # A copy of the core is built with GCC's sanitizers. A finding ends its process, and its report fails the target.
 test-sanitized: $(READY)
@@ -80,20 +84,19 @@ test-gpu: $(READY) model
 test-emulated: $(READY) model
 	$(BIN)/python tests/emulation/machine.py $(BIN)/pytest tests/gpu
 
-# It only builds what test-emulated needs.
-emulation: $(READY)
-	$(BIN)/python tests/emulation/machine.py $(BIN)/python -c ''
-
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The benchmarks go on without Monarch where it cannot be installed.
+# The benchmarks go on without Monarch or TorchRec where it cannot be installed. TorchRec's own list of dependencies
+# would bring FBGEMM's CUDA build.
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]" \
 		|| $(BIN)/pip install --quiet --constraint constraints.txt matplotlib mpich mpi4py
+	$(INSTALL) pyre-extensions && $(INSTALL) --no-deps fbgemm-gpu-cpu torchrec \
+		|| echo "TorchRec could not be installed, so training steps are not compared with it."
 	$(BIN)/python -m benchmarks
 
 screenshot: $(READY)
