@@ -1,13 +1,13 @@
 """torch's embedding modules, with their rows in a sharded tensor. The optimizers of `gpumuster.optim` train them."""
 
-from typing import Any
+from functools import partial
 
 import torch
 
 from gpumuster._training.module import TableModule
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.rows.tensor import ShardedTensor
-from gpumuster_core.rows.training.sparse import Repeats, as_index
+from gpumuster_core.rows.training.sparse import as_index
 
 __all__ = ["Embedding", "EmbeddingBag"]
 
@@ -65,9 +65,13 @@ class Embedding(TableModule):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The rows with these numbers, in shape `(*input.shape, embedding_dim)` and the table's dtype."""
-        repeats, rows = self._distinct_rows(input)
-        spread: torch.Tensor = _Spread.apply(rows, repeats, input.shape)  # type: ignore[no-untyped-call]
-        return spread.to(self.table.dtype)
+        repeats, rows = self._lookups.fetch(input, spread=True)
+
+        def collect(gradient: torch.Tensor) -> None:
+            values = gradient.reshape(len(repeats.places), self.embedding_dim)
+            self._collect(repeats, repeats.sum(values.to(self._working_dtype)))
+
+        return self._tracked(rows.view(*input.shape, self.embedding_dim), collect)
 
 
 class EmbeddingBag(TableModule):
@@ -128,7 +132,9 @@ class EmbeddingBag(TableModule):
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """One row for each bag, in the table's dtype. The arguments are those of torch's module."""
-        repeats, rows = self._distinct_rows(input)
+        repeats, fetched = self._lookups.fetch(input, spread=False)
+        # Bags and gradients are summed in float32 at least. Nothing else gets this gradient, so it needs no copy.
+        rows = self._tracked(fetched.to(self._working_dtype), partial(self._collect, repeats))
         bags = torch.nn.functional.embedding_bag(
             as_index(repeats.places, rows.device).view(input.shape),
             rows,
@@ -142,20 +148,3 @@ class EmbeddingBag(TableModule):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
-
-
-class _Spread(torch.autograd.Function):
-    """Distinct rows to their places in a batch. torch's own backward pass would fill and then add to every row."""
-
-    @staticmethod
-    def forward(context: Any, rows: torch.Tensor, repeats: Repeats, shape: torch.Size) -> torch.Tensor:
-        context.repeats = repeats
-        spread = rows.new_empty((*shape, rows.shape[1]))  # A view of the result could not be changed in place.
-        places = as_index(repeats.places, rows.device)
-        torch.index_select(rows, 0, places, out=spread.view(len(places), rows.shape[1]))
-        return spread
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        repeats: Repeats = context.repeats
-        return repeats.sum(gradient.reshape(len(repeats.places), gradient.shape[-1])), None, None

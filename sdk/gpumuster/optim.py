@@ -166,8 +166,6 @@ class SparseAdam(TableOptimizer):
         collective: bool = False,
         master_weights: bool = True,
     ) -> None:
-        if eps == 0:
-            raise InvalidError("eps must be above 0, or a row whose gradient is zero would become NaN.")
         defaults = {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize}
         super().__init__(params, defaults, collective, master_weights)
 
@@ -222,8 +220,11 @@ def clip_grad_norm_(
     if not float(norm_type) > 0:
         raise InvalidError(f"norm_type must be above 0, but is {norm_type!r:.80}.")
     gradients = [tensor.grad for tensor in tensors if tensor.grad is not None]
-    gradients += [optimizer._gradient_norms(float(norm_type)) for optimizer in optimizers]
-    norm: torch.Tensor = torch.nn.utils.get_total_norm(gradients, norm_type, error_if_nonfinite)
-    tensors += [stand_in for optimizer in optimizers for stand_in in optimizer._modules]
-    torch.nn.utils.clip_grads_with_norm_(tensors, max_norm, norm.nan_to_num(math.inf, math.inf))
+    models_norm = torch.nn.utils.get_total_norm(gradients, norm_type)
+    norms = [models_norm.full_tensor() if hasattr(models_norm, "full_tensor") else models_norm]  # FSDP's is a DTensor.
+    norms += [optimizer._gradient_norms(float(norm_type)) for optimizer in optimizers]
+    norm: torch.Tensor = torch.nn.utils.get_total_norm(norms, norm_type, error_if_nonfinite)
+    stand_ins = [stand_in for optimizer in optimizers for stand_in in optimizer._modules]
+    for clipped in (tensors, stand_ins):  # One call cannot take DTensors and others.
+        torch.nn.utils.clip_grads_with_norm_(clipped, max_norm, norm.nan_to_num(math.inf, math.inf))
     return norm

@@ -6,9 +6,11 @@ import torch
 import gpumuster as gm
 from support.training import (
     KINDS,
+    Model,
     assert_ddp_trains_as_one_process,
     assert_ranks_train_as_torch,
     assert_trained_as_by_torch,
+    ddp_ids,
     everything,
     made_up_job,
     ours,
@@ -72,6 +74,43 @@ def test_what_goes_wrong_on_one_rank_is_raised_on_all_and_they_go_on(group):
     for rank, errors in enumerate(group.run(work, table, group.zeros("other", (4, 1)))):
         assert errors == [*[gm.MismatchError] * 3, gm.InvalidError if rank == 2 else gm.RankError]
     assert table[:, 0].tolist() == [-1, 0, 0, 0]
+
+
+def test_ranks_do_not_step_together_until_all_have_loaded(group, tmp_path):
+    def work(table):
+        optimizer = gm.optim.SGD([gm.nn.Embedding(table)], collective=True)
+        if gm.here().rank == 0:
+            optimizer.save(tmp_path)
+            optimizer.load(tmp_path)
+        with pytest.raises(gm.MismatchError, match="called load"):
+            optimizer.step()
+        if gm.here().rank:
+            optimizer.load(tmp_path)
+        optimizer.step()
+
+    group.run(work, group.zeros("table", (4, 1)))
+
+
+@pytest.mark.slow
+def test_gradients_are_clipped_with_those_of_a_fully_sharded_model(group):
+    def work(table):
+        from torch.distributed.fsdp import fully_shard
+
+        embedding = gm.nn.Embedding(table)
+        model = fully_shard(Model(embedding), mesh=torch.distributed.init_device_mesh("cpu", (4,)))
+        optimizer = gm.optim.SGD([embedding], 1, collective=True)
+        model(ddp_ids(1, 0, gm.here().rank)).backward()
+        norm = gm.optim.clip_grad_norm_([*model.parameters(), optimizer], 2)
+        optimizer.step()
+        return norm, model.head.weight.grad.full_tensor()
+
+    weights = torch.randn(9, 3, generator=torch.Generator().manual_seed(0))
+    table, model = group.put("table", weights), Model(torch.nn.Embedding.from_pretrained(weights, freeze=False))
+    (model(torch.cat([ddp_ids(1, 0, rank) for rank in range(4)])) / 4).backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 2)
+    assert norm > 2
+    torch.testing.assert_close(group.run(work, table), [(norm, model.head.weight.grad)] * 4)
+    torch.testing.assert_close(table[:], weights - model.embedding.weight.grad)
 
 
 @pytest.mark.slow

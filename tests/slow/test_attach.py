@@ -64,6 +64,25 @@ def test_under_torchrun_two_uneven_nodes_share_one_buffer_and_one_tensor(tmp_pat
     assert [line[1:] for line in lines] == [[list(range(15)), [[2, 2], [1, 1]], False]] * 3
 
 
+def test_under_torchrun_the_ranks_train_a_table_and_resume(tmp_path):
+    source = """
+        import pathlib, torch, gpumuster as gm
+
+        me, folder = gm.attach(), pathlib.Path(__file__).with_name("checkpoint")
+        embedding = gm.nn.Embedding(me.stitch("table", torch.zeros(2, 1)))
+        optimizer = gm.optim.SGD([embedding], lr=1, collective=True)
+        for step in range(3):
+            embedding(torch.tensor([0, 2 + me.rank])).sum().backward()
+            optimizer.step()
+            if (step, me.rank) == (0, 0):
+                optimizer.save(folder)
+            if step == 1:
+                optimizer.load(folder)
+        print(f"{embedding.table[:, 0].tolist()}\\n", end="")
+        """
+    assert output_of(*torchrun(script(tmp_path, source), 2), env=ENV).splitlines() == ["[-2.0, 0.0, -1.0, -1.0]"] * 2
+
+
 def test_under_fabrics_own_launcher_all_ranks_use_the_buffer_on_rank_0():
     printed = output_of(sys.executable, EXAMPLES / "share_an_object.py", env=ENV)
     assert sorted(printed.splitlines()) == [f"rank {rank}: owner 0, 20 items, 20 distinct" for rank in range(4)]

@@ -129,6 +129,11 @@ def test_only_a_matrix_of_floats_is_taken(place, table):
         gm.nn.EmbeddingBag(table, "median")
 
 
+def test_asking_for_the_weight_points_to_the_table(embedding):
+    with pytest.raises(AttributeError, match="`table`"):
+        embedding.weight.detach()
+
+
 def test_a_state_dict_holds_no_rows_and_says_so(table, embedding):
     model, optimizer = torch.nn.Sequential(embedding, torch.nn.Linear(3, 1)), gm.optim.Adagrad([embedding], lr=0.3)
     with pytest.warns(UserWarning, match=r"no rows of the table 'words'.*optimizer\.save") as caught:

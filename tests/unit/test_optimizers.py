@@ -93,12 +93,12 @@ def test_torchs_schedulers_work(embedding, reference, kind, schedule):
 
 def test_two_modules_on_one_table_are_tied_and_groups_have_their_own_settings(place, embedding, reference):
     bag, other = gm.nn.EmbeddingBag(place.tensor("words"), "sum"), gm.nn.Embedding(place.put("other", WEIGHTS))
-    optimizer = gm.optim.Adagrad([{"params": iter([embedding, bag])}], lr=0.1)
+    optimizer = gm.optim.Adagrad([{"params": iter([embedding, bag]), "eps": 1}], lr=0.1)
     optimizer.add_param_group({"params": other, "lr": 2})
     (embedding(IDS).sum() - 3 * bag(IDS[None, 1:]).sum() + other(IDS).sum()).backward()
     optimizer.step()
     (reference(IDS).sum() - 3 * reference(IDS[1:]).sum()).backward()
-    torch.optim.Adagrad(reference.parameters(), lr=0.1).step()
+    torch.optim.Adagrad(reference.parameters(), lr=0.1, eps=1).step()
     torch.testing.assert_close(embedding.table[:], reference.weight)
     torch.testing.assert_close(other.table[IDS], WEIGHTS[IDS] - 2)
     with pytest.raises(gm.InvalidError, match="two parameter groups"):
@@ -161,6 +161,17 @@ def test_a_scaler_unscales_and_skips_a_step_that_has_overflowed(embedding, refer
     torch.testing.assert_close(embedding.table[:], reference.weight)
 
 
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_a_scaler_takes_a_step_without_a_gradient(embedding, unscale_first):
+    optimizer, scaler = gm.optim.SGD([embedding]), torch.amp.GradScaler("cpu", init_scale=4, growth_interval=1)
+    scaler.scale(torch.ones((), requires_grad=True)).backward()
+    if unscale_first:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 8
+
+
 def test_clipping_after_an_overflow_in_the_table_keeps_the_model_finite(embedding):
     bias, optimizer = torch.ones(1, requires_grad=True), gm.optim.SGD([embedding])
     (embedding(IDS).sum() * torch.nan + bias).backward()
@@ -196,6 +207,29 @@ def test_momentum_is_refused_in_a_group_and_from_a_scheduler_and_the_gradient_is
         step(embedding, optimizer)
     assert embedding.grad is not None
     assert torch.equal(embedding.table[:], WEIGHTS)
+
+
+@pytest.mark.parametrize(("name", "value"), [("collective", True), ("master_weights", False), ("eps", 0)])
+def test_a_group_cannot_set_what_would_be_ignored_or_make_nans(embedding, name, value):
+    with pytest.raises(gm.InvalidError, match=f"^{name}"):
+        gm.optim.SparseAdam([{"params": [embedding], name: value}])
+
+
+def test_a_copy_does_not_apply_the_gradient_again(embedding):
+    optimizer = gm.optim.SGD([embedding], lr=1)
+    embedding(torch.tensor([1])).sum().backward()
+    for each in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer)), optimizer):
+        each.step()
+    torch.testing.assert_close(embedding.table[1], WEIGHTS[1] - 1)
+
+
+def test_only_a_gradient_that_no_optimizer_takes_is_warned_of(embedding, recwarn):
+    forgotten = gm.nn.Embedding(embedding.table)
+    gm.optim.SGD([embedding])
+    for module, expected in ((embedding, []), (forgotten, [True])):
+        for _ in range(150):
+            module(IDS).sum().backward()
+        assert ["freeze=True" in str(warning.message) for warning in recwarn] == expected
 
 
 def test_only_our_modules_are_taken(embedding, reference):

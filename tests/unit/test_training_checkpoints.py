@@ -30,13 +30,15 @@ def contents(optimizer):
 
 
 def trained(place, kind="Adagrad", names=("users", "items"), shape=(7, 2), dtype=torch.bfloat16, lr=0.5, **options):
+    """With another `lr`, it takes a second step, so that its state differs too."""
     modules = [
         gm.nn.Embedding(place.put(name, counting(*shape, start=20 * number).to(dtype), replace=True))
         for number, name in enumerate(names)
     ]
     optimizer = getattr(gm.optim, kind)(modules, lr=lr, **options)
-    sum(module(torch.tensor([1, 6, 6])).sum() for module in modules).backward()
-    optimizer.step()
+    for _ in range(1 if lr == 0.5 else 2):
+        sum(module(torch.tensor([1, 6, 6])).sum() for module in modules).backward()
+        optimizer.step()
     return optimizer
 
 
@@ -81,7 +83,7 @@ def test_the_only_table_of_a_checkpoint_needs_no_key(place, tmp_path):
         ({"names": ["items", "users"]}, "groups of tables"),
         ({"shape": (8, 2)}, r"\(7, 2\)"),
         ({"dtype": torch.float16}, "bfloat16"),
-        ({"master_weights": False}, "master_weights"),
+        ({"master_weights": False}, "master_weights=True"),
     ],
     ids=str,
 )
@@ -100,6 +102,10 @@ def edit_manifest(folder, change):
     (folder / manifest.FILE).write_text(json.dumps(content))
 
 
+def first_settings(content):
+    return content["optimizer"]["param_groups"][0]["settings"]
+
+
 def last_part(folder):
     return max(folder.glob("part-*"))
 
@@ -115,6 +121,8 @@ def last_part(folder):
         lambda folder: edit_manifest(folder, lambda content: content.update(version=2)),
         lambda folder: edit_manifest(folder, lambda content: content.pop("optimizer")),
         lambda folder: edit_manifest(folder, lambda content: content["tensors"]["items"]["parts"].pop()),
+        lambda folder: edit_manifest(folder, lambda content: content["tensors"]["items"].update(dtype="float3")),
+        lambda folder: edit_manifest(folder, lambda content: first_settings(content).update(lr="fast")),
         shutil.rmtree,
     ],
 )
@@ -169,7 +177,7 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(place, tmp_p
 def test_a_folder_that_only_the_cluster_has_is_saved_and_loaded_there(place, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "_has_parent", lambda folder: False)
     monkeypatch.setattr(restoring.paths, "is_here", lambda path: False)
-    first = trained(place, "SparseAdam", betas=(0.5, 0.6))
+    first = trained(place, "SparseAdam", lr=torch.tensor([0.5]), betas=(0.5, 0.6))
     first.save(tmp_path)
     expected, second = contents(first), trained(place, "SparseAdam", lr=torch.tensor(3.0))
     second.load(tmp_path)

@@ -193,7 +193,7 @@ def _step(update: updates.Update, gradients: torch.Tensor, rows: torch.Tensor, *
     if update.master_weights:
         master = states[-1]
         weights = master.copy_(torch.where(master.to(rows.dtype) == rows, master, weights))
-    updates.apply(update, weights, gradients, states[: update.rule])
+    updates.apply(update, weights, gradients, states[: update.state_count])
     rows.copy_(weights)
 
 

@@ -151,7 +151,7 @@ class OwnedSegment(Segment):
             if update.master_weights:  # A value that is no longer its master's has been written since the last step.
                 is_current = rounded(kept[-1], rows.dtype).view(np.uint16) == rows.view(np.uint16)
                 weights = kept[-1] = np.where(is_current, kept[-1], weights)
-            updates.apply(update, weights, gradients, kept[: update.rule])
+            updates.apply(update, weights, gradients, kept[: update.state_count])
             rows = rounded(weights, rows.dtype) if is_half else weights
             for segment, values in zip(segments, [rows, *kept], strict=True):
                 segment._begin_writing(numbers % _PARTS)

@@ -41,6 +41,11 @@ class Update(NamedTuple):
         """The rule's own state, and then the master weights if there are any."""
         return [state for state in (self.first_state, self.second_state, self.master_weights) if state]
 
+    @property
+    def state_count(self) -> int:
+        """How many of `states` are the rule's own."""
+        return self.rule
+
     def fits(self, table: Spec, states: Sequence[Spec]) -> bool:
         working = WORKING_DTYPES.get(table.dtype)
         return (

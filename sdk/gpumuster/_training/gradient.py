@@ -14,11 +14,17 @@ class Gradient:
     """Its values are the dense `grad` of a `stand_in`, which has one row for each row that has been looked up.
 
     The stand-in is what an optimizer lists as its parameter, so torch's own code can unscale and clip the gradient. It
-    takes no memory, and is no parameter of the model, so DDP and the model's optimizer never see it.
+    takes no memory, and is no parameter of the model, so DDP and the model's optimizer never see it. As a
+    `Parameter`, it leaves its gradient out of copies, which would otherwise apply it a second time.
     """
 
     def __init__(self, width: int, dtype: torch.dtype) -> None:
-        self.stand_in = torch.zeros(0, width, dtype=dtype, device="cpu")
+        self.stand_in: torch.Tensor = torch.nn.Parameter(
+            torch.zeros(0, width, dtype=dtype, device="cpu"), requires_grad=False
+        )
+        self.has_optimizer = False
+        self.passes = 0
+        """The backward passes whose gradients it holds."""
         self._numbers = np.empty(0, np.int64)
 
     @property
@@ -30,6 +36,7 @@ class Gradient:
         with _adding:
             earlier = self.rows
             total = added([rows, earlier]) if earlier else rows
+            self.passes = self.passes + 1 if earlier else 1
             self.stand_in.grad = None
             self.stand_in.data = total.values.new_zeros(()).expand_as(total.values)
             self._numbers, self.stand_in.grad = total

@@ -9,14 +9,14 @@ import torch
 
 from gpumuster_core.errors import BadIndexError
 from gpumuster_core.rows.tensor import ShardedTensor, Where
-from gpumuster_core.rows.training.sparse import Repeats
+from gpumuster_core.rows.training.sparse import Repeats, as_index, empty_rows
 from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.serialization.tensors import to_array
 
 _MOST_AHEAD = 16
 
 
-@dataclass
+@dataclass(eq=False)
 class _Ahead:
     numbers: Array
     repeats: Repeats
@@ -31,15 +31,35 @@ class Lookups:
         self.table = table
         self._ahead: list[_Ahead] = []
 
-    def fetch(self, ids: torch.Tensor) -> tuple[Repeats, torch.Tensor]:
-        """The distinct rows, on the device of `ids`."""
+    def fetch(self, ids: torch.Tensor, *, spread: bool) -> tuple[Repeats, torch.Tensor]:
+        """The distinct rows, or with `spread` a row for each of `ids`, on their device."""
         numbers = _numbers(ids)
-        for position, ahead in enumerate(self._ahead):
-            if np.array_equal(ahead.numbers, numbers):
-                del self._ahead[position]
-                return ahead.repeats, ahead.rows.result().to(ids.device)
-        repeats = self._checked(numbers)
-        return repeats, self.table.gather(torch.from_numpy(repeats.distinct), device=ids.device)
+        ahead = next((ahead for ahead in self._ahead if np.array_equal(ahead.numbers, numbers)), None)
+        repeats = ahead.repeats if ahead else self._checked(numbers)
+        if ahead:
+            self._ahead.remove(ahead)
+            rows = ahead.rows.result().to(ids.device)
+        elif spread and ids.is_cpu:
+            return repeats, self._gather_into_place(numbers, repeats)
+        else:
+            rows = self.table.gather(torch.from_numpy(repeats.distinct), device=ids.device)
+        return repeats, rows.index_select(0, as_index(repeats.places, ids.device)) if spread else rows
+
+    def _gather_into_place(self, numbers: Array, repeats: Repeats) -> torch.Tensor:
+        """Gathers the distinct rows into the start of the result, where most are in place and need no second copy.
+
+        Those whose place is further on are gathered into the gaps that repeats leave, and then moved.
+        """
+        count, cpu = len(repeats.distinct), torch.device("cpu")
+        gaps, late = repeats.others[repeats.others < count], repeats.firsts >= count
+        slots, wanted = repeats.firsts.copy(), numbers[:count].copy()
+        slots[late], wanted[gaps] = gaps, repeats.distinct[late]
+        rows = empty_rows(len(numbers), self.table.shape[1], self.table.dtype, cpu)
+        self.table.gather(wanted, out=rows[:count])
+        if count < len(numbers):
+            torch.index_select(rows[:count], 0, as_index(slots[repeats.places[count:]], cpu), out=rows[count:])
+            rows.index_copy_(0, as_index(gaps, cpu), rows.index_select(0, as_index(slots[repeats.places[gaps]], cpu)))
+        return rows
 
     def prefetch(self, ids: torch.Tensor, device: Where) -> None:
         numbers = _numbers(ids).copy()

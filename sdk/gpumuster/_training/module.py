@@ -1,6 +1,7 @@
 """What `Embedding` and `EmbeddingBag` have in common."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ _UNSUPPORTED = {
     "scale_grad_by_freq": (False, "torch does not have it for sparse gradients either."),
     "sparse": (True, "A table's gradients are always sparse."),
 }
+_MOST_PASSES_WITHOUT_OPTIMIZER = 100
 
 
 class TableModule(torch.nn.Module):
@@ -48,7 +50,10 @@ class TableModule(torch.nn.Module):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        """A copy of what the next step would take, as a sparse tensor on the CPU. None before a backward pass."""
+        """A copy of what the next step would take, as a sparse tensor on the CPU. None before a backward pass.
+
+        After a collective `clip_grad_norm_`, it is the sum of all ranks' gradients for this rank's range of rows.
+        """
         rows = self._gradient.rows
         if rows is None:
             return None
@@ -61,7 +66,8 @@ class TableModule(torch.nn.Module):
     def prefetch(self, input: torch.Tensor, device: Where = None) -> None:
         """Start to fetch a later batch's rows, and return at once. The next call with equal `input` uses them.
 
-        They may lack the next step of this process's optimizer, but never two: then they are fetched again.
+        They may lack the next step of this module's optimizer, but never two: then they are fetched again. So
+        prefetch only what will be used before the step after next.
 
         Args:
             input: The row numbers that the module will be called with.
@@ -93,14 +99,14 @@ class TableModule(torch.nn.Module):
             f"{self.table.name!r}, {self.num_embeddings}, {self.embedding_dim}{padding}{', freeze=True' * self.freeze}"
         )
 
-    def _distinct_rows(self, input: torch.Tensor) -> tuple[Repeats, torch.Tensor]:
-        """They are in float32 at least, so that the gradients of repeated rows are summed in that."""
-        repeats, fetched = self._lookups.fetch(input)
-        rows = fetched.to(self._working_dtype)
-        if torch.is_grad_enabled() and not self.freeze:
-            rows = rows.clone() if rows.is_inference() else rows.detach()
-            rows.requires_grad_().register_post_accumulate_grad_hook(lambda leaf: self._collect(repeats, leaf))
-        return repeats, rows
+    def _tracked(self, rows: torch.Tensor, collect: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        """The same rows, whose gradient goes to `collect` if one is wanted."""
+        if self.freeze or not torch.is_grad_enabled():
+            return rows
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        own = rows.clone() if rows.is_inference() else rows.detach()  # A view could not be changed in place.
+        tracked: torch.Tensor = _Tracked.apply(anchor, lambda: own, collect)  # type: ignore[no-untyped-call]
+        return tracked
 
     def _padding_place(self, repeats: Repeats) -> int | None:
         """Where the padding row is among a batch's distinct rows."""
@@ -109,14 +115,23 @@ class TableModule(torch.nn.Module):
         place = int(repeats.distinct.searchsorted(self.padding_idx))
         return place if place < len(repeats.distinct) and repeats.distinct[place] == self.padding_idx else None
 
-    def _collect(self, repeats: Repeats, leaf: torch.Tensor) -> None:
-        if leaf.grad is None:  # What came after the lookup has passed no gradient back.
-            return
-        numbers, values, leaf.grad = repeats.distinct, leaf.grad.detach(), None
+    def _collect(self, repeats: Repeats, values: torch.Tensor) -> None:
+        """Takes over the gradient of a batch's distinct rows."""
+        numbers = repeats.distinct
         padding = self._padding_place(repeats)
         if padding is not None:
             numbers, values = np.delete(numbers, padding), torch.cat([values[:padding], values[padding + 1 :]])
         self._gradient.add(SparseRows(numbers, values))
+        if self._gradient.passes == _MOST_PASSES_WITHOUT_OPTIMIZER and not self._gradient.has_optimizer:
+            warn(
+                f"No optimizer takes the gradient of the embedding {self.table.name!r}, so its rows do not learn and "
+                "the gradient keeps growing. Give the module to an optimizer of gm.optim, or make it with freeze=True."
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(f"A gm.nn.{type(self).__name__} has no weight. Its rows are in its attribute `table`.")
+        return super().__getattr__(name)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         warn(
@@ -133,6 +148,24 @@ class TableModule(torch.nn.Module):
             + (copy or "Load what optimizer.save has written with optimizer.load(folder).")
         )
         super()._load_from_state_dict(state_dict, prefix, *others, **named)
+
+
+class _Tracked(torch.autograd.Function):
+    """Brings rows into autograd's graph. The `anchor` only makes the result need a gradient."""
+
+    @staticmethod
+    def forward(
+        context: Any, anchor: torch.Tensor, rows: Callable[[], torch.Tensor], collect: Callable[[torch.Tensor], None]
+    ) -> torch.Tensor:
+        context.set_materialize_grads(False)
+        context.collect = collect
+        return rows()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[None, None, None]:
+        if gradient is not None:
+            context.collect(gradient.detach())
+        return None, None, None
 
 
 def _check_table(table: object) -> None:

@@ -10,13 +10,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from gpumuster._training import settings
 from gpumuster._training.module import TableModule
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.link.pool import Link
 from gpumuster_core.rows.io import paths, restoring, saving, urls
 from gpumuster_core.rows.io.manifest import ParamGroup, SavedOptimizer
 from gpumuster_core.rows.tensor import ShardedTensor
+from gpumuster_core.rows.training import settings
 from gpumuster_core.rows.training.sparse import SparseRows, added
 from gpumuster_core.rows.training.state import TrainedTable
 from gpumuster_core.rows.training.trainers import Trainers, require_agreement
@@ -40,6 +40,13 @@ class Member(NamedTuple):
         return added(terms) if terms else None
 
 
+class Begun(NamedTuple):
+    trainers: Trainers | None
+    """The ranks that step together, if the optimizer is collective."""
+    has_overflowed: bool
+    """Whether the scaler of any of them has seen an overflow."""
+
+
 class TableOptimizer(ScaledOptimizer, ABC):
     """Its parameter groups list a stand-in for each module, whose `grad` has the values of that module's gradient."""
 
@@ -50,6 +57,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
         self._has_master_weights = bool(master_weights)
         self._modules: dict[torch.Tensor, TableModule] = {}
         self._trained: dict[int, TrainedTable] = {}
+        self._loads = 0
         given = _listed(params)
         groups: list[Any] = given if given and all(isinstance(item, dict) for item in given) else [{"params": given}]
         for group in groups:  # No state is made if a later group is refused.
@@ -80,6 +88,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
                 raise InvalidError(f"The table {table.name!r} is in two parameter groups, and can be in only one.")
         for module in modules:
             self._trained_table(module, group)
+            module._gradient.has_optimizer = True
         stand_ins = {module._gradient.stand_in: module for module in modules}
         super().add_param_group(param_group | {"params": list(stand_ins)})
         self._modules |= stand_ins
@@ -95,7 +104,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
             NotFoundError: A table or its state has been dropped.
             UnavailableError: A holder of rows is gone. Each row is as before or after the step, with its state.
             StateError: The optimizer is collective, and this process has no process group.
-            MismatchError: It is collective, and the ranks differ in their tables or settings.
+            MismatchError: It is collective, and the ranks differ in their tables, settings or loads.
             RankError: It is collective, and the step has failed on another rank.
         """
         with torch.enable_grad():
@@ -109,8 +118,8 @@ class TableOptimizer(ScaledOptimizer, ABC):
         trainers, has_overflowed = self._begin("step")
         members = self._members()
         gradients = [member.take_gradient() for member in members]
+        self._tell_scaler(has_overflowed)
         if has_overflowed:
-            self._report_overflow()
             return
         for module in self._modules.values():
             module._lookups.note_step()
@@ -121,12 +130,12 @@ class TableOptimizer(ScaledOptimizer, ABC):
         count = partial(self._count, [member for member, _ in due], trainers)
         numbers = trainers.share(count, len(due))[0] if trainers else count()
         if trainers:  # Nobody looks up the next batch until all rows have been stepped.
-            trainers.share(partial(self._apply, due, numbers), 0)
+            trainers.run_everywhere(partial(self._apply, due, numbers))
         else:
             self._apply(due, numbers)
 
-    def _begin(self, doing: str) -> tuple[Trainers | None, bool]:
-        """Checks the settings. Gives the ranks that step together, and whether a scaler of theirs saw an overflow."""
+    def _begin(self, doing: str) -> Begun:
+        """Checks the settings, and that all ranks which step together are `doing` the same."""
 
         def check() -> Sequence[float]:
             for group in self.param_groups:
@@ -134,19 +143,19 @@ class TableOptimizer(ScaledOptimizer, ABC):
             return self._mark(doing) if self._is_collective else 0, self._has_overflowed()
 
         if not self._is_collective:
-            return None, bool(check()[1])
+            return Begun(None, bool(check()[1]))
         trainers = Trainers(self._link.access.group)
         marks, overflows = zip(*trainers.share(check, 2), strict=True)
         require_agreement(marks)
-        return trainers, any(overflows)
+        return Begun(trainers, any(overflows))
 
     def _mark(self, doing: str) -> int:
-        """It is equal on ranks that would do the same."""
+        """It is equal on ranks that would do the same. One that has missed a load may have looked up the old rows."""
         terms = [
             (trained.table.entry.generation, self._sized(trained.update, group, 2), bool(group["maximize"]))
             for trained, group, _ in self._members()
         ]
-        return zlib.crc32(repr((doing, terms)).encode())
+        return zlib.crc32(repr((doing, terms, self._loads)).encode())
 
     def _count(self, members: list[Member], trainers: Trainers | None) -> Sequence[float]:
         """Of ranks that step together, the first counts for all."""
@@ -154,12 +163,11 @@ class TableOptimizer(ScaledOptimizer, ABC):
             return [0] * len(members)
         return [trained.count_step(needs_number=self._needs_step_number(group)) for trained, group, _ in members]
 
-    def _apply(self, due: list[tuple[Member, SparseRows]], numbers: Sequence[float]) -> Sequence[float]:
+    def _apply(self, due: list[tuple[Member, SparseRows]], numbers: Sequence[float]) -> None:
         for ((trained, group, _), (rows, values)), number in zip(due, numbers, strict=True):
             trained.step(
                 self._sized(trained.update, group, int(number)), rows, -values if group["maximize"] else values
             )
-        return ()
 
     @torch.no_grad()
     def _gradient_norms(self, norm_type: float) -> torch.Tensor:
@@ -167,7 +175,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
 
         Afterwards one stand-in for each table has all of that table's gradient, or of this rank's range of it.
         """
-        trainers, _ = self._begin("clip")
+        trainers = self._begin("clip").trainers
         values = []
         for member in self._members():
             gradient = member.take_gradient()
@@ -231,8 +239,8 @@ class TableOptimizer(ScaledOptimizer, ABC):
     def load(self, path: str | os.PathLike[str]) -> None:
         """Put a checkpoint's rows and state into the tables, for all trainers, and its settings into this optimizer.
 
-        The tables may be on any number of ranks, and are matched by their order. Every trainer may call this, but
-        none should step until all have returned. With `collective=True` none can.
+        The tables may be on any number of ranks, and are matched by their order. With `collective=True`, all ranks
+        call this. Otherwise any trainer may, but a load undoes the others' steps, so put a barrier after it.
 
         Args:
             path: A folder from `save`, or its URL. If this machine has no such path, the group's first node looks.
@@ -250,6 +258,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
             settings.restore(group, old.settings)
         for module in self._modules.values():
             module._lookups.forget()
+        self._loads += 1
 
     def state_dict(self) -> dict[str, Any]:
         """Only the settings, with a warning that says so. `save` writes the rest."""
@@ -303,7 +312,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds the tables' state again when it first needs it."""
-        own = {name: vars(self)[name] for name in ("_is_collective", "_has_master_weights", "_modules")}
+        own = {name: vars(self)[name] for name in ("_is_collective", "_has_master_weights", "_modules", "_loads")}
         return super().__getstate__() | own | {"_trained": {}}
 
 

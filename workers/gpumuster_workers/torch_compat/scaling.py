@@ -21,16 +21,19 @@ class ScaledOptimizer(torch.optim.Optimizer):
         scale = getattr(self, "grad_scale", None)
         return 1.0 if scale is None else float(scale)
 
-    def _report_overflow(self) -> None:
-        """Tell the scaler of an overflow on another rank. If its scale did not fall too, DDP's replicas would part.
+    def _tell_scaler(self, has_overflowed: bool) -> None:
+        """Tell the scaler what all ranks have found, if there is one.
 
+        If its scale did not fall after an overflow on another rank, DDP's replicas would part. And its `update` fails
+        unless it has had some finding, which a rank without a gradient would not give it.
         A scaler passes itself to `step` only by a deprecated argument, so it is looked for among the callers.
         """
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe() if hasattr(self, "found_inf") else None
         while frame:
             scaler = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
             if isinstance(scaler, GradScaler):
                 cpu = torch.device("cpu")
-                scaler._per_optimizer_states[id(self)]["found_inf_per_device"][cpu] = torch.ones((), device=cpu)
+                found = torch.tensor(float(has_overflowed), dtype=torch.float32, device=cpu)
+                scaler._per_optimizer_states[id(self)]["found_inf_per_device"][cpu] = found
                 return
             frame = frame.f_back

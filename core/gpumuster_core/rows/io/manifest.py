@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpumuster_core import codec
-from gpumuster_core.errors import FileError
+from gpumuster_core.errors import FileError, InvalidError
 from gpumuster_core.rows.io.files import File, reading
 from gpumuster_core.serialization.arrays import Spec
 
@@ -101,7 +101,11 @@ def parse(path: str, content: object) -> SavedTensor | Checkpoint:
         raise FileError(f"{path} has format {content['version']!r}, and this gpumuster reads {version}. Upgrade it.")
     found = codec.decode(SavedTensor, content) if is_tensor else codec.decode(Checkpoint, content)
     for tensor in [found] if isinstance(found, SavedTensor) else found.tensors.values():
+        try:
+            rows = tensor.spec.rows
+        except InvalidError as error:
+            raise FileError(f"{path} is damaged: {error}") from None
         starts, stops = [part.start for part in tensor.parts], [part.stop for part in tensor.parts]
-        if [*starts, tensor.spec.rows] != [0, *stops]:
-            raise FileError(f"The parts that {path} lists do not make up its {tensor.spec.rows:,} rows.")
+        if [*starts, rows] != [0, *stops]:
+            raise FileError(f"The parts that {path} lists do not make up its {rows:,} rows.")
     return found

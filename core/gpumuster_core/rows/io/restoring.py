@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpumuster_core import text
-from gpumuster_core.errors import FileError, MismatchError
+from gpumuster_core.errors import FileError, InvalidError, MismatchError
 from gpumuster_core.link import fanout
 from gpumuster_core.link.membership import Access
 from gpumuster_core.link.pool import Link, Progress
@@ -25,6 +25,7 @@ from gpumuster_core.rows.io.formats.json_indexes import saved_source
 from gpumuster_core.rows.io.manifest import Checkpoint, SavedOptimizer, SavedTensor
 from gpumuster_core.rows.io.saving import Contents
 from gpumuster_core.rows.progress import showing
+from gpumuster_core.rows.training import settings
 from gpumuster_core.serialization.arrays import Array, Spec
 from gpumuster_core.wire.messages import Request, answers
 from gpumuster_core.wire.server import Session
@@ -114,6 +115,7 @@ def _lead(link: Link, contents: Contents, path: str, progress: Progress) -> Save
             raise MismatchError(f"{path} holds one tensor and no optimizer. Open it with group.load(name, path).")
         with explaining(index.path):
             sources = [saved_source(index, tensor) for tensor in _matching(saved, contents, path)]
+        _check_settings(saved.optimizer, index)
         tables = [Table(link, entry) for entry in contents.entries.values()]
         for table in tables:
             table.require_listed()
@@ -128,13 +130,23 @@ def _lead(link: Link, contents: Contents, path: str, progress: Progress) -> Save
     return loading.beside_saves([path], read)
 
 
+def _check_settings(saved: SavedOptimizer, index: File) -> None:
+    try:
+        for group in saved.param_groups:
+            settings.check(group.settings)
+    except InvalidError as error:
+        raise FileError(f"{index.path} has a setting that cannot be used: {error}") from None
+
+
 def _matching(saved: Checkpoint, contents: Contents, path: str) -> list[SavedTensor]:
     """The saved tensor for each of the entries. As in torch, tables are matched by their order and not by name."""
     assert contents.optimizer
     theirs, ours = saved.optimizer, contents.optimizer
 
-    def misfit(has: str, needs: str) -> MismatchError:
-        return MismatchError(f"The checkpoint {path} has {has}, but this optimizer has {needs}. Nothing was loaded.")
+    def misfit(has: str, needs: str, advice: str = "") -> MismatchError:
+        return MismatchError(
+            f"The checkpoint {path} has {has}, but this optimizer has {needs}. Nothing was loaded.{advice}"
+        )
 
     if theirs.kind != ours.kind:
         raise misfit(f"the state of {theirs.kind}", f"that of {ours.kind}")
@@ -150,7 +162,12 @@ def _matching(saved: Checkpoint, contents: Contents, path: str) -> list[SavedTen
         tensor = found[old_key] = saved.tensors.get(old_key)
         if tensor and tensor.spec != entry.spec:
             raise misfit(f"{old_key!r} as {tensor.spec}", f"{key!r} as {entry.spec}")
-    if found.keys() != saved.tensors.keys():
+    differing = found.keys() ^ saved.tensors.keys()
+    if differing and all(key.endswith("/master_weights") for key in differing):
+        has_them = differing <= saved.tensors.keys()
+        has, needs = ("master weights", "none") if has_them else ("no master weights", "them")
+        raise misfit(has, needs, f" Make the optimizer with master_weights={has_them}.")
+    if differing:
         raise misfit(text.some(map(repr, saved.tensors)), text.some(map(repr, contents.entries)))
     return [saved.tensors[key] for key in found]
 

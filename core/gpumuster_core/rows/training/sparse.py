@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpumuster_core.serialization.arrays import Array
+from gpumuster_core.rows import recycling
+from gpumuster_core.serialization.arrays import DTYPES, Array, dtype_name
+from gpumuster_core.serialization.tensors import to_tensor
 
 
 class SparseRows(NamedTuple):
@@ -38,11 +40,19 @@ class Repeats(NamedTuple):
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """For each distinct row, the sum of the batch's `values` for it."""
-        sums = values.index_select(0, as_index(self.firsts, values.device))
+        sums = empty_rows(len(self.firsts), values.shape[1], values.dtype, values.device)
+        torch.index_select(values, 0, as_index(self.firsts, values.device), out=sums)
         if len(self.others):
             repeated = values.index_select(0, as_index(self.others, values.device))
             sums.index_add_(0, as_index(self.places[self.others], values.device), repeated)
         return sums
+
+
+def empty_rows(count: int, width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    size = count * width * dtype.itemsize
+    if device.type == "cpu" and size in recycling.SIZES:
+        return to_tensor(np.ndarray((count, width), DTYPES[dtype_name(dtype)], recycling.block(size)))
+    return torch.empty(count, width, dtype=dtype, device=device)
 
 
 def as_index(numbers: Array, device: torch.device) -> torch.Tensor:

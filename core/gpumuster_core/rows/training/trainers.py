@@ -51,6 +51,15 @@ class Trainers:
             )
         return [numbers[1:] for numbers in shared]
 
+    def run_everywhere(self, work: Callable[[], None]) -> None:
+        """Return when all ranks have done their `work`. If it fails on any, all raise."""
+
+        def with_nothing_to_share() -> Sequence[float]:
+            work()
+            return ()
+
+        self.share(with_nothing_to_share, 0)
+
     def exchange(self, table: Table, gradient: SparseRows | None) -> SparseRows | None:
         """The sum of all ranks' gradients, for the rows that this rank owns. None if no rank has a gradient."""
         shard_rows = table.entry.shard_rows
@@ -76,5 +85,6 @@ def require_agreement(marks: Sequence[float]) -> None:
     if others:
         raise MismatchError(
             f"The optimizer of {text.numbered('rank', others)} differs from that of rank 0 in its tables or in a "
-            "setting such as lr, or one is clipping while another steps. With collective=True, all must do the same."
+            "setting such as lr, or only one has called load, or one is clipping while another steps. "
+            "With collective=True, all must do the same."
         )

@@ -37,7 +37,7 @@ class CountStep(Request[int]):
 
 @dataclass(frozen=True)
 class WarmUp(Request[None]):
-    """Have a GPU load the kernels of this update, while no collective can be waiting for them."""
+    """Have a GPU load the kernels of this update, so that no step does it while a collective is under way."""
 
     is_long = True
     generation: int

@@ -3,10 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
-import torch
+from typing import Any, SupportsFloat
 
 from gpumuster_core.errors import InvalidError
 
@@ -24,6 +21,9 @@ _UNSUPPORTED = {
 
 def check(group: Mapping[str, Any]) -> None:
     """Before every step too, since schedulers and users change settings."""
+    for name in ("collective", "master_weights"):
+        if name in group:
+            raise InvalidError(f"{name} is an argument of the whole optimizer, and no setting of a parameter group.")
     for name, why in _UNSUPPORTED.items():
         if group.get(name):
             raise InvalidError(f"{name}={group[name]!r:.80} is not supported. {why}")
@@ -33,20 +33,23 @@ def check(group: Mapping[str, Any]) -> None:
     betas = group.get("betas", (0, 0))
     if not (isinstance(betas, tuple | list) and len(betas) == 2 and all(_is_below(beta, 1) for beta in betas)):
         raise InvalidError(f"betas must be two numbers from 0 to below 1, but is {betas!r:.80}.")
+    if "betas" in group and group.get("eps") == 0:
+        raise InvalidError("eps must be above 0, or a row whose gradient is zero would become NaN.")
 
 
 def _is_below(value: Any, limit: float) -> bool:
-    is_number = value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, int | float | np.number)
+    is_number = isinstance(value, SupportsFloat) and math.prod(getattr(value, "shape", ())) == 1
     return is_number and 0 <= float(value) < limit
 
 
 def to_json(group: Mapping[str, Any]) -> dict[str, Any]:
     """All but the tables, with whatever a scheduler or the user has added."""
+    check(group)
     found = {}
     for name, value in group.items():
         try:
             if name != "params":
-                found[str(name)] = json.loads(json.dumps(value, default=lambda item: item.tolist(), allow_nan=False))
+                found[str(name)] = json.loads(json.dumps(value, default=_plain, allow_nan=False))
         except (AttributeError, TypeError, ValueError):
             raise InvalidError(
                 f"The setting {name!r} is {value!r:.80}, and a checkpoint holds only finite numbers, text, lists and "
@@ -55,11 +58,16 @@ def to_json(group: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def _plain(array: Any) -> Any:
+    """torch takes a tensor of any shape for a number, if it has one element."""
+    return array.item() if math.prod(array.shape) == 1 else array.tolist()
+
+
 def restore(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
     """Tensors and tuples stay what they are."""
     for name, value in saved.items():
-        current = group.get(name)
-        if isinstance(current, torch.Tensor):
+        current: Any = group.get(name)
+        if hasattr(current, "new_tensor") and isinstance(value, int | float | list):
             group[name] = current.new_tensor(value)
         elif name != "params":
             group[name] = tuple(value) if isinstance(current, tuple) and isinstance(value, list) else value
