@@ -1,12 +1,21 @@
 #include "update.h"
 
+#include <stdlib.h> /* For __GLIBC__. */
+
 #include "frames.h"
 #include "halves.h"
 
+/* Square roots and divisions take half as long in wider vectors. glibc's loader chooses the version. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE
+#endif
+
 /* Steps the values `start` to `stop` of a row, whose weights begin with that at `start`. */
 #define DEFINE_STEP(name, Real, root)                                                                        \
-    static void name(const Update *update, Real *weights, char *const *rows, const Real *gradient,           \
-                     size_t start, size_t stop) {                                                            \
+    WIDE static void name(const Update *update, Real *weights, char *const *rows, const Real *gradient,      \
+                          size_t start, size_t stop) {                                                       \
         Real *first = (Real *)rows[FIRST_STATE], *second = (Real *)rows[SECOND_STATE];                       \
         Real size = update->step_size, eps = update->eps;                                                    \
         Real rates[] = {update->first_rate, update->second_rate};                                            \
