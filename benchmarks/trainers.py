@@ -22,14 +22,14 @@ class Trainer:
     """The rows that this process holds, as they are now."""
 
 
-def loss(rows: torch.Tensor) -> torch.Tensor:
-    """Its gradient depends on the rows, so a wrong lookup shows in the table too."""
-    return rows.square().sum()
+def backward(rows: torch.Tensor) -> None:
+    """The rows are their own gradient, so no model's time is counted, and a wrong lookup shows in the table too."""
+    rows.backward(rows.detach())
 
 
 def _usual_step(embedding: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[torch.Tensor], None]:
     def step(numbers: torch.Tensor) -> None:
-        loss(embedding(numbers)).backward()
+        backward(embedding(numbers))
         optimizer.step()
         optimizer.zero_grad()
 
@@ -78,7 +78,7 @@ def parameter_server(half: torch.Tensor) -> Trainer:
         looking_up = rpc.rpc_async(1, _look_up, (far_numbers,))
         rows = torch.empty(len(numbers), COLUMNS).index_copy_(0, near, _look_up(near_numbers))
         rows.index_copy_(0, far, looking_up.wait()).requires_grad_()
-        loss(rows).backward()
+        backward(rows)
         updating = rpc.rpc_async(1, _update, (far_numbers, rows.grad.index_select(0, far)))
         _update(near_numbers, rows.grad.index_select(0, near))
         updating.wait()
@@ -130,7 +130,7 @@ def torchrec_by_rows(half: torch.Tensor, *, bags: bool) -> Trainer:
     def step(numbers: torch.Tensor) -> None:
         lengths = torch.ones_like(numbers) if bags else torch.tensor([len(numbers)])
         found = model(torchrec.KeyedJaggedTensor(["rows"], numbers, lengths=lengths))
-        loss(found.values() if bags else found["rows"].values()).backward()
+        backward(found.values() if bags else found["rows"].values())
 
     weights().copy_(half)
     return Trainer(step, weights)
