@@ -84,8 +84,7 @@ def test_ranks_do_not_step_together_until_all_have_loaded(group, tmp_path):
             optimizer.load(tmp_path)
         with pytest.raises(gm.MismatchError, match="called load"):
             optimizer.step()
-        if gm.here().rank:
-            optimizer.load(tmp_path)
+        optimizer.load(tmp_path)
         optimizer.step()
 
     group.run(work, group.zeros("table", (4, 1)))

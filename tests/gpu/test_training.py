@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import gpumuster as gm
+from support.gpus import keep_busy
 from support.training import (
     KINDS,
     assert_ddp_trains_as_one_process,
@@ -66,3 +67,21 @@ def test_rows_are_prefetched_to_the_gpu_and_their_gradient_stays_there(group):
     for found, gradient in group.run(work):
         assert torch.equal(found, weights[ids])
         assert gradient == [1, 0, 0, 0, 0, 2]
+
+
+def test_a_step_waits_for_a_backward_pass_on_another_stream(group):
+    table = group.zeros("table", (2, 3))
+
+    def work():
+        embedding, side = gm.nn.Embedding(table), torch.cuda.Stream()
+        optimizer = gm.optim.SGD([embedding], lr=1)
+        with torch.cuda.stream(side):
+            found = embedding(torch.tensor([1, 1], device=gm.here().device))
+            found.register_hook(lambda _: keep_busy(0.5))
+            loss = found.sum()
+        torch.cuda.current_stream().wait_stream(side)
+        loss.backward()
+        optimizer.step()
+
+    group.run(work)
+    assert table[:].tolist() == [[0] * 3, [-2 * group.world_size] * 3]

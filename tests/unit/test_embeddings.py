@@ -67,6 +67,14 @@ def test_the_result_and_the_input_may_be_changed_and_backward_may_run_twice(embe
     assert embedding.grad.to_dense()[:, 0].tolist() == (4 * IDS.flatten().bincount()).tolist()
 
 
+def test_a_result_without_a_gradient_may_be_changed_by_one_that_has_one(embedding):
+    with torch.no_grad():
+        found = embedding(IDS)
+    positions = torch.zeros(3, requires_grad=True)
+    found.add_(positions).sum().backward()
+    assert positions.grad.tolist() == [6] * 3
+
+
 def test_no_gradient_is_collected_unless_it_is_wanted(table, embedding):
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
@@ -132,6 +140,8 @@ def test_only_a_matrix_of_floats_is_taken(place, table):
 def test_asking_for_the_weight_points_to_the_table(embedding):
     with pytest.raises(AttributeError, match="`table`"):
         embedding.weight.detach()
+    embedding.register_buffer("weight", WEIGHTS)
+    assert embedding.weight is WEIGHTS
 
 
 def test_a_state_dict_holds_no_rows_and_says_so(table, embedding):

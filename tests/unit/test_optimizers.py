@@ -172,6 +172,17 @@ def test_a_scaler_takes_a_step_without_a_gradient(embedding, unscale_first):
     assert scaler.get_scale() == 8
 
 
+def test_a_scaled_step_that_was_refused_can_be_taken_again(embedding):
+    optimizer, scaler = gm.optim.SGD([embedding], lr=1), torch.amp.GradScaler("cpu")
+    scaler.scale(embedding(torch.tensor([1])).sum()).backward()
+    optimizer.param_groups[0]["momentum"] = 0.9
+    with pytest.raises(gm.InvalidError, match="momentum"):
+        scaler.step(optimizer)
+    optimizer.param_groups[0]["momentum"] = 0
+    scaler.step(optimizer)
+    torch.testing.assert_close(embedding.table[1], WEIGHTS[1] - 1)
+
+
 def test_clipping_after_an_overflow_in_the_table_keeps_the_model_finite(embedding):
     bias, optimizer = torch.ones(1, requires_grad=True), gm.optim.SGD([embedding])
     (embedding(IDS).sum() * torch.nan + bias).backward()
@@ -187,7 +198,7 @@ def test_clipping_after_an_overflow_in_the_table_keeps_the_model_finite(embeddin
         *(("SGD", name, 0.5) for name in ("momentum", "dampening", "weight_decay")),
         *(("SGD", name, True) for name in ("nesterov", "foreach", "fused", "differentiable")),
         *(("Adagrad", name, -1) for name in ("lr", "lr_decay", "eps", "initial_accumulator_value", "weight_decay")),
-        *(("SparseAdam", "lr", value) for value in (float("nan"), "0.1", torch.ones(2))),
+        *(("SparseAdam", "lr", value) for value in (float("nan"), "0.1", torch.ones(2), torch.ones(2).numpy())),
         *(("SparseAdam", "betas", value) for value in ((0.9, 1), 0.9)),
         ("SparseAdam", "eps", 0),
     ],
@@ -224,9 +235,9 @@ def test_a_copy_does_not_apply_the_gradient_again(embedding):
 
 
 def test_only_a_gradient_that_no_optimizer_takes_is_warned_of(embedding, recwarn):
-    forgotten = gm.nn.Embedding(embedding.table)
-    gm.optim.SGD([embedding])
-    for module, expected in ((embedding, []), (forgotten, [True])):
+    optimizer = gm.optim.SGD([embedding])
+    copied, forgotten = copy.deepcopy((embedding, optimizer))[0], copy.deepcopy(embedding)
+    for module, expected in ((embedding, []), (copied, []), (forgotten, [True])):
         for _ in range(150):
             module(IDS).sum().backward()
         assert ["freeze=True" in str(warning.message) for warning in recwarn] == expected

@@ -1,6 +1,7 @@
 """The gradient that an embedding has collected since the last step."""
 
 import threading
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,8 +24,8 @@ class Gradient:
             torch.zeros(0, width, dtype=dtype, device="cpu"), requires_grad=False
         )
         self.has_optimizer = False
-        self.passes = 0
-        """The backward passes whose gradients it holds."""
+        self.lookups = 0
+        """How many lookups' gradients it holds."""
         self._numbers = np.empty(0, np.int64)
 
     @property
@@ -36,7 +37,7 @@ class Gradient:
         with _adding:
             earlier = self.rows
             total = added([rows, earlier]) if earlier else rows
-            self.passes = self.passes + 1 if earlier else 1
+            self.lookups = self.lookups + 1 if earlier else 1
             self.stand_in.grad = None
             self.stand_in.data = total.values.new_zeros(()).expand_as(total.values)
             self._numbers, self.stand_in.grad = total
@@ -45,4 +46,9 @@ class Gradient:
         """It is None afterwards."""
         with _adding:
             rows, self.stand_in.grad = self.rows, None
+            self.stand_in.data = self.stand_in.data[:0]  # A deep copy would give each row memory of its own.
         return rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        """If the optimizer is copied too, it says so again."""
+        return vars(self) | {"has_optimizer": False}

@@ -23,7 +23,7 @@ _UNSUPPORTED = {
     "scale_grad_by_freq": (False, "torch does not have it for sparse gradients either."),
     "sparse": (True, "A table's gradients are always sparse."),
 }
-_MOST_PASSES_WITHOUT_OPTIMIZER = 100
+_MOST_LOOKUPS_WITHOUT_OPTIMIZER = 100
 
 
 class TableModule(torch.nn.Module):
@@ -52,7 +52,8 @@ class TableModule(torch.nn.Module):
     def grad(self) -> torch.Tensor | None:
         """A copy of what the next step would take, as a sparse tensor on the CPU. None before a backward pass.
 
-        After a collective `clip_grad_norm_`, it is the sum of all ranks' gradients for this rank's range of rows.
+        `clip_grad_norm_` moves all of a table's gradient to the first module that uses the table. If it is collective,
+        that module then has the sum of all ranks' gradients, for this rank's range of rows.
         """
         rows = self._gradient.rows
         if rows is None:
@@ -101,10 +102,11 @@ class TableModule(torch.nn.Module):
 
     def _tracked(self, rows: torch.Tensor, collect: Callable[[torch.Tensor], None]) -> torch.Tensor:
         """The same rows, whose gradient goes to `collect` if one is wanted."""
+        rows = rows.detach()  # autograd forbids some changes in place to a view.
         if self.freeze or not torch.is_grad_enabled():
             return rows
-        anchor = torch.empty(0, device="cpu", requires_grad=True)
-        own = rows.clone() if rows.is_inference() else rows.detach()  # A view could not be changed in place.
+        anchor = torch.empty(0, device=rows.device, requires_grad=True)
+        own = rows.clone() if rows.is_inference() else rows
         tracked: torch.Tensor = _Tracked.apply(anchor, lambda: own, collect)  # type: ignore[no-untyped-call]
         return tracked
 
@@ -122,16 +124,19 @@ class TableModule(torch.nn.Module):
         if padding is not None:
             numbers, values = np.delete(numbers, padding), torch.cat([values[:padding], values[padding + 1 :]])
         self._gradient.add(SparseRows(numbers, values))
-        if self._gradient.passes == _MOST_PASSES_WITHOUT_OPTIMIZER and not self._gradient.has_optimizer:
+        if self._gradient.lookups == _MOST_LOOKUPS_WITHOUT_OPTIMIZER and not self._gradient.has_optimizer:
             warn(
                 f"No optimizer takes the gradient of the embedding {self.table.name!r}, so its rows do not learn and "
                 "the gradient keeps growing. Give the module to an optimizer of gm.optim, or make it with freeze=True."
             )
 
     def __getattr__(self, name: str) -> Any:
-        if name == "weight":
-            raise AttributeError(f"A gm.nn.{type(self).__name__} has no weight. Its rows are in its attribute `table`.")
-        return super().__getattr__(name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "weight":
+                raise
+        raise AttributeError(f"This {type(self).__name__} has no weight. Its rows are in its attribute `table`.")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         warn(
@@ -151,7 +156,11 @@ class TableModule(torch.nn.Module):
 
 
 class _Tracked(torch.autograd.Function):
-    """Brings rows into autograd's graph. The `anchor` only makes the result need a gradient."""
+    """Brings rows into autograd's graph.
+
+    The `anchor` makes the result need a gradient. It is on the rows' device, because a backward pass ends by waiting
+    for the CUDA streams of its leaves, and for no others.
+    """
 
     @staticmethod
     def forward(

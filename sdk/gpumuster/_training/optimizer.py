@@ -57,7 +57,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
         self._has_master_weights = bool(master_weights)
         self._modules: dict[torch.Tensor, TableModule] = {}
         self._trained: dict[int, TrainedTable] = {}
-        self._loads = 0
+        self._has_just_loaded = False
         given = _listed(params)
         groups: list[Any] = given if given and all(isinstance(item, dict) for item in given) else [{"params": given}]
         for group in groups:  # No state is made if a later group is refused.
@@ -107,9 +107,13 @@ class TableOptimizer(ScaledOptimizer, ABC):
             MismatchError: It is collective, and the ranks differ in their tables, settings or loads.
             RankError: It is collective, and the step has failed on another rank.
         """
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        self._step()
+        try:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            self._step()
+        except BaseException:
+            self._forget_scaler()
+            raise
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -147,6 +151,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
         trainers = Trainers(self._link.access.group)
         marks, overflows = zip(*trainers.share(check, 2), strict=True)
         require_agreement(marks)
+        self._has_just_loaded = False
         return Begun(trainers, any(overflows))
 
     def _mark(self, doing: str) -> int:
@@ -155,7 +160,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
             (trained.table.entry.generation, self._sized(trained.update, group, 2), bool(group["maximize"]))
             for trained, group, _ in self._members()
         ]
-        return zlib.crc32(repr((doing, terms, self._loads)).encode())
+        return zlib.crc32(repr((doing, terms, self._has_just_loaded)).encode())
 
     def _count(self, members: list[Member], trainers: Trainers | None) -> Sequence[float]:
         """Of ranks that step together, the first counts for all."""
@@ -226,7 +231,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
 
         Raises:
             FileError: The folder cannot be written, or holds a save that is no checkpoint.
-            InvalidError: The path is a URL, or a parameter group has a value that JSON cannot hold.
+            InvalidError: The path is a URL, or a setting is not supported or is a value that JSON cannot hold.
 
         Example:
             >>> optimizer.save("checkpoints/words")
@@ -258,7 +263,7 @@ class TableOptimizer(ScaledOptimizer, ABC):
             settings.restore(group, old.settings)
         for module in self._modules.values():
             module._lookups.forget()
-        self._loads += 1
+        self._has_just_loaded = True
 
     def state_dict(self) -> dict[str, Any]:
         """Only the settings, with a warning that says so. `save` writes the rest."""
@@ -312,8 +317,15 @@ class TableOptimizer(ScaledOptimizer, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy finds the tables' state again when it first needs it."""
-        own = {name: vars(self)[name] for name in ("_is_collective", "_has_master_weights", "_modules", "_loads")}
+        own = {
+            name: vars(self)[name] for name in ("_is_collective", "_has_master_weights", "_modules", "_has_just_loaded")
+        }
         return super().__getstate__() | own | {"_trained": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for module in self._modules.values():
+            module._gradient.has_optimizer = True
 
 
 def _listed(params: Any) -> list[Any]:

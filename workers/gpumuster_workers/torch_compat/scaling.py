@@ -13,13 +13,18 @@ class ScaledOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def _has_overflowed(self) -> bool:
-        """This and the other two methods are for use inside `step`."""
+        """This and the other methods are for use inside `step`."""
         return bool(getattr(self, "found_inf", False))
 
     def _gradient_scale(self) -> float:
         """It is 1 without a scaler, and after its `unscale_`."""
         scale = getattr(self, "grad_scale", None)
         return 1.0 if scale is None else float(scale)
+
+    def _forget_scaler(self) -> None:
+        """After a step that raises, a scaler leaves these, and would multiply the next step's scale by this one's."""
+        for name in ("grad_scale", "found_inf"):
+            vars(self).pop(name, None)
 
     def _tell_scaler(self, has_overflowed: bool) -> None:
         """Tell the scaler what all ranks have found, if there is one.

@@ -38,8 +38,10 @@ def check(group: Mapping[str, Any]) -> None:
 
 
 def _is_below(value: Any, limit: float) -> bool:
-    is_number = isinstance(value, SupportsFloat) and math.prod(getattr(value, "shape", ())) == 1
-    return is_number and 0 <= float(value) < limit
+    try:
+        return isinstance(value, SupportsFloat) and 0 <= float(value) < limit
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # Such as for an array of several numbers.
+        return False
 
 
 def to_json(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,6 +85,6 @@ def require_agreement(marks: Sequence[float]) -> None:
     if others:
         raise MismatchError(
             f"The optimizer of {text.numbered('rank', others)} differs from that of rank 0 in its tables or in a "
-            "setting such as lr, or only one has called load, or one is clipping while another steps. "
+            "setting such as lr, or not all have called load, or one is clipping while another steps. "
             "With collective=True, all must do the same."
         )
