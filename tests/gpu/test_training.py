@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import gpumuster as gm
-from support.gpus import keep_busy
+from support.gpus import is_busy, keep_busy
 from support.training import (
     KINDS,
     assert_ddp_trains_as_one_process,
@@ -77,10 +77,11 @@ def test_a_step_waits_for_a_backward_pass_on_another_stream(group):
         optimizer = gm.optim.SGD([embedding], lr=1)
         with torch.cuda.stream(side):
             found = embedding(torch.tensor([1, 1], device=gm.here().device))
-            found.register_hook(lambda _: keep_busy(0.5))
+            found.grad_fn.register_hook(lambda *_: keep_busy(2))  # As if summing the gradient took long.
             loss = found.sum()
         torch.cuda.current_stream().wait_stream(side)
         loss.backward()
+        assert is_busy()
         optimizer.step()
 
     group.run(work)
