@@ -236,8 +236,7 @@ def test_the_default_groups_store_tells_its_host():
 def test_a_scaler_calls_step_in_any_case_and_can_be_told_of_an_overflow(factor, is_reported, seen, scale):
     class Optimizer(scaling.ScaledOptimizer):
         def step(self):
-            if is_reported:
-                self._report_overflow()
+            self._tell_scaler(is_reported)
             return self._has_overflowed(), self._gradient_scale()
 
     weight, scaler = torch.ones((), requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8)
