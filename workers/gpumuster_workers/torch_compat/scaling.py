@@ -38,7 +38,7 @@ class ScaledOptimizer(torch.optim.Optimizer):
             scaler = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
             if isinstance(scaler, GradScaler):
                 cpu = torch.device("cpu")
-                found = torch.tensor(float(has_overflowed), dtype=torch.float32, device=cpu)
+                found = torch.tensor(float(has_overflowed or self._has_overflowed()), dtype=torch.float32, device=cpu)
                 scaler._per_optimizer_states[id(self)]["found_inf_per_device"][cpu] = found
                 return
             frame = frame.f_back
