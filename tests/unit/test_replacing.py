@@ -1,6 +1,8 @@
 """`replace=True` puts a new tensor in the place of an old one, which stays whole if anything fails."""
 
 import os
+import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 
 import gpumuster as gm
 from gpumuster_core.coordination import names
+from gpumuster_core.link.connection import PeerConnection
 from support.peers import in_child
 from support.values import bits, counting
 from support.waiting import eventually
@@ -95,3 +98,27 @@ def test_many_replace_at_once_and_the_name_is_never_missing(place):
         list(pool.map(replace, range(40)))
     assert len(place.tensor("table")[:].unique()) == 1
     assert place.segments() == [1, 1, 1]
+
+
+def test_a_failed_claim_leaves_open_the_socket_that_another_thread_is_about_to_read(place, monkeypatch):
+    """If it were closed, a new socket could get its number, and that thread would take the new one's bytes."""
+    receive, reading, may_read = PeerConnection.receive, queue.SimpleQueue(), threading.Event()
+    is_held_up = threading.Event()
+
+    def receive_late_from_the_first_node(connection):
+        if threading.current_thread().name == "gpumuster-fanout":
+            if connection.peer == place._link.nodes[0]:
+                reading.put(connection)
+                is_held_up.set()
+                may_read.wait(30)
+            is_held_up.wait(30)
+        return receive(connection)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PeerConnection, "receive", receive_late_from_the_first_node)
+        with pytest.raises(gm.CapacityError):
+            place.zeros("huge", (1 << 30, 1 << 10))
+    descriptor = reading.get(timeout=30).descriptor()
+    may_read.set()
+    assert descriptor >= 0
+    assert place.zeros("huge", (4, 1))[3] == 0

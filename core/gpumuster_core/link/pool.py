@@ -324,7 +324,11 @@ class Exchange:
         self._aborted = True
         with suppress(IndexError):
             while True:
-                self.connections.pop().abort()
+                connection = self.connections.pop()
+                # Its thread may be about to read. If another one closed it now, a new socket could get its number.
+                if self._pinned:
+                    self._pinned.pop(connection.peer, None)
+                connection.abort()
 
     def __enter__(self) -> Self:
         return self
