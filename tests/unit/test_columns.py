@@ -3,6 +3,9 @@
 import json
 import struct
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +21,7 @@ import gpumuster as gm
 from gpumuster_core.rows import io
 from gpumuster_core.rows.io import copying, formats, loading
 from gpumuster_core.rows.io.files import File
+from gpumuster_core.rows.io.formats.arrow_files import release_memory
 from gpumuster_core.system import memory
 from support.values import bits, counting
 from support.waiting import eventually
@@ -248,6 +252,23 @@ def test_the_nodes_give_back_what_unpacking_took(place, tmp_path):
         with pytest.raises(gm.FileError, match="ragged"):
             place.load("table", tmp_path / name)
         eventually(lambda: (private_memory() - before).max() < 64 << 20)
+
+
+def test_memory_is_given_back_when_two_reads_end_at_once():
+    def read(both_have_read, seconds):
+        unpacked = pa.allocate_buffer(64 << 20)
+        np.frombuffer(unpacked, "u1")[::4096] = 1
+        both_have_read.wait()
+        time.sleep(seconds)
+        del unpacked
+        release_memory()
+
+    for delay in np.linspace(0, 0.002, 40):
+        release_memory()
+        before = psutil.Process().memory_info().rss
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(read, [threading.Barrier(2)] * 2, [0, delay]))
+        assert psutil.Process().memory_info().rss - before < 48 << 20
 
 
 def test_a_folder_of_parquet_has_the_rows_that_pandas_reads_or_is_refused(place, tmp_path):

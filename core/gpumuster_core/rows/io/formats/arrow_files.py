@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,9 @@ _CONTAINERS: dict[bytes, Container] = {b"PAR1": "parquet", b"ARRO": "arrow file"
 _BUFFER_BYTES = 64 << 10  # Without a buffer, pyarrow reads a column of a whole row group at once.
 _MOST_ROWS_OF_MANY_COLUMNS = 1 << 18
 _MOST_VALUES_OF_LISTS = 4 << 20
+_RELEASE_SECONDS = 5
+
+_releasing = threading.Lock()
 
 _Batches = Callable[[list[str], int, int], Iterator[Any]]
 """Takes the names of columns, how many rows to skip, and about how many to unpack at a time."""
@@ -120,7 +124,13 @@ def release_memory() -> None:
     """pyarrow keeps the memory that it has freed, for later. A node server has better uses for it."""
     pyarrow = sys.modules.get("pyarrow")
     if pyarrow:
-        pyarrow.default_memory_pool().release_unused()
+        # Its allocator skips a release while another thread's is under way. A forked child may never get the lock.
+        is_alone = _releasing.acquire(timeout=_RELEASE_SECONDS)
+        try:
+            pyarrow.default_memory_pool().release_unused()
+        finally:
+            if is_alone:
+                _releasing.release()
 
 
 def _outline(stream: Stream, container: Container) -> tuple[Any, int, list[BatchHeader]]:
