@@ -39,11 +39,15 @@ bool batch_split(Batch *batch, const Span *spans, size_t span_count, const int64
         shares[holder] = (Share){holder, 0, numbers + first, positions + first, -1, NULL};
         first += its_count;
     }
-    /* If another thread has changed a row meanwhile, its number may now be any. Whoever uses one checks it. */
     for (uint32_t i = 0; i < count; i++) {
         const Span *span = &spans[found[i]];
+        uint64_t row = wrapped(rows[i], total);
+        if (row < span->start || row >= span->stop) { /* Another thread has changed it meanwhile. */
+            free(shares);
+            return false;
+        }
         Share *share = &shares[span->holder];
-        share->numbers[share->count] = wrapped(rows[i], total) - span->shift;
+        share->numbers[share->count] = row - span->shift;
         share->positions[share->count++] = i;
     }
     *batch = (Batch){.shares = shares};

@@ -3,9 +3,9 @@
 
 #include "segment.h"
 
-/* The tensor's rows below `stop` that no earlier span has. Among the holder's own, their numbers are `shift` less. */
+/* The tensor's rows from `start` to `stop`. Among the holder's own, their numbers are `shift` less. */
 typedef struct {
-    uint64_t stop, shift, holder;
+    uint64_t start, stop, shift, holder;
 } Span;
 
 /* One holder's part of a batch: the `positions` in it, in order, which are these `numbers` of the holder's rows. */
@@ -22,5 +22,5 @@ typedef struct {
     size_t share_count;
 } Batch;
 
-/* Negative rows count from the end. False if one is out of range, or there is no memory. */
+/* Negative rows count from the end. False if one is out of range or has moved to another span, or memory is short. */
 bool batch_split(Batch *batch, const Span *spans, size_t span_count, const int64_t *rows, uint32_t count);

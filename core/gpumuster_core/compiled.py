@@ -13,7 +13,7 @@ Loops = NewType("Loops", object)
 
 
 class Plan(NamedTuple):
-    """What a client needs to know of a tensor. `spans` has three uint64 for each, as `Span` in batch.h says."""
+    """What a client needs to know of a tensor. `spans` has four uint64 for each, as `Span` in batch.h says."""
 
     generation: int
     row_bytes: int

@@ -1,6 +1,7 @@
 """Sharded tensors with DTensor and DataLoader, and shards on (simulated) GPUs."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +60,17 @@ def test_in_a_collective_gather_each_rank_gets_the_rows_that_it_asked_for(group,
         return table.collective_gather(wanted[me.rank])
 
     assert list(map(bits, group.run(gather))) == [bits(whole[rows]) for rows in wanted]
+
+
+def test_rows_that_another_thread_changes_during_a_collective_gather_count_as_they_were(group):
+    table = group.put("table", torch.arange(8))
+
+    def gather():
+        rows, exchange = torch.tensor([0, 2]), torch.distributed.all_to_all_single
+        with mock.patch("torch.distributed.all_to_all_single", lambda *given: (exchange(*given), rows.fill_(7))):
+            return table.collective_gather(rows).tolist(), rows.tolist()
+
+    assert group.run(gather) == [([0, 2], [7, 7])] * 4
 
 
 def test_a_bad_index_in_a_collective_gather_fails_on_every_rank_and_hangs_none(group):

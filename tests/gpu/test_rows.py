@@ -41,6 +41,17 @@ def test_shards_are_read_written_and_gathered_collectively(group):
         group.zeros("huge", (1 << 30, 1 << 12), device="cuda")
 
 
+def test_rows_that_another_thread_changes_after_their_check_never_reach_a_kernel(group):
+    table = group.put("table", counting(40, 3), device="cuda")
+
+    def gather():
+        rows, extremes = torch.tensor([table.shards[gm.here().rank].start], device="cuda"), torch.Tensor.aminmax
+        with mock.patch.object(torch.Tensor, "aminmax", lambda given: (extremes(given), rows.fill_(1 << 40))[0]):
+            return table.gather(rows, device="cuda").tolist(), rows.item()
+
+    assert group.run(gather) == [([counting(40, 3)[shard.start].tolist()], 1 << 40) for shard in table.shards]
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_shards_keep_every_dtype(group, dtype):
     whole, rows = random_bits((41, 3), dtype), [40, 0, *range(10, 30)]

@@ -70,7 +70,7 @@ static bool is_never_interrupted(Exchange *exchange) { return !exchange; }
 /* The input gives the rows, then one version in the header of the client's own segment, and then the reply. */
 static void feed_client(int ours, int theirs, size_t count, uint32_t kind, const uint8_t *data, size_t size) {
     if (size < count * sizeof(int64_t) + 1) return;
-    static const Span spans[] = {{2, 0, 0}, {7, 2, 1}, {10, 5, 0}};
+    static const Span spans[] = {{0, 2, 0, 0}, {2, 7, 2, 1}, {7, 10, 5, 0}};
     int64_t *rows = memcpy(malloc(count * sizeof *rows), data, count * sizeof *rows);
     data += count * sizeof *rows, size -= count * sizeof *rows;
     Segment home = new_segment(0);

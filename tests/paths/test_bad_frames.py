@@ -191,25 +191,3 @@ def test_a_bad_reply_is_an_error_and_touches_nothing_beside_the_result(use_compi
             use()
     assert (memory == -1).all()
     server.close()
-
-
-def test_rows_that_another_thread_changes_during_a_gather_cause_no_crash(compiled):
-    table, rows, done = compiled.put(np.arange(1000)), np.zeros(200_000, np.int64), threading.Event()
-
-    def spoil():
-        while not done.is_set():
-            for value in (2**50, 999, -(2**50), 0):
-                rows[100_000:] = value
-
-    spoiler = threading.Thread(target=spoil)
-    spoiler.start()
-    try:
-        for _ in range(30):
-            try:
-                assert set(table.gather(rows)[:100_000].tolist()) == {0}
-            except BadIndexError:
-                continue
-    finally:
-        done.set()
-        spoiler.join()
-    assert np.array_equal(table.gather(np.arange(1000)), np.arange(1000))

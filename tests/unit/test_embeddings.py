@@ -3,6 +3,7 @@
 import io
 import pickle
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gpumuster as gm
 from gpumuster_core.rows.protocol import CountServed
+from gpumuster_core.rows.training.sparse import Repeats
 
 WEIGHTS = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 IDS = torch.tensor([[11, 0, 5], [5, 5, 11]])
@@ -196,3 +198,10 @@ def test_prefetched_rows_miss_one_step_at_most(embedding, steps, seen):
         embedding(torch.tensor([3])).sum().backward()
         optimizer.step()
     torch.testing.assert_close(embedding(torch.tensor([3, 3]))[0], WEIGHTS[3] - seen)
+
+
+def test_ids_that_another_thread_changes_during_a_lookup_count_as_they_were(embedding):
+    ids, find_repeats = torch.tensor([5, 5]), Repeats.of
+    with mock.patch.object(Repeats, "of", lambda numbers: (find_repeats(numbers), ids[0].fill_(9))[0]):
+        found = embedding(ids)
+    assert (ids.tolist(), found.tolist()) == ([9, 5], WEIGHTS[[5, 5]].tolist())

@@ -72,3 +72,14 @@ def test_more_nodes_than_a_byte_counts_are_told_apart(nodes):
     layout, segments = stored([(2, node) for node in range(nodes)])
     rows = np.random.default_rng(0).permutation(2 * nodes)
     assert gathered(layout, segments, rows) == rows.tolist()
+
+
+def test_a_batch_that_changes_between_two_shares_is_shared_out_as_it_was():
+    rows = np.array([0, 3, 1, 2])
+    shares = Layout([2, 2], [0, 1]).partition(rows)
+    first = next(shares)
+    rows[:] = 0
+    assert [(node, at.tolist(), theirs.tolist()) for node, at, theirs in (first, *shares)] == [
+        (0, [0, 2], [0, 1]),
+        (1, [1, 3], [1, 0]),
+    ]

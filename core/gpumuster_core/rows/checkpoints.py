@@ -11,13 +11,12 @@ _PICKLERS = frozenset(
 )
 
 
-def warn_if_saving(name: str, caller: FrameType | None) -> None:
+def warn_if_saving(missing: str, remedy: str, caller: FrameType | None) -> None:
     """Pickle does not tell an object what it is pickled for. The first caller that is not a pickler does."""
     while caller and module_of(caller) in _PICKLERS:
         caller = caller.f_back
     if caller and module_of(caller).startswith(_SAVERS):
         warn(
-            f"This checkpoint holds no rows of the sharded tensor {name!r}. It holds a handle, which contains the "
-            "group's secret and stops working when the group ends. Write the rows with table.save(folder), or put "
-            "table[:] in the checkpoint."
+            f"This checkpoint holds no {missing}. It holds a handle, which contains the group's secret and stops "
+            f"working when the group ends. {remedy}"
         )

@@ -63,6 +63,7 @@ class Layout:
         """Like `split`, but each share can be sent off while the next is found. The node `last` comes last."""
         if not len(rows):
             return
+        rows = _snapshot(rows)
         # Seen as unsigned, a negative row is too large, so one pass finds both.
         unsigned = rows.view(np.uint64)
         if unsigned[unsigned.argmax()] >= self.rows:
@@ -94,11 +95,13 @@ class Layout:
         return [order[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     def wrap(self, rows: Array) -> Array:
-        """Count negative rows from the end, and refuse any that is out of range."""
+        """A copy in which negative rows are counted from the end. Refuses any that is out of range."""
+        rows = _snapshot(rows)
         bad = rows[(rows < -self.rows) | (rows >= self.rows)]
         if len(bad):
             raise self.out_of_range(int(bad[0]))
-        return np.where(rows < 0, rows + self.rows, rows)
+        np.add(rows, self.rows, out=rows, where=rows < 0)
+        return rows
 
     def check_range(self, *rows: int) -> None:
         for row in rows:
@@ -108,3 +111,11 @@ class Layout:
     def out_of_range(self, row: int) -> BadIndexError:
         remedy = f" Use {-self.rows} to {self.rows - 1}." if self.rows else ""
         return BadIndexError(f"Index {row} is out of range for a tensor with {self.rows} rows.{remedy}")
+
+
+def _snapshot(rows: Array) -> Array:
+    """Row numbers are read several times, and another thread may change the caller's meanwhile.
+
+    An addition reads each number whole. `copy` may go byte by byte, and so mix an old number with a new one.
+    """
+    return np.asarray(rows + 0)

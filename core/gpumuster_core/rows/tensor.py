@@ -340,9 +340,10 @@ class ShardedTensor(LikeATensor):
         """Row numbers from 0 on, as the tensor that a collective sends. Those on a GPU stay there."""
         if isinstance(rows, torch.Tensor) and rows.dtype is torch.int64 and rows.numel():
             self._table.check_count(rows.numel())
-            least, most = torch.stack(rows.aminmax()).tolist()
+            numbers = rows.clone()  # Another thread may change the caller's after the check.
+            least, most = torch.stack(numbers.aminmax()).tolist()
             self._table.layout.check_range(least, most)
-            return rows % len(self) if least < 0 else rows
+            return numbers % len(self) if least < 0 else numbers
         return torch.from_numpy(self._table.layout.wrap(self._numbers(rows)))
 
     def _from_own_gpu(self, rows: Any, target: torch.device) -> torch.Tensor | None:
@@ -358,6 +359,7 @@ class ShardedTensor(LikeATensor):
         ):
             return None
         shard = table.layout.shards[store.rank]
+        rows = rows.clone()  # If the caller's changed after the check, a bad index could end the GPU's context.
         least, most = torch.stack(rows.aminmax()).tolist() if rows.numel() else (-1, -1)
         if not shard.start <= least <= most < shard.stop:
             return None
@@ -369,7 +371,8 @@ class ShardedTensor(LikeATensor):
         return rows.view(self.dtype).view(shape) if rows.numel() else rows.new_empty(shape, dtype=self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        warn_if_saving(self.name, sys._getframe().f_back)
+        remedy = "Write the rows with table.save(folder), or put table[:] in the checkpoint."
+        warn_if_saving(f"rows of the sharded tensor {self.name!r}", remedy, sys._getframe().f_back)
         entry = self._table.entry
         fields = {
             "group": self._table.link.access.to_fields(),

@@ -62,7 +62,7 @@ class Lookups:
         return rows
 
     def prefetch(self, ids: torch.Tensor, device: Where) -> None:
-        numbers = _numbers(ids).copy()
+        numbers = _numbers(ids)
         repeats = self._checked(numbers)
         rows = self.table.gather_future(repeats.distinct, device=ids.device if device is None else device)
         self._ahead = [*self._ahead, _Ahead(numbers, repeats, rows)][-_MOST_AHEAD:]
@@ -91,8 +91,9 @@ class Lookups:
 
 
 def _numbers(ids: torch.Tensor) -> Array:
+    """A flat copy, since the caller's may change while they are in use."""
     is_tensor = isinstance(ids, torch.Tensor)
     if not is_tensor or ids.dtype not in (torch.int64, torch.int32) or ids.is_nested or ids.layout != torch.strided:
         given = f"a tensor of {ids.dtype}" if is_tensor else f"a {type(ids).__name__}"
         raise BadIndexError(f"An embedding takes a dense tensor of int64 or int32 that is not nested, and got {given}.")
-    return to_array(ids).ravel().astype(np.int64, copy=False)
+    return to_array(ids).ravel().astype(np.int64)

@@ -24,7 +24,9 @@ class CompiledPath:
         self._core = core
         self._holders = holders
         self._link = holders.link
-        spans = np.array([(span.stop, span.start - span.offset, span.node) for span in layout.spans], np.uint64)
+        spans = np.array(
+            [(span.start, span.stop, span.start - span.offset, span.node) for span in layout.spans], np.uint64
+        )
         silence = int(min(self._link.access.silence_timeout, 10**9) * 10**9)
         self._plan = Plan(holders.entry.generation, holders.entry.spec.row_bytes, silence, spans.tobytes())
 
