@@ -20,7 +20,7 @@ from gpumuster_core.objects import borrowing
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.wire.frames import HEAD, Kind
 from support.objects import rank_in_this_process
-from support.peers import node_servers
+from support.peers import descriptors_of, node_servers
 from support.waiting import eventually
 
 # The objects are in this process, and these classes go by name. So a test can reach into a method through these.
@@ -201,7 +201,7 @@ def test_a_second_threads_call_brings_its_modules_while_the_first_is_on_its_way(
 
 def test_an_idle_object_takes_no_descriptors_and_a_dropped_one_no_thread(place, either_path):
     def polls():
-        return sum("eventpoll" in os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd"))
+        return sum("eventpoll" in name for name in descriptors_of(os.getpid()))
 
     def threads():
         return sum(thread.name == "gpumuster-object" for thread in threading.enumerate())

@@ -7,6 +7,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -97,3 +98,30 @@ def ctrl_c_after(seconds):
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(lambda: time.sleep(seconds) or os.kill(os.getpid(), signal.SIGINT))
         yield
+
+
+@contextmanager
+def doomed_child(work):
+    """Fork, and run `work` there until the block ends. Then the child is killed, and must not have ended by itself."""
+    pid = os.fork()
+    if not pid:
+        try:
+            work()
+            signal.pause()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    try:
+        yield pid
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        status = os.waitpid(pid, 0)[1]
+    assert os.waitstatus_to_exitcode(status) == -signal.SIGKILL
+
+
+def descriptors_of(pid):
+    """What the process has open. It may close some of that meanwhile."""
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            yield str(path.readlink())
