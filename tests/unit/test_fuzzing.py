@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from gpumuster_core.wire.frames import Frame
 from support.fuzzing import feed
 
-STARTS = [b"", b"gpumstr4" + bytes(16) + b"+", b"g".ljust(32, b"\0"), Frame.of_json([1], [b"ab"]).to_bytes()[:-4]]
+STARTS = [b"", b"gpumstr5" + bytes(16) + b"+", b"g".ljust(32, b"\0"), Frame.of_json([1], [b"ab"]).to_bytes()[:-4]]
 
 
 @settings(max_examples=500, derandomize=True, deadline=None)

@@ -123,7 +123,7 @@ def test_an_answer_is_good_only_for_the_challenge_that_it_was_made_for(echo):
 @given(st.sampled_from([b"+", b"-", b"\0"]), st.none() | st.binary(min_size=32, max_size=32))
 def test_a_server_without_the_secret_is_refused_even_if_it_returns_the_proof_of_the_client(outcome, proof):
     with client_introducing_itself() as (client, introduced):
-        client.stream.sendall(b"gpumstr4" + bytes(range(16)))
+        client.stream.sendall(b"gpumstr5" + bytes(range(16)))
         answer = bytes(client.read(ANSWER))
         client.stream.sendall(outcome + (proof or answer[-32:]))
         assert isinstance(introduced.exception(), AuthError)

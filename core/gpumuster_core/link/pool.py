@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Self
+from typing import ClassVar, Self
 
 from gpumuster_core import limits
 from gpumuster_core.errors import Error, NotFoundError, UnavailableError
@@ -44,6 +44,9 @@ _all_links: weakref.WeakSet["Link"] = weakref.WeakSet()
 class Link:
     """Connects directly where it can and through the service's relay otherwise. Safe across threads and forks."""
 
+    of_this_rank: ClassVar["Link | None"] = None
+    """In a rank and its forked children, the link to the rank's own group."""
+
     def __init__(self, access: Access) -> None:
         self.access = access
         self.nodes = [Peer("nodes", position) for position in range(len(access.nodes))]
@@ -69,6 +72,13 @@ class Link:
         key = access.group, access.secret
         return _links.get(key) or _links.setdefault(key, Link(access))
 
+    @staticmethod
+    def of_node(access: Access, position: int | None) -> "Link":
+        """A node server's own link, with its position among the group's nodes. It reaches the others by TCP."""
+        link = Link(access)
+        link.home = None if position is None else link.nodes[position]
+        return link
+
     @cached_property
     def home(self) -> Peer | None:
         """The node whose memory this process may map, if any."""
@@ -86,6 +96,13 @@ class Link:
                 else:
                     return peer
         return None
+
+    @cached_property
+    def apart(self) -> "Link":
+        """Connections of their own, for frequent requests that nodes answer in Python. See `Session.keeps_thread`."""
+        link = Link(self.access)
+        link.home = self.home
+        return link
 
     def ask(self, peer: Peer, request: Request[Reply], timeout: float | None = None) -> Reply:
         """One peer's reply. `fanout` states the rule for deadlines, which holds here too."""

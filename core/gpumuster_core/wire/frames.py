@@ -45,6 +45,7 @@ class Kind(enum.IntEnum):
     SETTLE = 17  # See link/writes.py. The ids of sessions that the server is to end. The reply is JSON.
     OUTPUT = 18  # Comes before the reply to a call: text that the method has printed. See objects/printing.py.
     UPDATE = 19  # A step of an optimizer. See rows/protocol.py.
+    DRAW = 20  # Slots of a replay buffer, by their priorities. See replay/protocol.py.
 
 
 class Frame(NamedTuple):

@@ -10,7 +10,7 @@ from gpumuster_core.wire.frames import Connection
 
 NONCE_BYTES = 16
 
-_MAGIC = b"gpumstr4"  # It changes with the frames, and with the layout of a segment.
+_MAGIC = b"gpumstr5"  # It changes with the frames, and with the layout of a segment.
 _CHALLENGE = struct.Struct("8s16s")  # magic, the server's nonce
 _ANSWER = struct.Struct("32s16s32s")  # group id, the client's nonce, the client's proof
 _OUTCOME = struct.Struct("c32s")  # outcome, the server's proof

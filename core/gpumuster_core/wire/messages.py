@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar, get_args, get_type_hints
+from typing import Any, ClassVar, Generic, TypeVar, cast, get_args, get_type_hints
 
 from pydantic import ValidationError
 
 from gpumuster_core import codec
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.wire.frames import Frame
+from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.server import Handler, Session
 
 Reply = TypeVar("Reply")
@@ -19,10 +19,12 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 class Request(Generic[Reply]):
     """The base of every request: a frozen dataclass, which is known on the wire by the name of its class.
 
-    A request that `is_long` may take any time, because it waits for a disk or for a user's code.
+    A request that `is_long` may take any time, because it waits for a disk or for a user's code. The fields that
+    `raw_fields` names go beside the JSON, as bytes. A reply of the type `Frame` is passed on as it is.
     """
 
     is_long: ClassVar[bool] = False
+    raw_fields: ClassVar[tuple[str, ...]] = ()
     _reply_type: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
@@ -30,10 +32,14 @@ class Request(Generic[Reply]):
         (cls._reply_type,) = get_args(vars(cls)["__orig_bases__"][0])
 
     def to_frame(self) -> Frame:
-        return Frame.of_json({"request": type(self).__name__, "fields": self})
+        raw = self.raw_fields
+        fields = {name: value for name, value in vars(self).items() if name not in raw} if raw else self
+        return Frame.of_json({"request": type(self).__name__, "fields": fields}, [vars(self)[name] for name in raw])
 
     def read_reply(self, frame: Frame) -> Reply:
         """An error frame raises its error."""
+        if self._reply_type is Frame and frame.kind != Kind.ERROR:
+            return cast(Reply, frame)
         reply: Reply = codec.decode(self._reply_type, frame.json())
         return reply
 
@@ -68,12 +74,14 @@ def dispatcher(*owners: object) -> Handler:
             case _:
                 raise InvalidError("This server knows no such request. Do client and cluster run the same version?")
         try:
-            request = codec.decode(request_type, fields)
+            request = codec.decode(
+                request_type, fields | dict(zip(request_type.raw_fields, frame.buffers, strict=False))
+            )
         except ValidationError as error:
             raise InvalidError(str(error)) from None
         reply = method(session, request)
         if not isinstance(reply, Descriptors):
-            return Frame.of_json(reply)
+            return reply if isinstance(reply, Frame) else Frame.of_json(reply)
         try:
             session.send_descriptors(reply.numbers)
         finally:

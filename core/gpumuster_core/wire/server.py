@@ -51,6 +51,7 @@ class Session(Connection):
         self.cleanup = ExitStack()
         self.memo: Any = None  # For a handler to keep something between requests.
         self.last_object = 0  # The generation of the object that the client has called last.
+        self.keeps_thread = False  # It will not ask for rows, so it is not left to the loops between requests.
         self.unsent = b""
         self.sending = threading.RLock()  # For a handler that sends from several threads.
 
@@ -196,7 +197,7 @@ class Server:
 
     def _leave_to_loops(self, session: Session, tenant: _Tenant) -> bool:
         """False if there are none, or if a request has been read that this thread has to answer first."""
-        if self._loops is None or tenant.segments is None or session.has_read_ahead:
+        if self._loops is None or tenant.segments is None or session.has_read_ahead or session.keeps_thread:
             return False
         self._loops.adopt(session.socket, tenant.segments, partial(self._resume, session, tenant))
         return True
