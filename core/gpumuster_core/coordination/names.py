@@ -22,12 +22,15 @@ from gpumuster_core.system import threads
 from gpumuster_core.wire.messages import Reply, Request, answers
 from gpumuster_core.wire.server import Session
 
+Role = Literal["replay buffer", "set of weights"]
+
 
 @dataclass(frozen=True)
 class TensorEntry:
     """A sharded tensor. The generation tells it from earlier and later holders of its name.
 
-    An optimizer's state has the generation of its table as `owner`, and is dropped with that.
+    An optimizer's state has the generation of its table as `owner`, and is dropped with that. A tensor with a `role`
+    stands for more than its rows: nodes keep something beside it, which goes with it.
     """
 
     name: str
@@ -37,6 +40,7 @@ class TensorEntry:
     device: Device = "cpu"
     kind: Literal["tensor"] = "tensor"
     owner: int | None = field(default=None, compare=False)  # A pickled handle does not have it.
+    role: Role | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from gpumuster_core import limits, text
 from gpumuster_core.coordination import names
-from gpumuster_core.errors import InvalidError, LimitError
+from gpumuster_core.errors import InvalidError, LimitError, NameTakenError
 from gpumuster_core.link.pool import Link, Progress
 from gpumuster_core.models import Device
 from gpumuster_core.rows.client.table import Table
@@ -51,12 +51,36 @@ def allocate(
     *,
     gradually: bool = False,
     owner: int | None = None,
+    role: names.Role | None = None,
 ) -> Table:
     """The memory belongs to the claim until the tensor is published."""
     shard_rows = tuple(shard_rows or split_evenly(spec.rows, len(link.access.rank_nodes)))
-    table = Table(link, names.TensorEntry(claim.name, names.new_generation(), spec, shard_rows, device, owner=owner))
+    entry = names.TensorEntry(claim.name, names.new_generation(), spec, shard_rows, device, owner=owner, role=role)
+    table = Table(link, entry)
     claim.ask_all(table.holders, Allocate(table.entry, gradually))
     return table
+
+
+def get_or_create(link: Link, name: str, role: names.Role, make: Callable[[names.Claim], Table]) -> names.TensorEntry:
+    """Any number of processes may do this at once, and one of them calls `make`."""
+    with names.claiming(link, text.check_name(name, role)) as claim:
+        found = claim.holder
+        if found is None:
+            found = make(claim).entry
+            claim.publish(found)
+    if isinstance(found, names.TensorEntry) and found.role == role:
+        return found
+    other = "an object" if isinstance(found, names.ObjectEntry) else f"a {found.role or 'tensor'}"
+    raise NameTakenError(
+        f"The name {name!r} in group {link.access.name!r} belongs to {other}, and not to a {role}. "
+        "Choose another name, or drop that one first."
+    )
+
+
+def on_first_node(link: Link, rows: int) -> tuple[int, ...]:
+    """The lengths of the shards of a tensor that lies wholly on the group's first node."""
+    owner = link.access.rank_nodes.index(0)
+    return tuple(rows if rank == owner else 0 for rank in range(len(link.ranks)))
 
 
 def check_spec(spec: Spec) -> None:

@@ -6,7 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,15 @@ class Rows(Protocol):
     def warm_up_update(self, update: Update) -> None: ...
     def fill(self, start: int, stop: int, read: Callable[[Array], None]) -> None: ...
     def drop(self) -> None: ...
+
+
+class Attachment(Protocol):
+    """What a holder keeps beside a tensor that has a role."""
+
+    def close(self) -> None: ...
+
+
+A = TypeVar("A", bound=Attachment)
 
 
 @dataclass(frozen=True)
@@ -69,9 +78,10 @@ class Store(ABC):
     """Tensors by generation. `holders` says which holder has each rank's shard, and this one is `holder`."""
 
     def __init__(self, holder: int, holders: Sequence[int]) -> None:
-        self.directory = Directory(on_remove=self._free)
+        self.directory = Directory(on_remove=self.free)
         self.held: dict[int, Held] = {}
         self.rows_served = self.bytes_served = 0
+        self._attachments: dict[int, Attachment] = {}
         self._holder = holder
         self._holders = holders
 
@@ -80,14 +90,26 @@ class Store(ABC):
 
     @answers
     def allocate(self, session: Session, request: Allocate) -> None:
-        entry = request.entry
+        if self.hold_zeros(request.entry, gradually=request.gradually):
+            session.cleanup.callback(self._free_unless_listed, request.entry)
+
+    def hold_zeros(self, entry: TensorEntry, *, gradually: bool = False) -> bool:
+        """False if this holder has none of the tensor's values."""
         layout = Layout(entry.shard_rows, self._holders)
         spec = entry.spec.with_rows(layout.node_rows[self._holder])
         if spec.nbytes:
             spans = [span for span in layout.spans if span.node == self._holder]
-            rows = self._make(entry, spec, request.gradually)
-            self._hold(Held(entry, rows, spans, cell_dtype(spec.row_bytes)))
-            session.cleanup.callback(self._free_unless_listed, entry)
+            self._hold(Held(entry, self._make(entry, spec, gradually), spans, cell_dtype(spec.row_bytes)))
+        return bool(spec.nbytes)
+
+    def attach(self, session: Session, entry: TensorEntry, attachment: Attachment) -> None:
+        """It is closed when the tensor is dropped, or when this client goes without having published that."""
+        self._attachments[entry.generation] = attachment
+        session.cleanup.callback(self._free_unless_listed, entry)
+
+    def attached(self, generation: int, kind: type[A]) -> A | None:
+        found = self._attachments.get(generation)
+        return found if isinstance(found, kind) else None
 
     @answers
     def confirm(self, session: Session, request: ConfirmHeld) -> None:
@@ -116,8 +138,14 @@ class Store(ABC):
         )
 
     def close(self) -> None:
-        for generation in list(self.held):
-            self._free(generation)
+        for generation in [*self._attachments, *self.held]:
+            self.free(generation)
+
+    def free(self, generation: int) -> None:
+        attachment = self._attachments.pop(generation, None)
+        if attachment:
+            attachment.close()
+        self._free_rows(generation)
 
     @abstractmethod
     def _make(self, entry: TensorEntry, spec: Spec, gradually: bool) -> Rows:
@@ -126,14 +154,14 @@ class Store(ABC):
     def _hold(self, held: Held) -> None:
         self.held[held.entry.generation] = held
 
-    def _free(self, generation: int) -> None:
+    def _free_rows(self, generation: int) -> None:
         held = self.held.pop(generation, None)
         if held:
             held.rows.drop()
 
     def _free_unless_listed(self, entry: TensorEntry) -> None:
         if not self.directory.lists(entry):
-            self._free(entry.generation)
+            self.free(entry.generation)
 
     def _gather(self, session: Session, request: Frame) -> None:
         held = self.find(request.key)
@@ -155,9 +183,9 @@ class Store(ABC):
             if not taken:
                 # Part of the reply may have gone out. The client asks again, and then hears why.
                 raise ConnectionAbortedError
+            self.rows_served += len(wanted)  # Before the reply, so that whoever has it finds it counted.
+            self.bytes_served += len(wanted) * row_bytes
             session.socket.sendall(outbox[HEAD.size if start else 0 : HEAD.size + len(wanted) * row_bytes])
-        self.rows_served += len(rows)
-        self.bytes_served += len(rows) * row_bytes
 
     def _write(self, session: Session, request: Frame) -> None:
         """The whole request has arrived by now, so a writer that dies leaves no row half-written."""
@@ -227,7 +255,7 @@ class NodeStore(Store):
             self._release(held)
             raise InvalidError(f"The tensor {held.entry.name!r} has been allocated already.")
 
-    def _free(self, generation: int) -> None:
+    def _free_rows(self, generation: int) -> None:
         with self._serving:
             held = self.held.pop(generation, None)
             if held:

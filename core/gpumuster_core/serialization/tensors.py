@@ -1,12 +1,13 @@
 """Torch tensors to NumPy arrays and back, bit for bit."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpumuster_core.errors import InvalidError
-from gpumuster_core.serialization.arrays import DISGUISES, DTYPES, Array, dtype_name
+from gpumuster_core.serialization.arrays import DISGUISES, DTYPES, Array, Spec, dtype_name
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 
@@ -46,3 +47,22 @@ def to_tensor(array: Array) -> torch.Tensor:
     if disguise:
         return torch.from_numpy(array.view(disguise[0])).view(disguise[1])
     return torch.from_numpy(array)
+
+
+def spec_of(tensor: torch.Tensor, key: object, skipped: int = 0) -> Spec:
+    """That of one of several tensors, without its first `skipped` dimensions. An error names its key."""
+    if hasattr(tensor, "full_tensor"):
+        raise InvalidError(f"{key!r} is a DTensor, of which this process has only a part. Use its full_tensor().")
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
+        raise InvalidError(f"{key!r} is a {type(tensor).__name__}, which wraps other tensors. Use plain ones.")
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+        raise InvalidError(f"{key!r} is sparse, nested, or has no values yet. Only dense tensors can be used.")
+    try:
+        return _spec(tensor.shape[skipped:], tensor.dtype)
+    except InvalidError as error:
+        raise InvalidError(f"{key!r} cannot be used. {error}") from None
+
+
+@lru_cache(4096)
+def _spec(shape: torch.Size, dtype: torch.dtype) -> Spec:
+    return Spec(tuple(shape), dtype_name(dtype))
