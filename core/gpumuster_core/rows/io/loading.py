@@ -29,6 +29,7 @@ from gpumuster_core.rows.io.copying import Band, Summed
 from gpumuster_core.rows.io.files import File
 from gpumuster_core.rows.io.formats.arrow_files import release_memory
 from gpumuster_core.rows.io.source import Columns, Key, Source
+from gpumuster_core.rows.layout import Span
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.serialization.arrays import Array
 from gpumuster_core.wire.messages import Request, answers
@@ -151,6 +152,12 @@ def read_into(
     left = [band for holder, bands in wanted.items() if replies.get(holder) is None for band in bands]
     summed = copying.copy(left, source.spec.row_bytes, fill, progress, in_place=False)
     _verify(source, [*summed, *(piece for reply in replies.values() for piece in reply or ())])
+
+
+def read_here(source: Source, fill: copying.Fill, progress: Progress) -> None:
+    """Read all rows in this process, and then compare their checksums."""
+    (bands,) = copying.bands(source, [Span(0, 0, source.spec.rows, 0)])
+    _verify(source, copying.copy(bands, source.spec.row_bytes, fill, progress, in_place=False))
 
 
 def beside_saves(where: Sequence[str], read: Callable[[list[File]], T]) -> T:

@@ -164,7 +164,7 @@ def _parquet_parts(folder: str, names: list[str]) -> list[str]:
 def _is_our_manifest(path: str) -> bool:
     with explaining(path), open_stream(path) as stream:
         start = stream.read(1 << 20).replace(b"\0", b"").decode(errors="replace")
-    return manifest.FORMAT in start or manifest.CHECKPOINT_FORMAT in start
+    return any(format.name in start for format in manifest.FORMATS.values())
 
 
 def _must_choose(folder: str, names: list[str]) -> FileError:

@@ -113,6 +113,8 @@ def _lead(link: Link, contents: Contents, path: str, progress: Progress) -> Save
         saved = manifest.read(index)
         if isinstance(saved, SavedTensor):
             raise MismatchError(f"{path} holds one tensor and no optimizer. Open it with group.load(name, path).")
+        if not isinstance(saved, Checkpoint):
+            raise MismatchError(f"{path} holds a replay buffer and no optimizer.")
         with explaining(index.path):
             sources = [saved_source(index, tensor) for tensor in _matching(saved, contents, path)]
         _check_settings(saved.optimizer, index)

@@ -23,7 +23,7 @@ from gpumuster_core.rows.holder import Store
 from gpumuster_core.rows.io import manifest, save_locks
 from gpumuster_core.rows.io.files import File
 from gpumuster_core.rows.io.formats import safetensors_files
-from gpumuster_core.rows.io.manifest import Checkpoint, ListedPart, SavedOptimizer, SavedTensor
+from gpumuster_core.rows.io.manifest import Checkpoint, ListedPart, Saved, SavedOptimizer, SavedTensor
 from gpumuster_core.rows.progress import showing
 from gpumuster_core.serialization.arrays import Array, Spec, raw
 from gpumuster_core.wire.messages import Request, answers
@@ -80,8 +80,8 @@ class Saver:
                 raise self._store.missing()
             return out
 
-        with _writing(Path(folder)):
-            return [_write_part(Path(folder), part, held.entry.spec, take, session.report) for part in parts]
+        with writing(Path(folder)):
+            return [write_part(Path(folder), part, held.entry.spec, take, session.report) for part in parts]
 
     @answers
     def save_here(self, session: Session, request: SaveOnNode) -> bool:
@@ -115,27 +115,39 @@ def _save(link: Link, contents: Contents, folder: Path, progress: Progress) -> N
     tables = {key: Table(link, entry) for key, entry in contents.entries.items()}
     for table in tables.values():
         table.require_listed()
-    kind = Checkpoint if contents.optimizer else SavedTensor
+
+    def write(names: Iterator[str]) -> Saved:
+        saved = {key: _write_tensor(table, folder, names, progress) for key, table in tables.items()}
+        return Checkpoint(contents.optimizer, saved) if contents.optimizer else saved.popitem()[1]
+
+    save_in(folder, Checkpoint if contents.optimizer else SavedTensor, link.access.silence_timeout, write)
+
+
+def save_in(folder: Path, kind: type[Saved], silence_timeout: float, write: Callable[[Iterator[str]], Saved]) -> None:
+    """`write` gets names for its parts, and returns the manifest that then takes the place of the folder's."""
     mark = secrets.token_hex(6)
     names = (manifest.part_name(mark, number) for number in itertools.count())
-    with _writing(folder):
+    with writing(folder):
         if folder.is_file():
             raise FileError(f"{folder} is a file, and a tensor is saved as a folder. Choose another path.")
         folder.mkdir(parents=True, exist_ok=True)
-    with _writing(folder), save_locks.saving(folder, link.access.silence_timeout):
+    with writing(folder), save_locks.saving(folder, silence_timeout):
         _sweep(folder, kind)  # What an interrupted save has left may be taking the room.
         try:
-            saved = {key: _write_tensor(table, folder, names, progress) for key, table in tables.items()}
-            listing = Checkpoint(contents.optimizer, saved) if contents.optimizer else saved.popitem()[1]
-            draft = folder / f".{manifest.FILE}.new"
-            with draft.open("wb") as file:
-                file.write(manifest.encode(listing))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(folder / manifest.FILE)
-            _sync(folder)
+            replace_file(folder / manifest.FILE, manifest.encode(write(names)))
         finally:
             _sweep(folder, kind)
+
+
+def replace_file(path: Path, contents: bytes) -> None:
+    """Whatever fails, the file is either the old one or the new one. Only one process at a time may do this."""
+    draft = path.with_name(f".{path.name}.new")
+    with draft.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    _sync(path.parent)
 
 
 def _write_tensor(table: Table, folder: Path, names: Iterator[str], progress: Progress) -> SavedTensor:
@@ -151,13 +163,13 @@ def _write_tensor(table: Table, folder: Path, names: Iterator[str], progress: Pr
     written = {part.file: part for reply in replies.values() for part in reply}
     listed = tuple(
         written.get(part.file)
-        or _write_part(folder, part, spec, lambda start, stop: table.gather(np.arange(start, stop)), progress)
+        or write_part(folder, part, spec, lambda start, stop: table.gather(np.arange(start, stop)), progress)
         for part in parts
     )
     return SavedTensor(spec.shape, spec.dtype, listed)
 
 
-def _write_part(
+def write_part(
     folder: Path, part: ListedPart, spec: Spec, take: Callable[[int, int], Array], progress: Progress
 ) -> ListedPart:
     """Returns the part with its checksum."""
@@ -173,14 +185,13 @@ def _write_part(
     return replace(part, crc32=crc32)
 
 
-def _sweep(folder: Path, kind: type[SavedTensor | Checkpoint]) -> None:
+def _sweep(folder: Path, kind: type[Saved]) -> None:
     """Remove the parts that the manifest does not list. One of another kind, or a newer one, is an error."""
     path = folder / manifest.FILE
     try:
         saved = manifest.read(File.at(str(path))) if path.exists() else None
         if saved and not isinstance(saved, kind):
-            other = "a saved tensor" if kind is Checkpoint else "an optimizer's checkpoint"
-            raise FileError(f"{folder} holds {other}.")
+            raise FileError(f"{folder} holds {manifest.FORMATS[type(saved)].holds}.")
     except FileError as error:
         raise FileError(f"{error} Saving would replace it, so remove it first or choose another folder.") from None
     saves = defaultdict(list)
@@ -202,7 +213,7 @@ def _sync(folder: Path) -> None:
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except (Error, ConnectionError):

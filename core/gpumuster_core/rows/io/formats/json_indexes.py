@@ -26,11 +26,13 @@ def inspect(file: File, stream: Stream, key: Key) -> Source:
             raise
         content = None  # JSON Lines.
     match content:
-        case {"format": manifest.FORMAT | manifest.CHECKPOINT_FORMAT}:
+        case {"format": manifest.FORMAT | manifest.CHECKPOINT_FORMAT | manifest.REPLAY_FORMAT}:
             saved = manifest.parse(file.path, content)
             if isinstance(saved, SavedTensor):
                 require_no_key(file.path, key)
                 return saved_source(file, saved)
+            if isinstance(saved, manifest.SavedReplay):
+                raise FileError(f"{file.path} lists a replay buffer. Pass the folder that dumps got to buffer.loads.")
             keys = saved.optimizer.tables if key is None else saved.tensors  # State is loaded only when asked for.
             return saved_source(file, saved.tensors[choose_key(file.path, keys, key)])
         case {"weight_map": dict(places)}:
