@@ -26,6 +26,7 @@ from gpumuster_core.models import GroupInfo, LogLine, Rank, RunInfo, chosen_rank
 from gpumuster_core.objects import sharing
 from gpumuster_core.objects.sharing import ObjectOptions, Objects
 from gpumuster_core.rows.tables import Plan, Tables
+from gpumuster_core.weights.place import SetsOfWeights
 from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.rest import Client
 
@@ -53,7 +54,7 @@ def _run_states(client: Client, group_path: str) -> dict[str, str]:
     return {info.id: info.state for info in client.get(list[RunInfo], f"{group_path}/runs")}
 
 
-class Group(Collectives, Tables, Objects):
+class Group(Collectives, Tables, Objects, SetsOfWeights):
     """Ranks that form a torch process group, from `cluster.group`. Closing it releases their GPUs.
 
     Besides the errors that they list, methods raise `NotFoundError` once the group has been released, and

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpumuster_core.compiled import core
 from gpumuster_core.coordination.rendezvous import Rendezvous
+from gpumuster_core.replay.node import ReplayServer
 from gpumuster_core.rows.holder import NodeStore, Store
 from gpumuster_core.rows.io.loading import Loader
 from gpumuster_core.rows.io.restoring import Restorer
@@ -17,6 +18,8 @@ from gpumuster_core.rows.io.saving import Saver
 from gpumuster_core.rows.staging import Fetcher, StagedBlocks
 from gpumuster_core.rows.training.updater import Updater
 from gpumuster_core.system.memory import Budget, tensor_memory
+from gpumuster_core.weights.copies import Copies, CopyServer
+from gpumuster_core.weights.versions import VersionServer
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.loops import Loops
 from gpumuster_core.wire.messages import Request, answers, dispatcher
@@ -50,7 +53,7 @@ class Tenant:
     """What a node holds for one group."""
 
     def __init__(
-        self, group: str, node: int, rank_nodes: tuple[int, ...], budget: Budget, wake: threading.Event
+        self, group: str, node: int, rank_nodes: tuple[int, ...], budget: Budget, copies: Copies, wake: threading.Event
     ) -> None:
         self.roster = Roster(group, wake)
         self._group = group
@@ -59,10 +62,13 @@ class Tenant:
         self.rendezvous = Rendezvous(len(rank_nodes))
         self.store = NodeStore(node, rank_nodes, budget)
         self._staged = StagedBlocks(budget)
+        self._weights = CopyServer(copies, self.store)
+        self._replay = ReplayServer(self.store, node, budget)
         self._scratch = Path(tempfile.mkdtemp(prefix="gpumuster-group-", dir=os.environ.get(SCRATCH_VARIABLE)))
 
     def handlers(self) -> dict[int, Handler]:
-        return serving(self.store, self, self.roster, self.rendezvous, staged=self._staged)
+        others = self.roster, self.rendezvous, self._replay, VersionServer(self.store), self._weights
+        return serving(self.store, self, *others, staged=self._staged) | self._replay.handlers()
 
     @answers
     def scratch_folder(self, session: Session, request: FindScratchFolder) -> str:
@@ -78,6 +84,7 @@ class Tenant:
 
     def close(self) -> None:
         self.store.close()
+        self._weights.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
@@ -85,6 +92,7 @@ class NodeServer:
     def __init__(self, address: str, host: str | None = None) -> None:
         self._server = Server(address, Loops(core) if core else None)
         self._budget = Budget(host or socket.gethostname(), tensor_memory())
+        self._copies = Copies(self._budget)
         self.endpoint = self._server.endpoint
         self.tenants: dict[str, Tenant] = {}
         self._wake = threading.Event()
@@ -97,7 +105,7 @@ class NodeServer:
 
     def open(self, group: str, secret: str, node: int, rank_nodes: tuple[int, ...]) -> Tenant:
         """Start serving a group, as the node at position `node` among its nodes."""
-        tenant = self.tenants[group] = Tenant(group, node, rank_nodes, self._budget, self._wake)
+        tenant = self.tenants[group] = Tenant(group, node, rank_nodes, self._budget, self._copies, self._wake)
         self._server.admit(group, secret, tenant.handlers(), tenant.store.segments)
         return tenant
 

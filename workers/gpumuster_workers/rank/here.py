@@ -21,6 +21,7 @@ from gpumuster_core.rows.tables import Plan, Tables
 from gpumuster_core.rows.tensor import ShardedTensor
 from gpumuster_core.rows.together import make_together
 from gpumuster_core.serialization.shipping import Unpacker
+from gpumuster_core.weights.place import SetsOfWeights
 from gpumuster_core.wire.server import Endpoint
 from gpumuster_workers.node.roster import RegisterRank
 from gpumuster_workers.node.server import FindScratchFolder
@@ -28,7 +29,7 @@ from gpumuster_workers.node.server import FindScratchFolder
 _current: "Here | None" = None
 
 
-class Here(Tables, Objects):
+class Here(Tables, Objects, SetsOfWeights):
     """One rank's view of its group, from `gm.here()` or `gm.attach()`. It cannot be sent to another process.
 
     Attributes:
@@ -164,7 +165,7 @@ def settle(
     global _current
     assert link.home
     link.ask(link.home, RegisterRank(place.rank, endpoint))
-    link.own_rank = place.rank
+    link.own_rank, Link.of_this_rank = place.rank, link
     unpacker = Unpacker(Path(link.ask(link.home, FindScratchFolder()), str(os.getpid())))
     me = _current = Here(link, place, devices)
     store = own_stores[link.access.group] = DeviceStore(
