@@ -11,7 +11,7 @@ from gpumuster_core.errors import VersionError
 
 VERSION = 1
 
-Kind = Literal["tensor", "object", "method"]
+Kind = Literal["tensor", "object", "method", "weights", "replay"]
 Fields = dict[str, Any]
 
 # They are imported on demand, because a tensor's handle needs torch and an object's does not.
@@ -19,6 +19,8 @@ _MAKERS: dict[Kind, tuple[str, str]] = {
     "tensor": ("gpumuster_core.rows.tensor", "tensor_from_fields"),
     "object": ("gpumuster_core.objects.proxy", "object_from_fields"),
     "method": ("gpumuster_core.objects.proxy", "method_from_fields"),
+    "weights": ("gpumuster_core.weights.handle", "weights_from_fields"),
+    "replay": ("gpumuster.torchrl._buffer", "buffer_from_fields"),
 }
 
 

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from gpumuster import nn as nn
     from gpumuster import optim as optim
     from gpumuster import pyg as pyg
+    from gpumuster import torchrl as torchrl
     from gpumuster._cluster import Cluster, connect, local
     from gpumuster._group import Group
     from gpumuster._handles import apply, drop, fetch, owner, reload, respawn
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from gpumuster_core.diagnostics.checkup import Finding
     from gpumuster_core.objects.proxy import SharedObject, Spawn
     from gpumuster_core.rows.tensor import ShardedTensor
+    from gpumuster_core.weights.handle import Weights
     from gpumuster_workers.attach.job import attach
     from gpumuster_workers.rank.here import Here, here
 
@@ -55,10 +57,11 @@ _LAZY = {
     "gpumuster_core.objects.proxy": ("SharedObject", "Spawn"),
     "gpumuster_workers.attach.job": ("attach",),
     "gpumuster_core.rows.tensor": ("ShardedTensor",),
+    "gpumuster_core.weights.handle": ("Weights",),
     "gpumuster_workers.rank.here": ("Here", "here"),
 }
 
-_OPTIONAL_PARTS = ("nn", "optim", "pyg")  # `import *` must not load them, or hide torch's `nn` and `optim`.
+_OPTIONAL_PARTS = ("nn", "optim", "pyg", "torchrl")  # `import *` must not load them, or hide torch's `nn` and `optim`.
 
 __all__ = [
     "AuthError",
@@ -96,6 +99,7 @@ __all__ = [
     "Topology",
     "UnavailableError",
     "VersionError",
+    "Weights",
     "apply",
     "attach",
     "connect",

@@ -11,10 +11,10 @@ from gpumuster_core.objects.proxy import Handle, target_of
 
 
 def drop(handle: object) -> None:
-    """Free a sharded tensor, a shared object or a spawn, and its name. Its handles then raise `NotFoundError`.
+    """Free what a handle stands for, and its name. Its handles then raise `NotFoundError`.
 
     Args:
-        handle: The tensor, object or spawn. Calls to it that have begun still finish.
+        handle: A tensor, a replay buffer, weights, an object or a spawn. Calls to it that have begun still finish.
 
     Raises:
         InvalidError: `handle` is something else, or only an attribute or some instances of a spawn.
@@ -28,7 +28,7 @@ def drop(handle: object) -> None:
     if table:
         names.remove(table.link, table.entry)
         return
-    target = _target(handle, "a sharded tensor, a shared object or a spawn")
+    target = _target(handle, "a sharded tensor, a replay buffer, weights, a shared object or a spawn")
     if not target.is_whole:
         raise InvalidError(f"This is a part of {target.entry.name!r}, which can be dropped only as a whole.")
     sharing.drop(target.link, target.entry)

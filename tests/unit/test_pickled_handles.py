@@ -62,3 +62,13 @@ def test_a_pickled_handle_names_one_function_and_no_class(name):
 def test_a_handle_of_a_newer_format_asks_for_an_upgrade():
     with pytest.raises(gm.VersionError, match="Upgrade"):
         handles.load(handles.VERSION + 1, "tensor", {})
+
+
+def test_handles_to_weights_and_replay_buffers_load_and_name_no_class():
+    checkpoint = load(ROOT / "tests" / "samples" / "handles-rl-v1.pt")
+    weights, buffer = checkpoint["weights"], checkpoint["buffer"]
+    assert repr(weights) == "<Weights 'policy' of group 'test'>"
+    assert (buffer.storage.max_size, buffer.batch_size, buffer.sampler.beta) == (7, 3, 0.25)
+    for handle in (weights, buffer):
+        steps = pickletools.genops(pickle.dumps(handle, 3))
+        assert [argument for step, argument, _ in steps if step.name == "GLOBAL"] == ["gpumuster_core.handles load"]

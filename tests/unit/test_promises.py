@@ -46,7 +46,7 @@ def python_names():
     yield from (f"gm.Cluster.group({term}=)" for term in Terms.__annotations__)
 
 
-OPTIONAL_PARTS = ("nn", "optim", "pyg")
+OPTIONAL_PARTS = ("nn", "optim", "pyg", "torchrl")
 
 
 def own_members(kind):
