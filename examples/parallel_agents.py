@@ -1,81 +1,102 @@
-"""REINFORCE on CartPole with an agent on each rank. Needs `pip install gymnasium`.
+"""Deep Q-learning on CartPole, with an agent on each rank. Needs `pip install gymnasium torchrl`.
 
-The agents choose their actions at once, each for an environment of its own. They average their gradients with a
-collective, and tell a shared scoreboard how they did.
+The agents play at once, and add their steps to one prioritized replay buffer. Meanwhile the learner samples from that
+and publishes its weights, which each agent pulls when it is ready.
 
 Set GPUMUSTER_URL to use a running cluster. Otherwise one is simulated.
 """
 
+import copy
 import os
 import statistics
 
 import gymnasium
 import numpy as np
 import torch
-import torch.distributed as dist
+from tensordict import TensorDict
+from torch import nn
 
 import gpumuster as gm
+from gpumuster.torchrl import replay_buffer
 
-AGENTS, ROUNDS = 2, 150
+AGENTS, SEED = 2, 0
+MOST_ROUNDS, STEPS, UPDATES = 200, 100, 40  # In a round, each agent takes these steps and the learner these updates.
+GOOD_RETURN = 170  # An episode earns 1 for each step, and has at most 200.
 
 
-class Scoreboard:
-    def __init__(self) -> None:
-        self.scores: list[int] = []
+def new_network() -> nn.Module:
+    """It gives the value of each action in a state."""
+    return nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
 
-    def report(self, score: int) -> None:
-        self.scores.append(score)
+
+def as_items(steps: list[tuple]) -> TensorDict:
+    states, actions, next_states, fell = (torch.from_numpy(np.array(column)) for column in zip(*steps, strict=True))
+    return TensorDict(state=states, action=actions, next={"state": next_states, "fell": fell}, batch_size=[len(steps)])
 
 
 class Agent:
-    def __init__(self, scoreboard: Scoreboard) -> None:
-        self.scoreboard = scoreboard
-        self.device = gm.here().device
-        torch.manual_seed(0)  # The same weights on every rank, but different dice.
-        self.policy = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2))
-        torch.manual_seed(gm.here().rank)
-        self.optimizer = torch.optim.Adam(self.policy.to(self.device).parameters(), lr=0.005)
-        self.log_probabilities: list[torch.Tensor] = []
+    def __init__(self, buffer, weights: gm.Weights) -> None:
+        self.buffer, self.weights, self.version = buffer, weights, 0
+        self.device, seed = gm.here().device, SEED + gm.here().rank
+        self.network = new_network().to(self.device).requires_grad_(False)
+        self.dice = np.random.default_rng(seed)
+        self.environment = gymnasium.make("CartPole-v1", max_episode_steps=200)
+        self.state, self.earned = self.environment.reset(seed=seed)[0], 0
 
-    def act(self, state: np.ndarray | None) -> int | None:
-        if state is None:
-            return None
-        log_probabilities = self.policy(torch.tensor(state, device=self.device)).log_softmax(0)
-        action = int(torch.multinomial(log_probabilities.exp(), 1))
-        self.log_probabilities.append(log_probabilities[action])
-        return action
+    def play(self, randomness: float) -> list[float]:
+        """Returns what the episodes that have ended have earned."""
+        self.version = self.weights.pull(self.network, newer_than=self.version, timeout=0)
+        steps, returns = [], []
+        for _ in range(STEPS):
+            if self.dice.random() < randomness:
+                action = int(self.dice.integers(2))
+            else:
+                action = int(self.network(torch.from_numpy(self.state).to(self.device)).argmax())
+            next_state, reward, fell, timed_out, _ = self.environment.step(action)
+            steps.append((self.state, action, next_state, fell))
+            self.state, self.earned = next_state, self.earned + reward
+            if fell or timed_out:
+                returns.append(self.earned)
+                self.state, self.earned = self.environment.reset()[0], 0
+        self.buffer.extend(as_items(steps))
+        return returns
+
+
+class Learner:
+    def __init__(self, buffer, weights: gm.Weights) -> None:
+        self.buffer, self.weights, self.network = buffer, weights, new_network()
+        self.optimizer = torch.optim.Adam(self.network.parameters(), lr=0.002, fused=True)
 
     def learn(self) -> None:
-        steps = len(self.log_probabilities)
-        returns = 1 - 0.99 ** torch.arange(steps, 0, -1, device=self.device)  # Every step earns the same reward.
-        self.optimizer.zero_grad()
-        (torch.stack(self.log_probabilities) * (returns.mean() - returns) / returns.std()).sum().backward()
-        for parameter in self.policy.parameters():
-            dist.all_reduce(parameter.grad)
-        self.optimizer.step()
-        self.log_probabilities.clear()
-        self.scoreboard.report(steps)
+        target = copy.deepcopy(self.network).requires_grad_(False)
+        for _ in range(UPDATES):
+            batch = self.buffer.sample()
+            wanted = 1 + 0.99 * target(batch["next", "state"]).amax(1) * ~batch["next", "fell"]
+            errors = self.network(batch["state"]).gather(1, batch["action"][:, None])[:, 0] - wanted
+            self.optimizer.zero_grad()
+            (batch["priority_weight"] * errors.square()).mean().backward()
+            self.optimizer.step()
+            self.buffer.update_tensordict_priority(batch.set("td_error", errors.detach().abs()))
+        self.weights.publish(self.network.state_dict())
 
 
-def step(environment: gymnasium.Env, action: int | None) -> np.ndarray | None:
-    if action is None:
-        return None
-    state, _, fell, timed_out, _ = environment.step(action)
-    return None if fell or timed_out else state
-
-
+torch.manual_seed(SEED)
+torch.set_num_threads(1)  # The network is too small for more.
 with gm.connect() if "GPUMUSTER_URL" in os.environ else gm.local(gpus_per_node=AGENTS) as cluster:
     group = cluster.group(gpus=AGENTS)
-    scoreboard = group.share("scoreboard", Scoreboard)
-    agents = group.spawn(Agent, scoreboard)
-    environments = [gymnasium.make("CartPole-v1", max_episode_steps=200) for _ in agents]
+    example = as_items([(np.zeros(4, np.float32), 0, np.zeros(4, np.float32), False)])[0]
+    buffer = replay_buffer(group, "replay", 100_000, example, batch_size=128, prioritized=True)
+    weights = group.weights("policy")
+    agents, learner = group.spawn(Agent, buffer, weights), Learner(buffer, weights)
 
-    for round in range(ROUNDS):
-        states = [environment.reset(seed=AGENTS * round + n)[0] for n, environment in enumerate(environments)]
-        while any(state is not None for state in states):
-            states = list(map(step, environments, agents.act.each(states)))
-        agents.learn()
+    returns = [earned for ended in agents.play(randomness=1) for earned in ended]  # Now there is something to sample.
+    for round in range(MOST_ROUNDS):
+        playing = agents.play.future(randomness=max(1 - round / 20, 0.02))
+        learner.learn()
+        returns += [earned for ended in playing.result() for earned in ended]
+        if len(returns) >= 40 and statistics.mean(returns[-20:]) >= GOOD_RETURN:
+            break
 
-    scores = scoreboard.scores
-    print(f"first 20 episodes: {statistics.mean(scores[:20]):.0f} steps")
-    print(f"last 20 episodes: {statistics.mean(scores[-20:]):.0f} steps")
+    print(f"{len(buffer):,} steps, and {weights.version} versions of the weights")
+    print(f"first 20 episodes: {statistics.mean(returns[:20]):.0f} steps")
+    print(f"last 20 episodes: {statistics.mean(returns[-20:]):.0f} steps")

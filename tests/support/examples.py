@@ -73,11 +73,11 @@ class ExampleTests:
         with safe_open(path, "pt") as file:
             assert bits(table[:]) == bits(file.get_tensor(MINILM_KEY))
 
-    @pytest.mark.timeout(600)  # On emulated GPUs, its thousands of steps take minutes.
     def test_parallel_agents_learn(self, example):
-        before, after = (int(line.split()[-2]) for line in example("parallel_agents.py", gpus=2, timeout=540))
-        assert before < 50
-        assert after > 100
+        _, *returns = example("parallel_agents.py", gpus=2, timeout=220)
+        before, after = (int(line.split()[-2]) for line in returns)
+        assert before < 35  # Random play gets 22.
+        assert after > 150
 
     def test_embeddings_are_trained_on_3_ranks_and_go_on_from_there_on_2(self, example):
         first, second = ([float(word) for word in line.split()[-3::2]] for line in example("train_an_embedding.py", 3))
