@@ -34,7 +34,8 @@ test-fallback: test-fallback-units test-fallback-cluster
 
 test-fallback-units: $(READY)
 	GPUMUSTER_COMPILED=0 $(BIN)/pytest \
-		$(patsubst %,tests/unit/test_%.py,against_torch batches bounded_use optimizers replacing stopped_nodes tensor_likeness)
+		$(patsubst %,tests/unit/test_%.py,against_torch batches bounded_use optimizers replacing replay stopped_nodes \
+			tensor_likeness weights)
 
 test-fallback-cluster: $(READY)
 	GPUMUSTER_COMPILED=0 $(BIN)/pytest $(patsubst %,tests/cluster/test_%.py,rows tables_on_ranks)

@@ -224,3 +224,20 @@ def test_a_job_of_two_ranks_saves_a_table_and_a_job_of_three_loads_it(tmp_path):
     whole = counting(10, 2)
     expected = [[rank, own.tolist(), whole.tolist()] for rank, own in enumerate(whole.tensor_split(3))]
     assert sorted(map(json.loads, lines)) == expected
+
+
+def test_under_torchrun_an_agent_fills_a_replay_buffer_and_pulls_what_a_learner_publishes(tmp_path):
+    source = """
+        import torch, gpumuster as gm
+        from gpumuster.torchrl import replay_buffer
+
+        me, model = gm.attach(), torch.nn.Linear(1, 1)
+        buffer, weights = replay_buffer(me, "replay", 10, {"reward": 0.0}, prioritized=True), me.weights("policy")
+        if me.rank == 0:
+            model.bias.data[:] = buffer.sample(1, wait=True)["reward"]
+            weights.publish(model.state_dict())
+        else:
+            buffer.add({"reward": 7.0})
+            print(weights.pull(model), model.bias.item())
+        """
+    assert output_of(*torchrun(script(tmp_path, source), 2), env=ENV) == "1 7.0\n"

@@ -21,6 +21,7 @@ GUIDES = [
     "runs",
     "code-on-ranks",
     "graphs",
+    "reinforcement-learning",
 ]
 
 

@@ -2,20 +2,25 @@
 
 import secrets
 from contextlib import contextmanager
-from pathlib import Path
 
 import gpumuster as gm
+from gpumuster_core.link.pool import Link
 from gpumuster_core.rows.tables import Tables
-from support.peers import node_servers
+from gpumuster_core.weights.place import SetsOfWeights
+from support.peers import descriptors_of, node_servers
 from support.values import bits
 
 
-class Place(Tables):
+class Place(Tables, SetsOfWeights):
     _link = None
 
     def __init__(self, link, pids):
         self._link = link
         self.pids = pids
+
+    def seen_from(self, node):
+        """As a process on that node has it, or with None a client on none of them."""
+        return Place(Link.of_node(self._link.access, node), self.pids)
 
     def loaded(self, path, key=None, **options):
         """The shape, dtype and bytes of what a load gives."""
@@ -25,9 +30,10 @@ class Place(Tables):
         return self._taken(self.put("made", values, **options))
 
     def segments(self):
-        """How many each node server holds."""
-        links = ([path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()] for pid in self.pids)
-        return [sum(name.startswith("memfd:gpumuster-") for name in names) for names in links]
+        """How many each node server holds. One that it is handing to a reader is open twice, and counts once."""
+        return [
+            len({name for name in descriptors_of(pid) if name.startswith("/memfd:gpumuster-")}) for pid in self.pids
+        ]
 
     def clear(self):
         for table in self.tensors().values():
@@ -41,8 +47,8 @@ class Place(Tables):
 
 
 @contextmanager
-def place_on_nodes(count=3):
-    with node_servers(count, silence=30) as started:
+def place_on_nodes(count=3, silence=30, **options):
+    with node_servers(count, silence, **options) as started:
         yield Place(*started)
 
 

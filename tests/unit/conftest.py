@@ -1,18 +1,6 @@
-import pytest
+import multiprocessing
 
-from support.tables import place_on_nodes
-from support.waiting import eventually
+from support.fixtures import one_thread, place, three_nodes  # noqa: F401
 
-
-@pytest.fixture(scope="module")
-def three_nodes():
-    with place_on_nodes(3) as place:
-        yield place
-
-
-@pytest.fixture
-def place(three_nodes):
-    """Makes tables on three node servers. Whatever a test has failed to make must have left no memory behind."""
-    yield three_nodes
-    three_nodes.clear()
-    eventually(lambda: three_nodes.segments() == [0, 0, 0])
+# Importing TorchRL would make "spawn" the default for all tests, and each DataLoader's worker would import torch again.
+multiprocessing.set_start_method("fork", force=True)

@@ -1,0 +1,1 @@
+from support.fixtures import one_thread, place, three_nodes  # noqa: F401
