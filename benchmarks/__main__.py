@@ -8,7 +8,10 @@ import sys
 
 from benchmarks import report
 
-NAMES = ("gather", "training", "paths", "large", "files", "calls", "control", "service", "start", "growth", "gpu")
+NAMES = (
+    *("gather", "training", "replay", "weights", "paths", "large", "files"),
+    *("calls", "control", "service", "start", "growth", "gpu"),
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(NAMES)}.")

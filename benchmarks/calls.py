@@ -12,12 +12,12 @@ import ray
 import torch
 import torch.distributed as dist
 import torch.distributed.rpc as rpc
-from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, RemoteTensorDictReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import RemoteTensorDictReplayBuffer, TensorDictReplayBuffer
 
 import gpumuster as gm
 from benchmarks.load import Spinner, spinning
 from benchmarks.peers import bare_socket, compiled_graph, monarch_actors, ray_actors, torch_rpc
+from benchmarks.replay import filled_buffer, is_batch, sample
 from benchmarks.report import Row, faster, within
 from benchmarks.timing import OURS, Timing, race
 
@@ -35,25 +35,6 @@ class Idle:
 
     def count(self, values: torch.Tensor) -> int:
         return values.nbytes
-
-
-def filled_buffer(kind: type) -> TensorDictReplayBuffer:
-    """100,000 transitions with 17 numbers in a state and 6 in an action."""
-    buffer, steps = kind(storage=LazyTensorStorage(100_000)), torch.arange(100_000.0)[:, None]
-    after = TensorDict(observation=steps.repeat(1, 17) + 1, reward=steps, done=steps < 0, batch_size=[100_000])
-    buffer.extend(
-        TensorDict(observation=steps.repeat(1, 17), action=steps.repeat(1, 6), next=after, batch_size=[100_000])
-    )
-    return buffer
-
-
-def sample(buffer: rpc.RRef, count: int) -> TensorDict:
-    """One round trip, where `buffer.rpc_sync().sample` may take two."""
-    return buffer.local_value().sample(count)
-
-
-def is_batch(_: str, count: int, batch: TensorDict) -> bool:
-    return len(batch) == count and torch.equal(batch["observation"] + 1, batch["next", "observation"])
 
 
 def race_with_graph(contenders: dict[str, Callable], actors: int, calls: int, expected: object) -> dict[str, Timing]:

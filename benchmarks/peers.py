@@ -38,11 +38,16 @@ def torch_rpc(folder: Path) -> Iterator[None]:
     rpc.shutdown()
 
 
+def ray_nodes() -> list[str]:
+    """Their ids, with this process's own first."""
+    here = ray.get_runtime_context().get_node_id()
+    return sorted((node["NodeID"] for node in ray.nodes()), key=lambda node: node != here)
+
+
 @contextmanager
 def ray_actors(kind: type, arguments: dict[int, tuple[Any, ...]]) -> Iterator[dict[int, Any]]:
     """One actor for each rank that is given, on that rank's node. For 2 nodes of 2 ranks, called from rank 0."""
-    here = ray.get_runtime_context().get_node_id()
-    nodes = sorted((node["NodeID"] for node in ray.nodes()), key=lambda node: node != here)
+    nodes = ray_nodes()
     actors = {
         rank: ray.remote(kind).options(num_cpus=0, label_selector={"ray.io/node-id": nodes[rank // 2]}).remote(*args)
         for rank, args in arguments.items()
