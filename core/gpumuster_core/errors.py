@@ -139,9 +139,10 @@ class AuthError(Error):
 
 
 class ForbiddenError(AuthError):
-    """The request comes from, or is meant for, another site.
+    """The request is not allowed.
 
-    Its `Origin` is not the server itself, or its `Host` is a name that is missing from `allowed_hosts`.
+    It is about another user's group, is for the administrator alone, or asks for too high a priority. Or it is from or
+    for another site: its `Origin` is not the server itself, or its `Host` is missing from `allowed_hosts`.
     """
 
     status = 403
@@ -178,7 +179,8 @@ class NameTakenError(Error):
 class CapacityError(Error):
     """The cluster has no room for the request.
 
-    The GPUs or CPUs do not exist or did not come free in time, or a node lacks the memory for a tensor.
+    The GPUs or CPUs do not exist or did not come free in time, a quota is used up, or a node lacks the memory
+    for a tensor.
 
     Example:
         >>> cluster.group(gpus=12)

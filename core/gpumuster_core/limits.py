@@ -23,6 +23,12 @@ INLINE_PAYLOAD_BYTES = 64 << 10  # A run's arguments over this size go through R
 REST_CALLS = 1000  # Calls to one group's objects that the service has under way. Each takes a thread.
 LOG_LINES = 10_000
 LOG_LINE_BYTES = 8192
+USERS = 10_000
+HISTORY_ENTRIES = 10_000  # Groups in the history, and as many runs.
+HISTORY_RUNS_OF_A_GROUP = 100  # So that one loop of short runs does not push out everybody else's.
+HISTORY_PAGE = 1000
+HISTORY_LOG_LINES = 50
+HISTORY_TEXT_BYTES = 8192  # Of an entry's reason, and of its lines.
 RAY_LOG_BYTES = 64 << 20  # Of each rank's output, copied for Ray's dashboard.
 
 CONNECT_SECONDS = 3.0

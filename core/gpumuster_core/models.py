@@ -14,6 +14,9 @@ HOW_TO_SIMULATE = (
     "or gm.local(nodes=2, gpus_per_node=4)."
 )
 
+ADMIN = "admin"
+"""The name of whoever has the server's own token."""
+
 SIMULATED_LABEL = "gpumuster/simulated"
 """The GPUs of a Ray node are simulated if it has this label, whatever its value, and never otherwise."""
 
@@ -38,10 +41,11 @@ class Gpu:
         simulated: Whether it is simulated. Its ranks then use CPU tensors and gloo.
         numa_node: The NUMA node to which it is attached, if that is known.
         nvlink_peers: The ids of the GPUs to which it has an NVLink.
-        free: The share of it that is not held, from 0 to 1.
+        free: The share of it that a new group can get, from 0 to 1.
         groups: The names of the groups that hold it.
         utilization: How busy it is, from 0 to 1. None if there is no reading.
         memory_used: The bytes in use. None if there is no reading.
+        fault: Why it is given to nobody, if NVML reports it as lost or with uncorrectable errors.
 
     Example:
         >>> gpu = cluster.topology().gpus[5]
@@ -62,6 +66,7 @@ class Gpu:
     groups: tuple[str, ...] = ()
     utilization: float | None = None
     memory_used: int | None = None
+    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,9 @@ class Node:
         alive: False once it has been lost.
         foreign_gpus: How many of its GPUs other Ray jobs hold.
         fault: Why some or all of its GPUs are missing from `gpus`. The rest of the node can still be used.
+        drained: Whether it gets no new groups, after `Cluster.drain`.
+        drain_reason: The reason that was given for that, if any.
+        forgotten: Whether it is lost and no longer shown, after `Cluster.forget`.
 
     Example:
         >>> [len(node.gpus) for node in cluster.topology().nodes if node.alive]
@@ -95,6 +103,9 @@ class Node:
     alive: bool = True
     foreign_gpus: int = 0
     fault: str | None = None
+    drained: bool = False
+    drain_reason: str | None = None
+    forgotten: bool = False
 
 
 def describe_faults(nodes: Sequence[Node]) -> list[str]:
@@ -111,12 +122,24 @@ def describe_faults(nodes: Sequence[Node]) -> list[str]:
     return [*lines, HOW_TO_REPAIR_A_NODE] if lines else []
 
 
+def describe_faulty_gpus(nodes: Sequence[Node]) -> list[str]:
+    """A line for each faulty GPU of a living node."""
+    gpus = (gpu for node in nodes if node.alive for gpu in node.gpus)
+    return [f"GPU {gpu.id} is faulty, and is given to nobody. {gpu.fault}" for gpu in gpus if gpu.fault]
+
+
+def describe_drain(node: Node) -> str:
+    """Such as `node 1 (node-b) is drained: 'a new fan'`."""
+    reason = f": {node.drain_reason!r}" if node.drain_reason else ""
+    return f"node {node.id} ({node.host}) is drained{reason}"
+
+
 @dataclass(frozen=True, repr=False)
 class Topology:
     """Every node and GPU of a cluster, at one moment. It prints as a table.
 
     Attributes:
-        nodes: The nodes, including those that have been lost.
+        nodes: The nodes, including those that have been lost. Forgotten ones are here too, but are not printed.
 
     Example:
         >>> topology = cluster.topology()
@@ -137,9 +160,13 @@ class Topology:
     def _repr_html_(self) -> str:
         return text.html_table(self._rows(), " ".join(self._notes()))
 
+    @property
+    def _shown(self) -> list[Node]:
+        return [node for node in self.nodes if not node.forgotten]
+
     def _rows(self) -> list[list[object]]:
         rows: list[list[object]] = [["Node", "Host", "Address", "CPUs", "RAM", "GPU", "Model", "Memory", "State"]]
-        for node in self.nodes:
+        for node in self._shown:
             about: list[object] = [node.id, node.host, node.address, node.cpus, text.size(node.memory)]
             for gpu in node.gpus:
                 rows.append([*about, gpu.id, gpu.model, text.size(gpu.memory), _state(node, gpu) + _use(gpu)])
@@ -147,19 +174,22 @@ class Topology:
             if node.fault:
                 rows.append([*about, "-", "", "", "faulty"])
             elif not node.gpus:
-                rows.append([*about, "-", "", "", "" if node.alive else "lost"])
+                rows.append([*about, "-", "", "", "lost" if not node.alive else "drained" * node.drained])
         return rows
 
     def _notes(self) -> list[str]:
-        simulated = sum(gpu.simulated for gpu in self.gpus)
-        summary = f"{text.count(len(self.gpus), 'GPU')} on {text.count(len(self.nodes), 'node')}"
+        nodes = self._shown
+        gpus = [gpu for node in nodes for gpu in node.gpus]
+        simulated = sum(gpu.simulated for gpu in gpus)
+        summary = f"{text.count(len(gpus), 'GPU')} on {text.count(len(nodes), 'node')}"
         notes = [summary + (f", {simulated} of them simulated." if simulated else ".")]
         notes += [
             f"Other Ray jobs hold {text.count(node.foreign_gpus, 'GPU')} on node {node.id}."
-            for node in self.nodes
+            for node in nodes
             if node.foreign_gpus
         ]
-        faults = describe_faults(self.nodes)
+        notes += [text.sentence(describe_drain(node)) for node in nodes if node.drained]
+        faults = describe_faulty_gpus(nodes) + describe_faults(nodes)
         return notes + faults if self.gpus or faults else [*notes, HOW_TO_SIMULATE]
 
 
@@ -170,9 +200,11 @@ def _use(gpu: Gpu) -> str:
 def _state(node: Node, gpu: Gpu) -> str:
     if not node.alive:
         return "lost"
+    withheld = "faulty" if gpu.fault else "drained" if node.drained else ""
     if gpu.groups:
-        return f"group {text.some(gpu.groups)}" + (f" ({gpu.free:.0%} free)" if gpu.free else "")
-    return "free" if gpu.free else "another Ray job"
+        rest = f"{gpu.free:.0%} free" if gpu.free else withheld
+        return f"group {text.some(gpu.groups)}" + (f" ({rest})" if rest else "")
+    return "free" if gpu.free else withheld or "another Ray job"
 
 
 @dataclass(frozen=True)
@@ -224,6 +256,16 @@ class GroupInfo:
         place: Its place in the queue, counted from 1. None if it is not in the queue.
         waiting_for: Why it is still in the queue.
         error: Why it has failed, as problem details. `Error.from_problem` turns them into an exception.
+        asked_for: Its request in words, such as "2 GPUs".
+        owner: The user who made it, or "admin".
+        created: When it was asked for, in seconds since 1970.
+        last_used: When it last had a run or a call, or rows were read or written. It may lag by a second.
+        running: The name of the function, command or collective that its ranks are in. None if there is none.
+        priority: Its priority.
+        preemptible: Whether a request with a higher priority may take its GPUs.
+        preempted: If that has happened: for whom, in a sentence. The group is released after `preempt_grace`.
+        idle_timeout: Seconds without use after which it is released, if there is such a limit.
+        job: If it ends with one command, from `Cluster.launch`: the id of that run.
 
     Example:
         >>> info = group.info()
@@ -243,6 +285,16 @@ class GroupInfo:
     place: int | None = None
     waiting_for: str | None = None
     error: Problem | None = None
+    asked_for: str = ""
+    owner: str = ADMIN
+    created: float = 0
+    last_used: float = 0
+    running: str | None = None
+    priority: int = 0
+    preemptible: bool = False
+    preempted: str | None = None
+    idle_timeout: float | None = None
+    job: str | None = None
 
 
 def rank_rows(ranks: Sequence[Rank]) -> list[Sequence[object]]:
@@ -420,8 +472,10 @@ class ClusterInfo:
         ray_address: The address of Ray's head. None on a Ray cluster that gpumuster did not start.
         versions: The versions of the server's software, by name.
         dashboard_url: The address of Ray's dashboard, if there is one.
+        user: Whose token has asked.
     """
 
     ray_address: str | None
     versions: dict[str, str]
     dashboard_url: str | None = None
+    user: str = ADMIN

@@ -47,6 +47,19 @@ def size(nbytes: float) -> str:
     return f"{nbytes:,.1f} TiB"
 
 
+def duration(seconds: float) -> str:
+    """`45 s`, `12 min`, `3.5 h`, `2 d`."""
+    for unit, length in (("d", 86400), ("h", 3600)):
+        if seconds >= 2 * length:
+            return f"{round(seconds / length, 1):g} {unit}"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{max(seconds, 0):.0f} s"
+
+
+def sentence(clause: str) -> str:
+    """With a capital letter and a full stop."""
+    return f"{clause[:1].upper()}{clause[1:]}."
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Rows of cells as aligned plain text."""
     cells = [[str(cell) for cell in row] for row in rows]

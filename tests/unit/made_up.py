@@ -5,6 +5,7 @@ from itertools import count
 from hypothesis import HealthCheck, settings
 
 from gpumuster_core.models import Gpu, Node
+from gpumuster_service.scheduler.booking import PLAIN_TERMS
 from gpumuster_service.scheduler.ledger import Ledger
 from gpumuster_service.scheduler.request import resource_request
 
@@ -30,9 +31,9 @@ def cluster(*sizes, cpus=8, links=(), large=()):
     return tuple(node(number, size) for number, size in enumerate(sizes))
 
 
-def ask(ledger: Ledger, name, *, now=0, wait=0, ttl=None, **terms):
+def ask(ledger: Ledger, name, *, now=0, wait=0, ttl=None, terms=PLAIN_TERMS, **choice):
     """Make a request whose id is its name, and return what the ledger then wants done."""
-    ledger.request(name, name, resource_request(ledger.nodes, **terms), wait, ttl, now)
+    ledger.request(name, name, resource_request(ledger.nodes, **choice), wait, ttl, now, terms)
     return ledger.advance(now)
 
 

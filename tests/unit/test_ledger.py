@@ -2,8 +2,9 @@ import pytest
 
 from gpumuster_core import limits
 from gpumuster_core.errors import CapacityError, LimitError
-from gpumuster_service.scheduler.ledger import Expire, Foreign, Ledger, Refuse, Start
+from gpumuster_service.scheduler.ledger import Expire, Ledger, Refuse, Start
 from gpumuster_service.scheduler.numbering import lose
+from gpumuster_service.scheduler.occupancy import Foreign
 from gpumuster_service.scheduler.request import resource_request
 from unit.made_up import ask, cluster, gpus_of
 

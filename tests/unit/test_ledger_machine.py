@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpumuster_core.errors import CapacityError
-from gpumuster_service.scheduler.ledger import Expire, Foreign, Ledger, Refuse, Start
+from gpumuster_service.scheduler.ledger import Expire, Ledger, Refuse, Start
 from gpumuster_service.scheduler.numbering import lose
+from gpumuster_service.scheduler.occupancy import Foreign
 from gpumuster_service.scheduler.request import WHOLE, ResourceRequest, resource_request
 from unit.made_up import cluster, repeatable
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from gpumuster_core.errors import UnavailableError
 from gpumuster_service.ray_side.driver import Actor, Driver, Reservation
 from gpumuster_service.resources.nodes import Machine, Nodes
-from gpumuster_service.scheduler.ledger import Foreign
+from gpumuster_service.scheduler.occupancy import Foreign
 from gpumuster_workers.rank.actor import GpuActor
 
 _RESERVE_SECONDS = 5  # It takes about 10 ms if the node has room.

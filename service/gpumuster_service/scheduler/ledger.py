@@ -4,25 +4,22 @@ Events go in through the methods, and `advance` says what is to be done about th
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import takewhile
 
 from gpumuster_core import limits, text
 from gpumuster_core.errors import CapacityError, LimitError
 from gpumuster_core.models import Node, Proposal, Rank, Topology
-from gpumuster_service.scheduler.placement import Usage, cpus_booked, place
-from gpumuster_service.scheduler.request import WHOLE, ResourceRequest, explain_missing_gpus
-
-
-@dataclass(frozen=True)
-class Foreign:
-    """What other Ray jobs hold on a node. Ray tells only how many GPUs, so `known` has those found out by trying."""
-
-    gpus: int = 0
-    cpus: float = 0
-    known: frozenset[int] = frozenset()
+from gpumuster_core.team import User
+from gpumuster_service.scheduler import explanations, occupancy, quotas
+from gpumuster_service.scheduler.booking import PLAIN_TERMS, Booking, Terms
+from gpumuster_service.scheduler.occupancy import Foreign, Occupancy
+from gpumuster_service.scheduler.placement import Usage, place
+from gpumuster_service.scheduler.preemption import choose_victims
+from gpumuster_service.scheduler.quotas import Quotas
+from gpumuster_service.scheduler.request import ResourceRequest, in_service
 
 
 @dataclass(frozen=True)
@@ -46,70 +43,91 @@ class Expire:
     group: str
 
 
-Instruction = Start | Refuse | Expire
+@dataclass(frozen=True)
+class Preempt:
+    """The request `by` needs the group's GPUs. The group keeps them until `release` is called."""
+
+    group: str
+    by: Booking
+
+
+Instruction = Start | Refuse | Expire | Preempt
 
 
 @dataclass
-class Booking:
-    """A request, which has `ranks` once it is served.
+class _Pass:
+    """What is known of the requests that have been tried, from the head of the queue on, and still wait."""
 
-    Its lease ends `ttl` seconds after it was last renewed, but not while any client is `waiting` for an answer.
-    """
-
-    name: str
-    resources: ResourceRequest
-    wait: float
-    ttl: float | None
-    asked: float
-    renewed: float
-    ranks: tuple[Rank, ...] | None = None
-    waiting: int = 0
+    quotas: Quotas
+    stuck: dict[ResourceRequest, set[str]] = field(default_factory=dict)  # They did not fit, and nothing is promised.
+    promised: list[Booking] = field(default_factory=list)  # Copies, with the ranks that they will get.
+    impossible: dict[ResourceRequest, str | None] = field(default_factory=dict)
+    parked: dict[ResourceRequest, bool] = field(default_factory=dict)
 
     @property
-    def lease_end(self) -> float:
-        return math.inf if self.ttl is None or self.waiting else self.renewed + self.ttl
-
-    @property
-    def deadline(self) -> float:
-        return min(self.lease_end, self.asked + self.wait if self.ranks is None else math.inf)
+    def ahead(self) -> set[ResourceRequest]:
+        return {*self.stuck, *(booking.resources for booking in self.promised)}
 
 
 @dataclass
 class Ledger:
-    """Requests are served in order. A later one may pass, but only with GPUs and CPUs that no earlier one could use.
+    """Requests are served by priority, and then in order. A later one may pass, but only with GPUs and CPUs that no
+    earlier one could use. One that waits for its owner's quota, or for nodes that are not in service, holds none back.
 
     `advance` is called after every event, so it goes through the whole queue only if something has come free, the
-    cluster has changed, or `deadline` has come. Replace `nodes`, `foreign` and `slots`; never change them in place.
+    cluster has changed, or `deadline` has come. Replace `nodes`, `foreign`, `slots` and `users`; never change them in
+    place.
     """
 
     nodes: Sequence[Node] = ()
     foreign: Mapping[int, Foreign] = field(default_factory=dict)
     slots: Set[int] = frozenset()  # GPUs that we hold in Ray, in use or not.
     silent: Set[int] = frozenset()  # Nodes that show as lost and get no groups, but are worth waiting for.
+    users: Mapping[str, User] = field(default_factory=dict)
+    may_grow: bool = False  # An autoscaler adds nodes, so a request may wait for more than there is.
     bookings: dict[str, Booking] = field(default_factory=dict)
     queue: dict[str, Booking] = field(default_factory=dict)
     served: dict[str, Booking] = field(default_factory=dict)
     deadline: float = math.inf  # Nothing runs out before this.
-    _stuck: dict[ResourceRequest, set[str]] = field(default_factory=dict)  # The queue's requests that did not fit.
+    _pass: _Pass = field(default_factory=lambda: _Pass(Quotas({}, (), ())))
     _untried: dict[str, Booking] = field(default_factory=dict)
     _tried_on: object = None
 
     def request(
-        self, group: str, name: str, resources: ResourceRequest, wait: float, ttl: float | None, now: float
+        self,
+        group: str,
+        name: str,
+        resources: ResourceRequest,
+        wait: float,
+        ttl: float | None,
+        now: float,
+        terms: Terms = PLAIN_TERMS,
     ) -> None:
-        reason = self._impossible(resources)
+        quotas.require_allowed(terms, self.users)
+        booking = Booking(group, name, resources, wait, ttl, terms, now, now)
+        reason = self._refusal(booking, _Pass(Quotas(self.users, self.nodes, ())))
         if reason:
             raise CapacityError(reason)
         if len(self.queue) >= limits.QUEUE_LENGTH:
             raise LimitError(f"The queue is full with {limits.QUEUE_LENGTH:,} requests. Try again later.")
-        booking = Booking(name, resources, wait, ttl, now, now)
+        last = next(reversed(self.queue.values()), booking)
         self.bookings[group] = self.queue[group] = self._untried[group] = booking
+        if terms.priority > last.terms.priority:
+            self._sort_queue()
 
     def adopt(
-        self, group: str, name: str, resources: ResourceRequest, ttl: float | None, ranks: tuple[Rank, ...], now: float
+        self,
+        group: str,
+        name: str,
+        resources: ResourceRequest,
+        ttl: float | None,
+        ranks: tuple[Rank, ...],
+        now: float,
+        terms: Terms = PLAIN_TERMS,
     ) -> None:
         """Book a group that an earlier service has placed."""
-        self.bookings[group] = self.served[group] = Booking(name, resources, 0, ttl, now, now, ranks)
+        booking = self.bookings[group] = self.served[group] = Booking(group, name, resources, 0, ttl, terms, now, now)
+        booking.seat(ranks, self.nodes)
         self._tried_on = None
 
     def renew(self, group: str, now: float, waiting: int = 0) -> None:
@@ -119,46 +137,67 @@ class Ledger:
             booking.waiting += waiting
             self.deadline = min(self.deadline, booking.lease_end)
 
+    def note_leaving(self, group: str, *, is_preempted: bool = False) -> None:
+        """Its GPUs are about to come free, so nobody has to be preempted for as many."""
+        booking = self.served.get(group)
+        if booking:
+            booking.is_leaving = True
+            booking.is_preempted |= is_preempted
+            if any(other.terms.preemptible for other in self.served.values()):
+                self._tried_on = None
+
     def release(self, group: str) -> None:
         booking = self.bookings.pop(group, None)
         if booking is None:
             return
         for books in (self.queue, self.served, self._untried):
             books.pop(group, None)
-        equals = self._stuck.get(booking.resources, set())
-        equals.discard(group)
         # Where all who wait ask for the same, the others fare no better for one having left.
-        if booking.ranks is not None or not equals or len(self._stuck) > 1:
+        equals = self._pass.stuck.get(booking.resources, set())
+        is_one_of_equals = group in equals and len(equals) > 1 and len(self._pass.stuck) == 1
+        equals.discard(group)
+        if not is_one_of_equals or self._pass.quotas.applies_to(booking):
             self._tried_on = None
 
     def requeue(self, group: str) -> None:
         """Take back a start whose GPUs turned out to be another job's. The request keeps its place."""
         if group in self.served:
-            self.served.pop(group).ranks = None
-            self.queue = {id: booking for id, booking in self.bookings.items() if booking.ranks is None}
-            self._tried_on = None
+            self.served.pop(group).seat(None, ())
+            self._sort_queue()
 
     def advance(self, now: float) -> list[Instruction]:
         instructions: list[Instruction] = []
         if now >= self.deadline:
             instructions += self._expire(now)
-        if now >= self.deadline or self._tried_on != (self.nodes, self.foreign, self.slots, self.silent):
-            self._stuck, self._untried = {}, dict(self.queue)
+        situation = self.nodes, self.foreign, self.slots, self.silent, self.users
+        if now >= self.deadline or self._tried_on != situation:
+            self._pass, self._untried = _Pass(Quotas(self.users, self.nodes, self.served.values())), dict(self.queue)
             self.deadline = min((booking.lease_end for booking in self.served.values()), default=math.inf)
         untried, self._untried = self._untried, {}
-        for group, booking in untried.items():
-            instructions += self._try(group, booking, now)
-        self._tried_on = self.nodes, self.foreign, self.slots, self.silent
+        for booking in untried.values():
+            instructions += self._try(booking, now)
+        self._tried_on = situation
         return instructions
 
-    def propose(self, resources: ResourceRequest) -> Proposal:
-        ahead = list(self.queue.values())
-        ranks = self._place(resources, {booking.resources for booking in ahead})
+    def propose(self, resources: ResourceRequest, terms: Terms = PLAIN_TERMS) -> Proposal:
+        quotas.require_allowed(terms, self.users)
+        booking = Booking("", "", resources, 0, None, terms, 0, 0)
+        ahead = [other for other in self.queue.values() if other.terms.priority >= terms.priority]
+        trial = _Pass(Quotas(self.users, self.nodes, self.served.values()))
+        for other in ahead:
+            self._note_waiting(other, trial)
+        booking.over_quota = trial.quotas.excess(booking)
+        ranks = None if booking.over_quota else self._place(resources, trial.ahead)
         if ranks:
             return Proposal(True, ranks)
-        reason = (
-            self._impossible(resources) or f"Asked for {resources}. {_in_the_way(self._obstacles(resources), ahead)}"
-        )
+        reason = self._refusal(booking, trial)
+        if reason:
+            return Proposal(False, reason=reason)
+        booking.is_parked = self._is_parked(resources, trial)
+        reason = f"Asked for {resources}. {self._hindrance(booking, ahead, self._obstacles)}"
+        victims, _ = self._plan(booking, trial) if booking.holds_back else ([], None)
+        if victims:
+            reason += f" It would preempt {text.some(repr(victim.name) for victim in victims)}."
         return Proposal(False, reason=reason)
 
     def standing(self, group: str) -> tuple[int, str]:
@@ -166,8 +205,12 @@ class Ledger:
 
         One whose GPUs are being tried has the place that it would fall back to.
         """
-        ahead = self._ahead_of(group)
-        return len(ahead) + 1, _in_the_way(self._obstacles(self.bookings[group].resources, but=group), ahead)
+        booking = self.bookings[group]
+        if group in self.queue:
+            ahead = list(takewhile(lambda other: other is not booking, self.queue.values()))
+        else:
+            ahead = [other for other in self.queue.values() if _order(other) < _order(booking)]
+        return len(ahead) + 1, self._hindrance(booking, ahead, lambda resources: self._obstacles(resources, booking))
 
     def standings(self) -> dict[str, tuple[int, str]]:
         """The `standing` of the whole queue, for little more than the cost of one."""
@@ -175,180 +218,134 @@ class Ledger:
         standings: dict[str, tuple[int, str]] = {}
         ahead: list[Booking] = []
         for group, booking in self.queue.items():
-            standings[group] = len(ahead) + 1, _in_the_way(obstacles(booking.resources), ahead)
+            standings[group] = len(ahead) + 1, self._hindrance(booking, ahead, obstacles)
             ahead.append(booking)
         return standings
 
     def topology(self) -> Topology:
-        taken, holders = self._taken(), self._holders()
-        nodes = []
-        for node in self._answering_nodes():
-            foreign = self.foreign.get(node.id, Foreign())
-            unslotted = [gpu.id for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in taken]
-            theirs = unslotted if foreign.gpus >= len(unslotted) else foreign.known
-            if node.alive and not theirs and len(unslotted) == len(node.gpus) and not foreign.gpus:
-                nodes.append(node)
-                continue
-            gpus = tuple(
-                replace(
-                    gpu,
-                    free=round(1 - taken[gpu.id] / WHOLE, 4) if node.alive and gpu.id not in theirs else 0.0,
-                    groups=tuple(holders.get(gpu.id, ())),
-                )
-                for gpu in node.gpus
-            )
-            nodes.append(replace(node, gpus=gpus, foreign_gpus=foreign.gpus))
-        return Topology(tuple(nodes))
+        nodes = [replace(node, alive=False) if node.id in self.silent else node for node in self.nodes]
+        return occupancy.topology(nodes, self.served.values(), self.foreign, self.slots)
+
+    def occupancy_for(self, resources: ResourceRequest) -> Occupancy:
+        """What is taken now on the nodes that can get a group, as far as it matters to this request."""
+        taken = Occupancy([node for node in in_service(self.nodes) if node.id not in self.silent], self.slots)
+        taken.add(self.served.values())
+        taken.add_foreign(self.foreign, resources)
+        return taken
+
+    def _sort_queue(self) -> None:
+        waiting = (booking for booking in self.bookings.values() if booking.ranks is None)
+        self.queue = {booking.id: booking for booking in sorted(waiting, key=lambda booking: -booking.terms.priority)}
+        self._tried_on = None
 
     def _expire(self, now: float) -> list[Expire]:
         expired = [group for group, booking in self.bookings.items() if booking.lease_end <= now]
         for group in expired:
-            self.bookings[group].ttl = None
+            self.bookings[group].ttl, self.bookings[group].is_leaving = None, True
             if group in self.queue:
                 self.release(group)
         return list(map(Expire, expired))
 
-    def _try(self, group: str, booking: Booking, now: float) -> list[Instruction]:
+    def _try(self, booking: Booking, now: float) -> Sequence[Instruction]:
         """Start a request, refuse it, or leave it in the queue. All that are ahead of it have been tried."""
-        refusal = None
-        if booking.resources not in self._stuck:  # An equal request further back would fare no better.
-            booking.ranks = self._place(booking.resources, self._stuck.keys())
-            if booking.ranks:
-                self.served[group] = self.queue.pop(group)
-                self.deadline = min(self.deadline, booking.deadline)
-                return [Start(group, booking.ranks)]
-            refusal = self._impossible(booking.resources)
-        refusal = refusal or self._overdue(group, booking, now)
+        resources, tried = booking.resources, self._pass
+        booking.over_quota = tried.quotas.excess(booking)
+        is_hopeless = resources in tried.stuck or tried.parked.get(resources)  # It is no better off than its equal.
+        ranks = None if booking.over_quota or is_hopeless else self._place(resources, tried.ahead)
+        if ranks:
+            booking.seat(ranks, self.nodes)
+            self.served[booking.id] = self.queue.pop(booking.id)
+            tried.quotas.note_started(booking)
+            self.deadline = min(self.deadline, booking.deadline)
+            return [Start(booking.id, ranks)]
+        refusal = self._refusal(booking, tried)
+        booking.is_parked = self._is_parked(resources, tried)
+        victims, ranks = self._plan(booking, tried) if booking.holds_back and not is_hopeless else ([], None)
+        booking.is_promised = ranks is not None
+        refusal = refusal or self._overdue(booking, now)
         if refusal:
-            del self.bookings[group], self.queue[group]
-            return [Refuse(group, refusal)]
-        self._stuck.setdefault(booking.resources, set()).add(group)
+            del self.bookings[booking.id], self.queue[booking.id]
+            return [Refuse(booking.id, refusal)]
+        for victim in victims:
+            victim.is_leaving = victim.is_preempted = True
+        self._note_waiting(booking, tried, ranks)
         self.deadline = min(self.deadline, booking.deadline)
-        return []
+        return [Preempt(victim.id, booking) for victim in victims]
 
-    def _ahead_of(self, group: str) -> list[Booking]:
-        if group in self.queue:
-            return list(self.queue.values())[: list(self.queue).index(group)]
-        return [booking for booking in self.queue.values() if booking.asked < self.bookings[group].asked]
+    def _note_waiting(self, booking: Booking, tried: _Pass, promised: tuple[Rank, ...] | None = None) -> None:
+        if not booking.is_parked:
+            tried.quotas.note_waiting(booking)
+        if promised:
+            tried.promised.append(replace(booking))
+            tried.promised[-1].seat(promised, self.nodes)
+        elif booking.holds_back:
+            tried.stuck.setdefault(booking.resources, set()).add(booking.id)
 
-    def _answering_nodes(self) -> Sequence[Node]:
-        """All nodes, with the silent ones as lost."""
-        if not self.silent:
-            return self.nodes
-        return [replace(node, alive=False) if node.id in self.silent else node for node in self.nodes]
-
-    def _held(self) -> Iterable[tuple[Booking, Rank]]:
-        return ((booking, rank) for booking in self.served.values() for rank in booking.ranks or ())
-
-    def _taken(self) -> Counter[int]:
-        taken: Counter[int] = Counter()
-        for booking, rank in self._held():
-            taken.update(dict.fromkeys(rank.gpus, booking.resources.share))
-        return taken
-
-    def _holders(self) -> dict[int, dict[str, None]]:
-        holders: dict[int, dict[str, None]] = defaultdict(dict)
-        for booking, rank in self._held():
-            for gpu in rank.gpus:
-                holders[gpu][booking.name] = None
-        return holders
-
-    def _place(self, resources: ResourceRequest, ahead: Set[ResourceRequest]) -> tuple[Rank, ...] | None:
-        taken = dict(self._taken())
-        cpus: dict[int, float] = defaultdict(float, {node: foreign.cpus for node, foreign in self.foreign.items()})
-        for booking, rank in self._held():
-            cpus[rank.node] += cpus_booked(booking.resources)
-        for node in self.nodes:
-            foreign = self.foreign.get(node.id)
-            if foreign:
-                # Ray gives out the lowest free GPU, so those are the best guess, after any that would not do anyway.
-                # A wrong guess shows when the GPU is reserved, and the request is then placed again.
-                unknown = [gpu for gpu in node.gpus if gpu.id not in self.slots and gpu.id not in foreign.known]
-                unknown.sort(key=lambda gpu: (gpu.id in taken, resources.accepts(gpu)))
-                guessed = [gpu.id for gpu in unknown[: max(0, foreign.gpus - len(foreign.known))]]
-                taken.update(dict.fromkeys([*foreign.known, *guessed], WHOLE))
-        ranks = place(resources, self._answering_nodes(), Usage(taken, cpus, self.slots))
+    def _place(self, resources: ResourceRequest, ahead: Collection[ResourceRequest]) -> tuple[Rank, ...] | None:
+        taken = self.occupancy_for(resources)
+        ranks = place(resources, taken.nodes, taken.usage)
         if not (ranks and ahead):  # In a full cluster, the requests ahead need not be gone through.
             return ranks
-        for node in self.nodes:
-            for earlier in ahead:
-                usable = [gpu.id for gpu in node.gpus if earlier.accepts(gpu)]
-                taken.update(dict.fromkeys(usable, WHOLE))
-                if cpus_booked(earlier) and (usable or not earlier.width):
-                    cpus[node.id] = node.cpus
-        return place(resources, self._answering_nodes(), Usage(taken, cpus, self.slots))
+        taken.hold_back(ahead)
+        return place(resources, taken.nodes, taken.usage)
 
-    def _overdue(self, group: str, booking: Booking, now: float) -> str | None:
-        if now < booking.asked + booking.wait:
+    def _plan(self, booking: Booking, tried: _Pass) -> tuple[list[Booking], tuple[Rank, ...] | None]:
+        """Whom the request has to preempt, and the ranks that it gets once those and the leaving groups have gone."""
+        served, priority = self.served.values(), booking.terms.priority
+        lower = [other for other in served if other.terms.preemptible and other.terms.priority < priority]
+        if not (lower or booking.is_promised):
+            return [], None
+        taken = self.occupancy_for(booking.resources)
+        taken.add((other for other in served if other.is_leaving), -1)
+        taken.add(tried.promised)
+        taken.hold_back(tried.stuck)
+        victims = choose_victims(booking.resources, taken, [other for other in lower if not other.is_leaving])
+        if victims is None:
+            return [], None
+        taken.add(victims, -1)
+        return victims, place(booking.resources, taken.nodes, taken.usage)
+
+    def _impossible(self, resources: ResourceRequest, tried: _Pass) -> str | None:
+        if resources not in tried.impossible:
+            tried.impossible[resources] = explanations.impossible(resources, self.nodes)
+        return tried.impossible[resources]
+
+    def _is_parked(self, resources: ResourceRequest, tried: _Pass) -> bool:
+        if resources not in tried.parked:
+            has_drains = any(node.drained for node in self.nodes)
+            needs_drained = has_drains and not place(resources, in_service(self.nodes), Usage())
+            tried.parked[resources] = needs_drained or bool(self._impossible(resources, tried))
+        return tried.parked[resources]
+
+    def _refusal(self, booking: Booking, tried: _Pass) -> str | None:
+        """Why waiting would not help. New nodes bring no GPUs with known ids."""
+        reason = self._impossible(booking.resources, tried)
+        if reason and self.may_grow and not booking.resources.ids:
+            reason = None if booking.wait else f"{reason} Or pass wait=SECONDS, and the autoscaler is asked for nodes."
+        return tried.quotas.refusal(booking) or reason
+
+    def _overdue(self, booking: Booking, now: float) -> str | None:
+        if now < booking.wait_end:
             return None
         waited = f" and waited {booking.wait:g} s" if booking.wait else ""
         remedy = "Wait longer" if booking.wait else "Pass wait=SECONDS to queue"
-        obstacles = self.standing(group)[1]
+        obstacles = self.standing(booking.id)[1]
         return f"Asked for {booking.resources}{waited}. {obstacles} {remedy}, ask for less, or release a group."
 
-    def _obstacles(self, resources: ResourceRequest, but: str = "") -> list[str]:
-        """Who holds what a request could use."""
-        usable = {gpu.id: node.id for node in self.nodes if node.alive for gpu in node.gpus if resources.accepts(gpu)}
-        nodes = set(usable.values()) if resources.width else {node.id for node in self.nodes}
-        facts = [f"node {node} does not answer" for node in sorted(nodes & self.silent)]
-        for group, booking in self.served.items():
-            ranks = [rank for rank in booking.ranks or () if rank.node in nodes and group != but]
-            gpus = {gpu for rank in ranks for gpu in rank.gpus if gpu in usable}
-            cpus = cpus_booked(booking.resources) * len(ranks)
-            if gpus:
-                facts.append(f"group {booking.name!r} holds {text.numbered('GPU', gpus)}")
-            if cpus_booked(resources) and cpus:
-                facts.append(f"group {booking.name!r} holds {text.count(cpus, 'CPU')}")
-        for node, foreign in self.foreign.items():
-            gpu_count = max(foreign.gpus, len(foreign.known))
-            if node in nodes and resources.width and gpu_count:
-                which = f" ({text.numbered('GPU', foreign.known)})" if foreign.known else ""
-                facts.append(f"other Ray jobs hold {text.count(gpu_count, 'GPU')} on node {node}{which}")
-            if node in nodes and cpus_booked(resources) and foreign.cpus:
-                facts.append(f"other Ray jobs hold {text.count(foreign.cpus, 'CPU')} on node {node}")
-        return facts
+    def _obstacles(self, resources: ResourceRequest, but: Booking | None = None) -> list[str]:
+        served = (booking for booking in self.served.values() if booking is not but)
+        return explanations.obstacles(resources, self.nodes, served, self.foreign, self.silent)
 
-    def _impossible(self, resources: ResourceRequest) -> str | None:
-        """Why a request would not fit even if the cluster were empty."""
-        if place(resources, self.nodes, Usage()):
-            return None
-        alive = [node for node in self.nodes if node.alive]
-        grow = 'add a node with "gpumuster join"'
-        cpus = text.some(f"{node.host}: {node.cpus}" for node in alive)
-        if not resources.width:
-            if resources.ranks_per_node and resources.ranks > resources.ranks_per_node * len(alive):
-                has = f"the cluster has {text.count(len(alive), 'node')}"
-                return f"Asked for {resources}, but {has}. Allow more ranks on a node, or {grow}."
-            return f"Asked for {resources}, but the nodes have too few CPUs ({cpus}). Ask for less, or {grow}."
-        counts = [sum(map(resources.accepts, node.gpus)) for node in alive]
-        by_node = text.some(f"{node.host}: {count}" for node, count in zip(alive, counts, strict=True))
-        models = {f"{gpu.model} with {text.size(gpu.memory)}": None for node in alive for gpu in node.gpus}
-        lost = [node.host for node in self.nodes if not node.alive and any(map(resources.accepts, node.gpus))]
-        if lost:
-            by_node += f"; lost: {text.some(lost)}"
-        elif not models:
-            return explain_missing_gpus(f"Asked for {resources}, but the cluster has 0 GPUs.", alive)
-        filtered = bool(resources.model or resources.min_memory)
-        has = f"the cluster has {sum(counts)}{' of those' if filtered or resources.ids else ''} ({by_node})"
-        if sum(counts) * (WHOLE // resources.share) < resources.ranks * resources.width:
-            most = sum(count // resources.width * resources.width for count in counts)
-            by_ranks = resources.share < WHOLE and resources.together == 1
-            enough = text.count(most * (WHOLE // resources.share), "rank") if by_ranks else most
-            fewer = f"Ask for {enough} or fewer" if most and not resources.ids else "Ask for others"
-            listed = f" Its GPUs: {text.some(models)}." if filtered else ""
-            return explain_missing_gpus(f"Asked for {resources}, but {has}.{listed} {fewer}, or {grow}.", self.nodes)
-        rules = "One rank's GPUs are never on two nodes. " * (resources.width > 1)
-        rules += f"The nodes' CPUs: {cpus}. " * bool(resources.cpus_per_rank)
-        return (
-            f"Asked for {resources}, and {has}, but they cannot be laid out that way. {rules}Ask for less, or {grow}."
-        )
+    def _hindrance(
+        self, booking: Booking, ahead: Sequence[Booking], obstacles: Callable[[ResourceRequest], list[str]]
+    ) -> str:
+        if booking.over_quota:
+            return booking.over_quota
+        facts = obstacles(booking.resources)
+        if self.may_grow and booking.is_parked and not booking.resources.ids:
+            facts = ["the cluster needs more nodes from the autoscaler", *facts]
+        return explanations.in_the_way(facts, ahead)
 
 
-def _in_the_way(obstacles: Sequence[str], ahead: Sequence[Booking]) -> str:
-    facts = list(obstacles[:21])
-    if ahead:
-        more = f" and {len(ahead) - 12} more" if len(ahead) > 12 else ""
-        facts.append(f"ahead in the queue: {text.some(repr(booking.name) for booking in ahead[:12])}{more}")
-    if not facts:
-        return "Nothing is in the way."
-    return f"In the way: {'; '.join(facts[:20])}{'; and more' if facts[20:] else ''}."
+def _order(booking: Booking) -> tuple[int, float]:
+    return -booking.terms.priority, booking.asked

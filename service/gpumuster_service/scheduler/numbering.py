@@ -45,4 +45,9 @@ def admit(nodes: Sequence[Node], found: Node, gpus: Sequence[FoundGpu]) -> tuple
 
 
 def lose(nodes: Sequence[Node], node_id: int) -> tuple[Node, ...]:
-    return tuple(replace(node, alive=False, fault=None) if node.id == node_id else node for node in nodes)
+    return tuple(as_lost(node) if node.id == node_id else node for node in nodes)
+
+
+def as_lost(node: Node) -> Node:
+    """Its faults are found afresh if it comes back."""
+    return replace(node, alive=False, fault=None, gpus=tuple(replace(gpu, fault=None) for gpu in node.gpus))

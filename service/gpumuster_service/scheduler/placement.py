@@ -47,14 +47,21 @@ def place(resources: ResourceRequest, nodes: Sequence[Node], usage: Usage) -> tu
     return None
 
 
+def room_on(resources: ResourceRequest, node: Node, usage: Usage) -> int:
+    """How many of the ranks fit on a node. `place` succeeds exactly if the living nodes have room for all together."""
+    gpus = _open_gpus(resources, node, usage)
+    return _room(resources, node, gpus, usage, cpus_booked(resources)) * resources.together
+
+
 def _open_gpus(resources: ResourceRequest, node: Node, usage: Usage) -> list[Gpu]:
     most = WHOLE - resources.share * resources.together
-    return [gpu for gpu in node.gpus if usage.taken.get(gpu.id, 0) <= most and resources.accepts(gpu)]
+    gpus = [gpu for gpu in node.gpus if usage.taken.get(gpu.id, 0) <= most and resources.accepts(gpu)]
+    return [gpu for gpu in gpus if _lots(resources, gpu, usage)] if resources.memory else gpus
 
 
 def _lots(resources: ResourceRequest, gpu: Gpu, usage: Usage) -> int:
     """How many times over the ranks that go together fit on a GPU."""
-    return (WHOLE - usage.taken.get(gpu.id, 0)) // (resources.share * resources.together)
+    return (WHOLE - usage.taken.get(gpu.id, 0)) // (resources.share_of(gpu) * resources.together)
 
 
 def _room(resources: ResourceRequest, node: Node, gpus: list[Gpu], usage: Usage, cpus: float) -> int:
