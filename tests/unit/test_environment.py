@@ -3,7 +3,7 @@ import pytest
 from gpumuster_core.link.membership import Access, NodeAccess
 from gpumuster_core.models import Rank
 from gpumuster_core.wire.server import Endpoint
-from gpumuster_workers.environment import for_command, rank_variables, store_variables
+from gpumuster_workers.environment import for_command, memory_cap, rank_variables, store_variables
 from gpumuster_workers.jobs import GLOO, Assignment, StoreAddress
 
 # One rank on the cluster's node 5, and three on its node 8.
@@ -67,3 +67,16 @@ def test_a_command_ends_after_an_nccl_error_as_under_torchrun_and_keeps_the_user
 
 def test_the_meeting_is_the_master():
     assert store_variables(StoreAddress("192.0.2.4", 4711)) == {"MASTER_ADDR": "192.0.2.4", "MASTER_PORT": "4711"}
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "before"),
+    [
+        ({}, "PYTORCH_ALLOC_CONF", ""),
+        ({"PYTORCH_ALLOC_CONF": "a:1,per_process_memory_fraction:0.250000000"}, "PYTORCH_ALLOC_CONF", "a:1,"),
+        ({"PYTORCH_ALLOC_CONF": "a:1", "PYTORCH_CUDA_ALLOC_CONF": "b:2"}, "PYTORCH_CUDA_ALLOC_CONF", "b:2,"),
+    ],
+)
+def test_the_memory_cap_joins_the_options_that_torch_will_read(given, name, before):
+    assert memory_cap(0.25, given) == {name: f"{before}per_process_memory_fraction:0.250000000"}
+    assert memory_cap(None, given) == {}

@@ -42,6 +42,7 @@ class Device:
     bus: str = "00000000:FF:00.0"
     affinity: int = 0
     island: int | None = None
+    uncorrected: int | None = None
 
 
 def uuid_of(letter):
@@ -112,6 +113,15 @@ class Hardware:
 
     def nvmlDeviceGetUtilizationRates(self, handle):
         return self.answer("rates", handle, pynvml.c_nvmlUtilization_t(gpu=37, memory=5))
+
+    def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self, handle):
+        return self.handle(self.devices[-1:])
+
+    def nvmlDeviceGetTotalEccErrors(self, handle, kind, counter):
+        if handle.uncorrected is None:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        since_reset = (kind, counter) == (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+        return self.answer("ecc", handle, handle.uncorrected if since_reset else 99)
 
     def nvmlSystemGetDriverVersion(self):
         return "580.65.06"
@@ -278,3 +288,13 @@ def test_usage_and_the_driver_are_read_where_nvml_tells_them(hardware):
     hardware.refused |= {("rates", MIG), ("handle", B)}
     assert probe.usage([A, B, MIG]) == {A: (0.37, 2), MIG: (None, 2)}
     assert (probe.driver(), hardware.sessions) == (("580.65.06", 13), 0)
+
+
+def test_a_gpu_is_faulty_if_it_is_lost_or_has_had_uncorrectable_errors_since_its_reset(hardware):
+    hardware.devices[0].uncorrected = hardware.devices[3].uncorrected = 0
+    assert probe.faults([A, B, C, D, MIG]) == {}
+    hardware.refused |= {("memory", B), ("handle", C)}
+    hardware.devices[3].uncorrected = 2
+    errors = "NVML counts 2 uncorrectable memory errors since its last reset."
+    lost = "NVML reports it as lost."
+    assert probe.faults([A, B, C, D, MIG]) == {B: lost, C: lost, D: errors, MIG: errors}

@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 
+from gpumuster_core.config.credentials import GROUP_TOKEN_VARIABLE, GROUP_URL_VARIABLE
 from gpumuster_workers.jobs import Assignment, StoreAddress
+
+PREEMPTION_VARIABLE = "GPUMUSTER_PREEMPTION_FILE"
+"""Names a file that exists once the group has been preempted. So all that a rank starts can find that out."""
 
 _TO_SURVIVE = {
     # Abort the communicator after an error, and keep the process. torchrun's 1 and torch's 3 would kill the rank.
@@ -47,6 +51,9 @@ def rank_variables(assignment: Assignment, interface: str, inherited: Mapping[st
         "CUDA_VISIBLE_DEVICES": ",".join(assignment.visible),
         "TORCH_GLOO_LAZY_INIT": 0,  # Nothing can free a collective that waits for a peer to connect.
     }
+    if assignment.token:
+        fixed |= {GROUP_TOKEN_VARIABLE: assignment.token, GROUP_URL_VARIABLE: assignment.service_url}
+    fixed |= memory_cap(assignment.memory_fraction, inherited)
     kept = {name: inherited.get(name) or value for name, value in defaults.items()}
     return kept | {name: str(value) for name, value in fixed.items()}
 
@@ -56,6 +63,17 @@ def for_command(of_rank: Mapping[str, str], inherited: Mapping[str, str]) -> dic
     ours = {name: value for name, value in _TO_SURVIVE.items() if not inherited.get(name)}
     kept = {name: value for name, value in of_rank.items() if ours.get(name) != value}
     return kept | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+
+
+def memory_cap(fraction: float | None, variables: Mapping[str, str]) -> dict[str, str]:
+    """What to change so that torch takes no more of a GPU. It reads only the first of its variables that is set."""
+    if fraction is None:
+        return {}
+    names = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+    name = next((name for name in names if name in variables), names[1])
+    cap = f"per_process_memory_fraction:{fraction:.9f}"
+    others = [option for option in variables.get(name, "").split(",") if option and option != cap]
+    return {name: ",".join([*others, cap])}
 
 
 def interface_variables(interface: str) -> dict[str, str]:

@@ -24,7 +24,8 @@ class Assignment:
     """Makes a waiting actor one rank of a group.
 
     `visible` holds the UUIDs of the group's GPUs on this node, and `own` the positions of this rank's among them.
-    `actor` is the name that the process has in Ray.
+    `actor` is the name that the process has in Ray. `memory_fraction` is the most of its GPU that torch may take.
+    The ranks of a named user's group get the `service_url` and the group's `token`.
     """
 
     access: Access
@@ -35,6 +36,9 @@ class Assignment:
     backend: str
     threads: int
     actor: str = ""
+    memory_fraction: float | None = None
+    service_url: str | None = None
+    token: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -170,6 +174,11 @@ class InterruptAttempt(Request[None]):
     """Stop this job on a rank's main thread, or keep it from beginning."""
 
     attempt: str
+
+
+@dataclass(frozen=True)
+class NotePreemption(Request[None]):
+    """The group has been preempted. Only the first of these that a rank gets sends its command SIGTERM."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ from pathlib import Path
 from gpumuster_core.config.state_dir import StateDir, is_listening
 from gpumuster_core.errors import Error, FileError, UnavailableError
 
+GROUP_TOKEN_VARIABLE, GROUP_URL_VARIABLE = "GPUMUSTER_GROUP_TOKEN", "GPUMUSTER_GROUP_URL"
+"""Set on the ranks of a named user's group."""
+
 
 def is_connection_file(given: str | os.PathLike[str]) -> bool:
     """A URL has a scheme, or is a bare host."""

@@ -29,6 +29,8 @@ class Settings(BaseSettings):
     keep_warm: float | None = Field(None, ge=0)
     start_timeout: float = Field(300, gt=0)
     grace: float = Field(10, gt=0)
+    preempt_grace: float = Field(30, ge=0, le=10**6)
+    autoscale: bool = False
     silence_timeout: float = Field(limits.SILENCE_SECONDS, ge=2, le=10**6)
     spool_limit: ByteSize = ByteSize(16 << 30)
     tensor_memory: ByteSize | None = None
@@ -79,6 +81,8 @@ class Settings(BaseSettings):
             raise ValueError("simulate needs a Ray cluster of its own, so leave out either it or ray_address")
         if self.head and self.ray_address:
             raise ValueError("head and ray_address both name a Ray cluster, so give one of them")
+        if self.autoscale and not self.ray_address:
+            raise ValueError("autoscale needs a Ray cluster that has an autoscaler, so give its ray_address")
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
         return self

@@ -12,6 +12,9 @@ from gpumuster_core.models import HOW_TO_REPAIR_A_NODE
 from gpumuster_core.system.network import host_and_port, is_loopback
 from gpumuster_core.wire.server import Endpoint
 
+_HOW_TO_REPAIR_A_GPU = 'Drain its node, stop it, and reset the GPU with "nvidia-smi --gpu-reset" or a reboot.'
+_HOW_TO_LET_GO = 'Start it again if it is wanted, or else use "gpumuster forget".'
+
 
 @dataclass(frozen=True)
 class NodeFacts:
@@ -54,6 +57,8 @@ class Checkup:
     nodes: tuple[NodeFacts, ...]
     trouble: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
+    drained: tuple[str, ...] = ()
+    faulty_gpus: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,9 @@ def unreachable(endpoints: Sequence[Endpoint]) -> tuple[Endpoint, ...]:
 def findings(checkup: Checkup, client: ClientFacts) -> list[Finding]:
     nodes = checkup.nodes
     lost: list[Fault] = [("problem", detail, "Read the log of that node.") for detail in checkup.trouble]
-    lost += [("warning", f"{host} has left or been lost.", "Start it again if it is wanted.") for host in checkup.lost]
+    lost += [("problem", detail, _HOW_TO_REPAIR_A_GPU) for detail in checkup.faulty_gpus]
+    lost += [("warning", f"{host} has left or been lost.", _HOW_TO_LET_GO) for host in checkup.lost]
+    lost += [("warning", detail, '"gpumuster resume" puts it back in service.') for detail in checkup.drained]
     drivers = _differing(nodes, lambda node: node.driver or "no NVIDIA driver")
     versions = ", ".join(map(" ".join, nodes[0].versions.items())) if nodes else ""
     reached = "The nodes reach each other, and this client reaches them."

@@ -140,6 +140,8 @@ class PeerConnection(Connection):
             if not marker:
                 raise Lost(self.peer, "closed", "the connection was closed")
             if len(descriptors) != count:  # The kernel drops those that this process has no room for.
+                for descriptor in descriptors:
+                    os.close(descriptor)
                 raise OSError(errno.EMFILE, "Too many open files")
             return descriptors
 

@@ -21,6 +21,7 @@ from gpumuster_core.objects.thread import ThreadEnded
 from gpumuster_core.serialization import pickling
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.system import streams
+from gpumuster_core.wire.activity import BEGUN, ENDED, Activity
 from gpumuster_core.wire.frames import Buffer, Frame
 from gpumuster_core.wire.messages import answers
 from gpumuster_core.wire.server import Session
@@ -41,6 +42,7 @@ class Host:
         self.unpacker = unpacker
         self.hosted: dict[int, Hosted] = {}
         self.gpus = gpus
+        self.activity = Activity()
         self._interrupts = Interrupts()
         self.operations = Operations(link, rank, unpacker, self.hosted, self._interrupts)
 
@@ -169,8 +171,9 @@ class Host:
 
     def _reply_after(self, work: Work, served: Served) -> None:
         """A reply may be views of the object's own tensors, so the next call must wait until it is sent or copied."""
-        outer = served_call.set(served)
+        outer, counts = served_call.set(served), self.activity.counts  # `with` would take longer.
         try:
+            counts[BEGUN] += 1
             work(served)
             if served.listener:
                 printing.stop(served)
@@ -180,6 +183,7 @@ class Host:
             printing.stop(served)
             raise
         finally:
+            counts[ENDED] += 1
             served_call.reset(outer)
             if served.lock:
                 served.lock.leave(served)

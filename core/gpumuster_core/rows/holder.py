@@ -19,6 +19,7 @@ from gpumuster_core.rows.protocol import CHUNK_BYTES, Allocate, ConfirmHeld, Cou
 from gpumuster_core.rows.segment import OwnedSegment, cell_dtype
 from gpumuster_core.rows.updates import Update
 from gpumuster_core.serialization.arrays import DTYPES, Array, Spec, raw
+from gpumuster_core.system import mappings
 from gpumuster_core.system.memory import Budget
 from gpumuster_core.wire.frames import HEAD, Frame, Kind
 from gpumuster_core.wire.messages import Descriptors, answers
@@ -208,6 +209,24 @@ class NodeStore(Store):
         self._budget = budget
         self._serving = threading.Lock()  # `segments` must never have one that `held` does not keep alive.
         self.segments = core.new_segments() if core else None
+        self._use_seen = 0, 0
+        self._mark_file = os.fdopen(os.memfd_create("read-mark"), "r+b", 0)
+        self._mark_file.truncate(1)
+        self._read_mark = mappings.map_file(self._mark_file.fileno(), 1, writable=True, populate=True).data
+        """Those who read through a mapping set this byte."""
+
+    def close(self) -> None:
+        super().close()  # From here on `share_memory` finds no segment, and so does not need the file.
+        self._mark_file.close()
+
+    def take_use(self) -> bool:
+        """Whether any rows have been read or written since this was last asked."""
+        was_read = bool(self._read_mark[0])
+        if was_read:
+            self._read_mark[0] = 0
+        versions = sum(held.rows.version for held in list(self.held.values()) if isinstance(held.rows, OwnedSegment))
+        before, self._use_seen = self._use_seen, (self.count_served().rows, versions)
+        return was_read or before != self._use_seen
 
     def count_served(self) -> Served:
         rows, nbytes = core.count_served(self.segments) if core and self.segments else (0, 0)
@@ -222,7 +241,7 @@ class NodeStore(Store):
         with segment.lock:
             if segment.dropped:
                 raise self.missing()
-            return Descriptors([os.dup(segment.descriptor)])
+            return Descriptors([os.dup(segment.descriptor), os.dup(self._mark_file.fileno())])
 
     def make_room(self, held: Held, start: int, stop: int) -> None:
         segment = held.rows

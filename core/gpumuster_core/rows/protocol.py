@@ -58,7 +58,7 @@ class ConfirmHeld(Request[None]):
 
 @dataclass(frozen=True)
 class ShareMemory(Request[Descriptors]):
-    """Asks a node server on this machine for the descriptor of a tensor's segment."""
+    """Asks a node server on this machine for the descriptors of a tensor's segment, and of the group's read mark."""
 
     generation: int
 

@@ -64,6 +64,11 @@ class Segment:
     def dropped(self) -> bool:
         return self._header[_GENERATION] != self._generation
 
+    @property
+    def version(self) -> int:
+        """It changes with every write."""
+        return self._header[_VERSION]
+
     def try_take(self, rows: Array, out: Array) -> Array | None:
         """Copy rows that are known to be in range. Gives the positions of any that a write or a drop has spoiled."""
         header = self._header

@@ -56,5 +56,10 @@ def relay_pass(secret: str) -> str:
     return _proof(secret, b"relay", b"").hex()
 
 
+def group_token(group: str, secret: str) -> str:
+    """With which a named user's ranks act as that user, for as long as their group lasts."""
+    return f"{group}.{_proof(secret, b'token', b'').hex()}"
+
+
 def _proof(secret: str, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(secret.encode(), role + nonces, "sha256")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar, cast, get_args, get_type_hints
 
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 
 from gpumuster_core import codec
 from gpumuster_core.errors import InvalidError
+from gpumuster_core.wire.activity import Activity
 from gpumuster_core.wire.frames import Frame, Kind
 from gpumuster_core.wire.server import Handler, Session
 
@@ -57,8 +59,11 @@ def answers(method: Method) -> Method:
     return method
 
 
-def dispatcher(*owners: object) -> Handler:
-    """Passes each request to the method of these objects that `answers` it. Of two for one type, the later counts."""
+def dispatcher(*owners: object, activity: Activity | None = None) -> Handler:
+    """Passes each request to the method of these objects that `answers` it. Of two for one type, the later counts.
+
+    Long requests count as `activity`. The others only look, or are the service's own.
+    """
     routes = {
         member.request_type.__name__: (member.request_type, getattr(owner, name))
         for owner in owners
@@ -79,7 +84,8 @@ def dispatcher(*owners: object) -> Handler:
             )
         except ValidationError as error:
             raise InvalidError(str(error)) from None
-        reply = method(session, request)
+        with activity if activity and request_type.is_long else nullcontext():
+            reply = method(session, request)
         if not isinstance(reply, Descriptors):
             return reply if isinstance(reply, Frame) else Frame.of_json(reply)
         try:

@@ -112,7 +112,7 @@ class Client:
         self._clock = _ClockReading(0, time.monotonic())
         self.closed = False
 
-    def get(self, kind: type[T], path: str, **query: Any) -> T:
+    def get(self, kind: type[T], path: str, /, **query: Any) -> T:
         return codec.decode(kind, self.request("GET", path, query=query).json())
 
     def post(

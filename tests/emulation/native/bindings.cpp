@@ -49,6 +49,7 @@ PYBIND11_MODULE(emulated_cuda, module) {
   module.def("has_context", has_context);
   module.def("allocated_bytes", allocated_bytes);
   module.def("reserved_bytes", reserved_bytes);
+  module.def("set_memory_fraction", set_memory_fraction);
   module.def("set_device", torch::wrap_pybind_function(set_device));
   module.def("go_back_to_device", [](int device) { guard().uncheckedSetDevice(c10::Device(c10::kCUDA, device)); });
   module.def("current_stream", [](int device) { return guard().getStream(c10::Device(c10::kCUDA, device)).id(); });

@@ -1,6 +1,7 @@
 // Stands in for libcuda.so.1 and libnvidia-ml.so.1, so that pynvml, Ray and torch find GPUs with their own code.
 //
 // EMULATED_GPUS lists the machine's UUIDs in CUDA's order. A function that is missing here makes pynvml raise.
+// In the folder EMULATED_FAULTS, a file with a GPU's UUID as its name holds "lost", or a count of uncorrectable errors.
 #include "driver.h"
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -15,7 +17,7 @@
 namespace {
 
 using Names = std::vector<std::string>;
-constexpr int kSuccess = 0, kInvalidArgument = 2, kNotFound = 6, kNoDevice = 100, kInvalidDevice = 101;
+constexpr int kSuccess = 0, kInvalidArgument = 2, kNotFound = 6, kGpuIsLost = 15, kNoDevice = 100, kInvalidDevice = 101;
 
 Names split(const char* list) {
   Names names;
@@ -50,6 +52,13 @@ const Names& visible() {
 }
 
 using Handle = const std::string*;
+
+std::string fault_of(Handle handle) {
+  const char* folder = getenv("EMULATED_FAULTS");
+  std::string fault;
+  if (folder) std::ifstream(std::string(folder) + "/" + *handle) >> fault;
+  return fault;
+}
 
 int copy_text(const std::string& text, char* buffer, unsigned size) {
   snprintf(buffer, size, "%s", text.c_str());
@@ -112,9 +121,15 @@ int nvmlDeviceGetUUID(Handle handle, char* buffer, unsigned size) { return copy_
 int nvmlDeviceGetName(Handle, char* buffer, unsigned size) { return copy_text(kGpuModel, buffer, size); }
 
 // Only the total is emulated. Nothing is counted as used, since no process knows what the others hold.
-int nvmlDeviceGetMemoryInfo(Handle, uint64_t* total_free_used) {
+int nvmlDeviceGetMemoryInfo(Handle handle, uint64_t* total_free_used) {
+  if (fault_of(handle) == "lost") return kGpuIsLost;
   total_free_used[0] = total_free_used[1] = kGpuMemory;
   total_free_used[2] = 0;
   return kSuccess;
+}
+
+int nvmlDeviceGetTotalEccErrors(Handle handle, int, int, unsigned long long* count) {
+  *count = strtoull(fault_of(handle).c_str(), nullptr, 10);
+  return fault_of(handle) == "lost" ? kGpuIsLost : kSuccess;
 }
 }

@@ -17,7 +17,7 @@ constexpr int kHost = -1;
 constexpr size_t kScrambledBytes = 1 << 20;
 
 // CUDA semantics, "Memory management": freed memory stays reserved for the process until the cache is emptied.
-std::array<std::atomic<size_t>, 16> allocated, reserved;
+std::array<std::atomic<size_t>, 16> allocated, reserved, withheld;
 std::mutex pinned_mutex;
 auto& pinned_ends = *new std::map<const char*, const char*, std::greater<>>;
 
@@ -54,8 +54,8 @@ struct DeviceAllocator : HostBacked {
   c10::DataPtr allocate(size_t size) override {
     int device = current_device();
     set_device(device);
-    TORCH_CHECK_WITH(OutOfMemoryError, allocated[device] + size <= kGpuMemory, "CUDA out of memory. Tried to allocate ",
-                     size, " bytes.");
+    TORCH_CHECK_WITH(OutOfMemoryError, allocated[device] + size <= kGpuMemory - withheld[device],
+                     "CUDA out of memory. Tried to allocate ", size, " bytes.");
     c10::DataPtr pointer = allocate_on(device, size);
     reserved[device] = std::max(reserved[device].load(), allocated[device] += size);
     return pointer;
@@ -93,6 +93,7 @@ bool is_pinned(const void* address) {
 
 size_t allocated_bytes(int device) { return allocated.at(device); }
 size_t reserved_bytes(int device) { return reserved.at(device); }
+void set_memory_fraction(double fraction, int device) { withheld.at(device) = kGpuMemory * (1 - fraction); }
 
 // CUDACachingAllocator.cpp gives cached blocks to cudaFree, which waits for all work on the device.
 void empty_cache() {

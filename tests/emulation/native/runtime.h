@@ -77,6 +77,7 @@ c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
 size_t allocated_bytes(int device);
 size_t reserved_bytes(int device);
+void set_memory_fraction(double fraction, int device);
 void empty_cache();
 
 // The same memory as a CPU tensor, for a kernel to work on. It keeps GPU and pinned memory alive.

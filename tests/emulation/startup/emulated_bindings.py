@@ -3,6 +3,8 @@
 They follow torch/csrc/cuda/Module.cpp, Stream.cpp and Event.cpp. One that is missing here raises AttributeError.
 """
 
+import os
+import re
 import sys
 import uuid
 from datetime import timedelta
@@ -63,6 +65,11 @@ def initialize():
         raise RuntimeError("No CUDA GPUs are available")
     torch.cuda.default_generators = tuple(map(native.generator_of, range(native.device_count())))
     torch.cuda._get_device_properties = properties
+    # As c10/cuda/CUDAAllocatorConfig.h chooses between the two.
+    options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    for fraction in re.findall(r"per_process_memory_fraction:([\d.]+)", options):
+        for device in range(native.device_count()):
+            native.set_memory_fraction(float(fraction), device)
 
 
 def properties(device):
@@ -120,6 +127,7 @@ def add_cuda():
         _cuda_synchronize=native.synchronize,
         _cuda_sleep=lambda cycles: native.sleep(cycles / CYCLES_PER_SECOND),
         _cuda_emptyCache=native.empty_cache,
+        _cuda_setMemoryFraction=native.set_memory_fraction,
         _cuda_memoryStats=memory_stats,
         _cuda_isCurrentStreamCapturing=lambda: False,
         _show_config=lambda: "PyTorch with emulated CUDA",  # PyG reads it when it is imported.

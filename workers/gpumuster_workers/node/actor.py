@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 
 import ray
@@ -23,7 +23,7 @@ from gpumuster_workers.node.server import NodeServer
 class NodeReport:
     """`cores` are those that this process may really use, which on a simulated node is not what Ray was told.
 
-    `secret` opens the node's stream of events.
+    `secret` opens the node's stream of events. `gpu_faults` go by UUID.
     """
 
     host: str
@@ -35,6 +35,7 @@ class NodeReport:
     release: str
     fault: str | None = None
     driver: str | None = None
+    gpu_faults: dict[str, str] = field(default_factory=dict)
 
 
 class NodeActor:
@@ -57,16 +58,16 @@ class NodeActor:
         cores = len(os.sched_getaffinity(0))
         secret, release, endpoint = secrets.token_hex(32), version("gpumuster"), self._server.endpoint
         self._report = NodeReport(host, cores, memory()[0], found.gpus, endpoint, secret, release, found.fault, driver)
-        publisher = self._server.publish_events(secret)
+        publisher = self._publisher = self._server.publish_events(secret)
         memory_guard.start(self._server.members)
         real = [gpu.uuid for gpu in found.gpus if not gpu.simulated]
         if real:
             probe.keep_nvml_open()
-            publisher.readings = probe.usage(real)
+            _read(publisher, real)
             threads.start("readings", _keep_reading, publisher, real)
 
     def report(self) -> NodeReport:
-        return self._report
+        return replace(self._report, gpu_faults=self._publisher.faults)
 
     def examine(self, peers: list[Endpoint]) -> NodeFacts:
         report = self._report
@@ -97,4 +98,8 @@ def _keep_reading(publisher: Publisher, uuids: list[str]) -> None:
     """In a thread of its own, because NVML can hang, and the node would then look silent."""
     while True:
         time.sleep(READING_SECONDS)
-        publisher.readings = probe.usage(uuids)
+        _read(publisher, uuids)
+
+
+def _read(publisher: Publisher, uuids: list[str]) -> None:
+    publisher.readings, publisher.faults = probe.usage(uuids), probe.faults(uuids)

@@ -48,6 +48,13 @@ class NamesChanged(GroupEvent):
 
 
 @dataclass(frozen=True)
+class Used(GroupEvent):
+    """Since the last reading, its rows have been read or written on this node, or its objects have been called."""
+
+    kind: Literal["used"] = "used"
+
+
+@dataclass(frozen=True)
 class RankEvent(GroupEvent):
     """`actor` tells the process from earlier and later ones of the same rank."""
 
@@ -82,6 +89,7 @@ class Reading:
     """By UUID. It comes every second even if there is no GPU, which shows that the node server is not stopped."""
 
     gpus: dict[str, GpuReading]
+    faults: dict[str, str]
     kind: Literal["reading"] = "reading"
 
 
@@ -100,7 +108,7 @@ class Flushed:
     kind: Literal["flushed"] = "flushed"
 
 
-NodeEvent = Output | NamesChanged | RankExited | RankSignalled | Reading | Flushed
+NodeEvent = Output | NamesChanged | Used | RankExited | RankSignalled | Reading | Flushed
 
 decode: Callable[[bytes], list[NodeEvent]] = TypeAdapter(
     list[Annotated[NodeEvent, Field(discriminator="kind")]]
@@ -113,8 +121,10 @@ Collect = Callable[[Flush | None, bool], list[NodeEvent]]
 class Publisher:
     """Set `wake` when there may be news. While no service listens, output waits in the ranks' pipes."""
 
-    def __init__(self, collect: Collect, wake: threading.Event) -> None:
+    def __init__(self, collect: Collect, wake: threading.Event, take_use: Callable[[], list[Used]] = list) -> None:
         self.readings: dict[str, GpuReading] = {}
+        self.faults: dict[str, str] = {}
+        self._take_use = take_use
         self._collect = collect
         self._wake = wake
         self._session: Session | None = None
@@ -148,7 +158,8 @@ class Publisher:
                 is_due, is_first = time.monotonic() >= reading_due, not reading_due
                 if is_due:
                     reading_due = time.monotonic() + READING_SECONDS
-                self._send(session, None, [Reading(self.readings)] if is_due else [], afresh=is_first)
+                due: list[NodeEvent] = [*self._take_use(), Reading(self.readings, self.faults)] if is_due else []
+                self._send(session, None, due, afresh=is_first)
                 time.sleep(_BATCH_SECONDS)
                 self._wake.wait(reading_due - time.monotonic())
 

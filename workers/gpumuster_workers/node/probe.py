@@ -18,6 +18,11 @@ from gpumuster_core import text
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _DEVICE_FILES = Path("/dev")
+_LOSSES = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "NVML reports it as lost.",
+    pynvml.NVML_ERROR_NOT_FOUND: "NVML no longer finds it.",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "NVML reports that it has to be reset.",
+}
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,17 @@ def usage(uuids: Sequence[str]) -> dict[str, tuple[float | None, int | None]]:
         pynvml.nvmlShutdown()
 
 
+def faults(uuids: Sequence[str]) -> dict[str, str]:
+    """Why GPUs must be given to nobody, by UUID. Each of these faults lasts until the GPU is reset."""
+    if not _start_nvml():
+        return {}
+    try:
+        found = {name: _fault_of(name) for name in uuids}
+    finally:
+        pynvml.nvmlShutdown()
+    return {name: fault for name, fault in found.items() if fault}
+
+
 def keep_nvml_open() -> None:
     """NVML counts its starts, and only the first is slow. Until the process ends, its GPUs cannot be reset."""
     _start_nvml()
@@ -138,6 +154,21 @@ def driver() -> tuple[str | None, int | None]:
 def _usage_of(handle: Any) -> tuple[float | None, int | None]:
     rates, memory = _try(pynvml.nvmlDeviceGetUtilizationRates, handle), _try(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return None if rates is None else rates.gpu / 100, None if memory is None else memory.used
+
+
+def _fault_of(name: str) -> str | None:
+    """A GPU without ECC refuses to count errors, and that is no fault. A MIG instance shares those of its GPU."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+        if name.startswith("MIG-"):
+            handle = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+        else:
+            pynvml.nvmlDeviceGetMemoryInfo(handle)  # Every GPU answers this, unless it is lost.
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        errors: int = pynvml.nvmlDeviceGetTotalEccErrors(handle, kind, pynvml.NVML_VOLATILE_ECC)
+    except pynvml.NVMLError as error:
+        return _LOSSES.get(error.value)
+    return f"NVML counts {text.count(errors, 'uncorrectable memory error')} since its last reset." if errors else None
 
 
 def _start_nvml() -> bool:

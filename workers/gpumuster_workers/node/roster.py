@@ -21,6 +21,8 @@ from gpumuster_core.diagnostics.diagnosis import StackDump
 from gpumuster_core.errors import UnavailableError
 from gpumuster_core.link.membership import FindRank, ListStoppedRanks
 from gpumuster_core.system import memory, processes, threads
+from gpumuster_core.wire import activity
+from gpumuster_core.wire.activity import Activity
 from gpumuster_core.wire.messages import Descriptors, Request, answers
 from gpumuster_core.wire.server import Endpoint, Session
 from gpumuster_workers.node import stacks
@@ -60,6 +62,13 @@ class OpenOutput(Request[Descriptors]):
 
 
 @dataclass(frozen=True)
+class ShareActivity(Request[Descriptors]):
+    """Asks for the memory in which a rank counts its `Activity`."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class DumpStackFromOutside(Request[StackDump]):
     """For a rank that cannot answer by itself."""
 
@@ -76,6 +85,7 @@ class Member:
         self.ray_log: TextIO | None = None
         self._label, self._copied = "", 0
         self.actor = ""
+        self.activity = Activity()
         self.last_told: NodeEvent | None = None
         self._exit: tuple[int | None, str | None] | None = None
         # One a second, since dying takes a while.
@@ -130,6 +140,10 @@ class Member:
                 mask, code = _PIDFD_INFO.unpack(reply)
                 return os.waitstatus_to_exitcode(code) if mask & _PIDFD_INFO_EXIT else None
         return None
+
+    def take_use(self) -> bool:
+        """A call in which the rank has died never ends."""
+        return self.activity.take_use() and not self._exit
 
     def is_stopped(self) -> bool:
         with suppress(psutil.Error):
@@ -188,6 +202,13 @@ class Roster:
         member.actor = request.actor
         threads.start("exit", member.await_exit, self._wake)
         return Descriptors([*(pipe.writer for pipe in member.pipes), read_signal])
+
+    @answers
+    def share_activity(self, session: Session, request: ShareActivity) -> Descriptors:
+        member, descriptor = self._member(request.rank), os.memfd_create("activity")
+        os.ftruncate(descriptor, activity.SIZE)
+        member.activity = Activity.shared(descriptor)
+        return Descriptors([descriptor])
 
     @answers
     def find_rank(self, session: Session, request: FindRank) -> Endpoint:

@@ -19,11 +19,12 @@ from gpumuster_core.system.folders import temporary_folder
 from gpumuster_core.system.memory import Budget, tensor_memory
 from gpumuster_core.weights.copies import Copies, CopyServer
 from gpumuster_core.weights.versions import VersionServer
+from gpumuster_core.wire.activity import Activity
 from gpumuster_core.wire.frames import Kind
 from gpumuster_core.wire.loops import Loops
 from gpumuster_core.wire.messages import Request, answers, dispatcher
 from gpumuster_core.wire.server import Handler, Server, Session
-from gpumuster_workers.node.events import SERVICE, Flush, NamesChanged, NodeEvent, Publisher
+from gpumuster_workers.node.events import SERVICE, Flush, NamesChanged, NodeEvent, Publisher, Used
 from gpumuster_workers.node.roster import Member, Roster
 
 SCRATCH_VARIABLE = "GPUMUSTER_SCRATCH_FOLDER"
@@ -35,17 +36,16 @@ class FindScratchFolder(Request[str]):
     """Asks for a folder on the node that is removed with the group."""
 
 
-def serving(store: Store, *others: object, staged: StagedBlocks | None = None) -> dict[int, Handler]:
+def serving(
+    store: Store, *others: object, staged: StagedBlocks | None = None, activity: Activity | None = None
+) -> dict[int, Handler]:
     """The handlers of a holder of rows, which also answers the requests of these others."""
+    activity = activity or Activity()
     updater = Updater(store)
     files = Loader(store), Saver(store), Restorer(store)
-    requests = dispatcher(store, store.directory, *files, Fetcher(store, staged), updater, *others)
-    return {
-        Kind.JSON: requests,
-        **updater.handlers(),
-        **store.handlers(),
-        **(staged.handlers() if staged else {}),
-    }
+    requests = dispatcher(store, store.directory, *files, Fetcher(store, staged), updater, *others, activity=activity)
+    of_rows = updater.handlers() | store.handlers() | (staged.handlers() if staged else {})
+    return {Kind.JSON: requests, **{kind: activity.counting(handler) for kind, handler in of_rows.items()}}
 
 
 class Tenant:
@@ -63,13 +63,16 @@ class Tenant:
         self._staged = StagedBlocks(budget)
         self._weights = CopyServer(copies, self.store)
         self._replay = ReplayServer(self.store, node, budget)
+        self._activity = Activity()
         self._cleanup = ExitStack()
         scratch = temporary_folder("gpumuster-group-", os.environ.get(SCRATCH_VARIABLE))
         self._scratch = self._cleanup.enter_context(scratch)
 
     def handlers(self) -> dict[int, Handler]:
         others = self.roster, self.rendezvous, self._replay, VersionServer(self.store), self._weights
-        return serving(self.store, self, *others, staged=self._staged) | self._replay.handlers()
+        return (
+            serving(self.store, self, *others, staged=self._staged, activity=self._activity) | self._replay.handlers()
+        )
 
     @answers
     def scratch_folder(self, session: Session, request: FindScratchFolder) -> str:
@@ -82,6 +85,11 @@ class Tenant:
             self._generations = generations
             found.append(NamesChanged(self._group))
         return found
+
+    def take_use(self) -> bool:
+        """Each source is asked, so that none reports the same use again."""
+        ranks = [member.take_use() for member in self.roster.members()]
+        return any([self.store.take_use(), self._activity.take_use(), *ranks])
 
     def close(self) -> None:
         self.store.close()
@@ -100,7 +108,7 @@ class NodeServer:
 
     def publish_events(self, secret: str) -> Publisher:
         """To a service that knows this secret."""
-        publisher = Publisher(self._events, self._wake)
+        publisher = Publisher(self._events, self._wake, self._take_use)
         self._server.admit(SERVICE, secret, {Kind.JSON: publisher.serve})
         return publisher
 
@@ -118,6 +126,9 @@ class NodeServer:
     def members(self) -> list[Member]:
         """The ranks of all groups."""
         return [member for tenant in list(self.tenants.values()) for member in tenant.roster.members()]
+
+    def _take_use(self) -> list[Used]:
+        return [Used(group) for group, tenant in list(self.tenants.items()) if tenant.take_use()]
 
     def _events(self, flush: Flush | None, afresh: bool) -> list[NodeEvent]:
         tenants = [tenant for group, tenant in list(self.tenants.items()) if flush is None or group == flush.group]

@@ -19,7 +19,8 @@ _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # The latter is how a shell p
 class Command:
     """`inherited` has the variables with which the rank's process was started."""
 
-    def __init__(self, inherited: Mapping[str, str]) -> None:
+    def __init__(self, inherited: Mapping[str, str], memory_fraction: float | None = None) -> None:
+        self._memory_fraction = memory_fraction
         self._inherited = inherited
         self.exit_code: int | None = None
         self.child: subprocess.Popen[bytes] | None = None
@@ -30,6 +31,7 @@ class Command:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         env = environment.for_command(os.environ, self._inherited)
         env.update({"PATH": path, "PYTHONUNBUFFERED": "1", **variables})
+        env |= environment.memory_cap(self._memory_fraction, env)  # The run's own variables may have replaced it.
         earlier_kills = oom_kills()
         try:
             child = self.child = subprocess.Popen(
@@ -50,3 +52,10 @@ class Command:
                     with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                         os.killpg(child.pid, how)
                         self.exit_code = child.wait(_SECONDS_TO_CLEAN_UP)
+
+    def terminate(self) -> None:
+        """From another thread: send SIGTERM to the command and what it has started, and leave the rest to them."""
+        child = self.child
+        if child:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGTERM)

@@ -23,6 +23,7 @@ from gpumuster_core.rows.together import make_together
 from gpumuster_core.serialization.shipping import Unpacker
 from gpumuster_core.weights.place import SetsOfWeights
 from gpumuster_core.wire.server import Endpoint
+from gpumuster_workers.environment import PREEMPTION_VARIABLE
 from gpumuster_workers.node.roster import RegisterRank
 from gpumuster_workers.node.server import FindScratchFolder
 
@@ -62,6 +63,20 @@ class Here(Tables, Objects, SetsOfWeights):
         self.state: dict[Any, Any] = {}
         self._own_link = link
         self._participant = Participant(link, self.rank, "")
+
+    @property
+    def preempted(self) -> bool:
+        """Whether the group has been preempted. It is released after `preempt_grace`, so save your work now.
+
+        The ranks learn of it within moments of each other, but not in the same step. To stop together, all-reduce it.
+        In a job that another launcher has started, it is always False.
+
+        Example:
+            >>> me.preempted
+            False
+        """
+        file = os.environ.get(PREEMPTION_VARIABLE)
+        return file is not None and Path(file).exists()
 
     @property
     def _link(self) -> Link:

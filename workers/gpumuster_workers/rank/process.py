@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager,
 from dataclasses import replace
 from functools import partial
 from itertools import dropwhile
+from pathlib import Path
 from types import CoroutineType, FrameType
 
 import numpy as np
@@ -30,6 +31,7 @@ from gpumuster_core.serialization.arrays import raw
 from gpumuster_core.serialization.json_values import to_json
 from gpumuster_core.serialization.tensors import to_array, to_tensor
 from gpumuster_core.system import network, processes, streams
+from gpumuster_core.wire.activity import Activity
 from gpumuster_core.wire.frames import Buffer, Frame, Kind
 from gpumuster_core.wire.messages import answers
 from gpumuster_core.wire.server import Handler, Server, Session
@@ -47,6 +49,7 @@ from gpumuster_workers.jobs import (
     GetLastAttempt,
     InterruptAttempt,
     Job,
+    NotePreemption,
     Outcome,
     PauseAttempt,
     StoreAddress,
@@ -56,8 +59,8 @@ from gpumuster_workers.jobs import (
 )
 from gpumuster_workers.node import stacks
 from gpumuster_workers.node.output import OutputGauge
-from gpumuster_workers.node.roster import RANK_VARIABLE, OpenOutput, peer_pid
-from gpumuster_workers.node.server import serving
+from gpumuster_workers.node.roster import RANK_VARIABLE, OpenOutput, ShareActivity, peer_pid
+from gpumuster_workers.node.server import FindScratchFolder, serving
 from gpumuster_workers.rank import collectives, debugger, here
 from gpumuster_workers.rank.absentees import AbsenteeWatch
 from gpumuster_workers.rank.command import Command
@@ -83,7 +86,9 @@ class RankProcess:
         self._last_attempt = Attempt("")
         self._last_outcome = pack_outcome(Outcome())
         self._inherited = dict(os.environ)
-        self._command = Command(self._inherited)
+        self._memory_fraction = assignment.memory_fraction
+        self._is_preempted = False
+        self._command = Command(self._inherited, self._memory_fraction)
         self._begun = self._begun_by_nccl = 0
 
         server = Server(node.address)
@@ -98,11 +103,16 @@ class RankProcess:
         self._me, host, store = here.settle(self._link, place, devices, server.endpoint, self._gpus)
         self._output = self._send_output_to_node(place.rank, assignment.actor)
         self._unpacker = host.unpacker
+        host.activity = self._share_activity(place.rank)
+        assert self._link.home
+        self._preemption_file = Path(self._link.ask(self._link.home, FindScratchFolder()), "preempted")
+        os.environ[environment.PREEMPTION_VARIABLE] = str(self._preemption_file)
         spawns = self._spawns = Spawns(host, assignment.backend, self._me.device)
         self._stops = Stops(access.name, place.rank)
         debugger.install(self._stops)
         handlers: dict[int, Handler] = {
-            **serving(store, self, self._stops, host, spawns),  # Both can discard an object, and the last one counts.
+            # Both `host` and `spawns` can discard an object, and the last one counts.
+            **serving(store, self, self._stops, host, spawns, activity=host.activity),
             Kind.CALL: spawns.serve,
             Kind.LEASE: spawns.release,
         }
@@ -137,7 +147,7 @@ class RankProcess:
         self._last_attempt, world = attempt, self._world
         self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
         here.begin_series(self._me, attempt.id)
-        command = self._command = Command(self._inherited)
+        command = self._command = Command(self._inherited, self._memory_fraction)
         if isinstance(job, Code):
             work = partial(self._run, job, payload, command, as_json=attempt.as_json)
         else:
@@ -186,6 +196,14 @@ class RankProcess:
     def interrupt(self, session: Session, request: InterruptAttempt) -> None:
         self._interruption.cancel(request.attempt)
         self._stops.free_all()
+
+    @answers
+    def note_preemption(self, session: Session, request: NotePreemption) -> None:
+        was_told, self._is_preempted = self._is_preempted, True
+        with suppress(OSError):  # A full disk must not keep the signal back.
+            self._preemption_file.touch()
+        if not was_told:
+            self._command.terminate()
 
     @answers
     def lasting_fault(self, session: Session, request: FindLastingFault) -> str | None:
@@ -278,6 +296,17 @@ class RankProcess:
             return [raw(to_array(output))]
         return []
 
+    def _share_activity(self, rank: int) -> Activity:
+        assert self._link.home
+        with Exchange(self._link) as exchange:
+            connection = exchange.take(self._link.home)
+            connection.send(ShareActivity(rank).to_frame())
+            (descriptor,) = connection.receive_descriptors(1)
+        try:
+            return Activity.shared(descriptor)
+        finally:
+            os.close(descriptor)
+
     def _send_output_to_node(self, rank: int, actor: str) -> OutputGauge:
         assert self._link.home
         with Exchange(self._link) as exchange:
@@ -301,6 +330,8 @@ def _claim_devices(assignment: Assignment) -> list[torch.device]:
             "Install a CUDA build of torch that suits its driver."
         )
     torch.cuda.set_device(assignment.own[0])
+    if assignment.memory_fraction:  # torch may have read its variables when it was imported.
+        torch.cuda.set_per_process_memory_fraction(assignment.memory_fraction, assignment.own[0])
     return [torch.device("cuda", index) for index in assignment.own]
 
 

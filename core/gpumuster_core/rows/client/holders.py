@@ -13,10 +13,14 @@ from gpumuster_core.link.pool import Exchange, Link
 from gpumuster_core.link.writes import WriteExchange
 from gpumuster_core.rows.protocol import ConfirmHeld, ShareMemory
 from gpumuster_core.rows.segment import Segment
+from gpumuster_core.system import mappings
 
 _mapped: weakref.WeakKeyDictionary[Link, dict[tuple[int, bool], Segment]] = weakref.WeakKeyDictionary()
 """Segments by generation and by whether they are writable. Mapping takes long, so all handles share these, and a
 handle holds none itself, so that one to a dropped tensor keeps nothing mapped."""
+
+_read_marks: weakref.WeakKeyDictionary[Link, memoryview] = weakref.WeakKeyDictionary()
+"""One byte of the node server's, which readers set and it clears. So it knows that the group is in use."""
 
 
 class Holders:
@@ -28,6 +32,7 @@ class Holders:
         self._on_gpus = entry.device == "cuda"
         self.peers = link.shards if self._on_gpus else link.nodes
         self._mapped = _mapped.setdefault(link, {})
+        self._read_mark: memoryview | None = None
 
     @cached_property
     def home(self) -> int | None:
@@ -56,6 +61,9 @@ class Holders:
                 if known.dropped or age >= limits.MAPPED_TENSORS:
                     self._mapped.pop(other, None)
             segment = self._mapped[key] = self._map(writable=writable)
+        mark = self._read_mark = self._read_mark or _read_marks[self.link]
+        if not mark[0]:  # Storing each time would pass the cache line from reader to reader.
+            mark[0] = 1
         return segment
 
     def _map(self, *, writable: bool) -> Segment:
@@ -64,10 +72,13 @@ class Holders:
         with Exchange(self.link) as exchange:
             connection = exchange.take(self.link.home)
             connection.send(ShareMemory(self.entry.generation).to_frame())
-            descriptors = connection.receive_descriptors(1)
+            descriptors = connection.receive_descriptors(2)
         try:
+            if self.link not in _read_marks:
+                _read_marks[self.link] = mappings.map_file(descriptors[1], 1, writable=True, populate=False).data
             return Segment(descriptors[0], self.entry.generation, self.entry.spec, writable=writable)
         except OSError as error:
             raise LimitError(f"This process cannot map the tensor {self.entry.name!r}: {error.strerror}.") from None
         finally:
-            os.close(descriptors[0])
+            for descriptor in descriptors:
+                os.close(descriptor)
