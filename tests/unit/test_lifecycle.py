@@ -5,8 +5,9 @@ import pytest
 from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.all_groups import Lifecycle
 from gpumuster_service.groups.lifecycle.context import Timeouts
+from gpumuster_service.scheduler.booking import Terms
 from gpumuster_service.scheduler.request import resource_request
-from gpumuster_workers.jobs import Attempt, Outcome
+from gpumuster_workers.jobs import Attempt, Failure, Outcome
 from unit.made_up import cluster
 
 NODES = cluster(1)
@@ -75,3 +76,51 @@ def test_a_service_that_is_stopping_leaves_queued_runs_for_the_next(lifecycle, i
         lifecycle.handle(events.ServiceStopping(), 6)
     then = lifecycle.handle(events.RankFinished("g", "a", 0, Outcome(silent=True)), 7)
     assert (instructions.Execute("g", QUEUED) in then) != is_stopping
+
+
+def start(lifecycle, terms, *jobs, now=0, resources=ONE_GPU):
+    """Ask for a group at time 0, and have it ready at `now`. Returns the last instructions."""
+    todo = lifecycle.handle(events.GroupRequested("g", "g", resources, 600, 60, jobs, terms), 0)
+    while not lifecycle.groups["g"].has_started:
+        (*_, begin) = (instruction for instruction in todo if isinstance(instruction, instructions.Begin))
+        todo = lifecycle.handle(events.StepDone("g", begin.number), now)
+    lifecycle.handle(events.LeaseRenewed("g", waiting=1), now)
+    return todo
+
+
+def endings(todo):
+    return [(found.ending, str(found.why)) for found in todo if isinstance(found, instructions.RecordEnd)]
+
+
+def test_a_group_is_idle_despite_its_lease_but_not_while_it_runs_or_is_read(lifecycle):
+    start(lifecycle, Terms(idle_timeout=100))
+    lifecycle.handle(events.GroupUsed("g"), 90)
+    assert lifecycle.handle(events.TimePassed("g"), 150) == []
+    lifecycle.handle(events.RunSubmitted("g", events.RunSpec(Attempt("a", "a", 180))), 180)
+    assert lifecycle.handle(events.TimePassed("g"), 1000) == []
+    lifecycle.handle(events.RankFinished("g", "a", 0, Outcome(silent=True)), 1000)
+    lifecycle.handle(events.LeaseRenewed("g"), 1099)
+    group = lifecycle.groups["g"]
+    assert (group.tenure.timeline.last_used, group.deadline) == (1000, pytest.approx(1101, abs=1))
+    why = "Group 'g' was released because it had not been used for 100 s, which is its idle_timeout."
+    assert endings(lifecycle.handle(events.TimePassed("g"), group.deadline)) == [("idle", why)]
+
+
+def test_a_jobs_timeout_counts_from_its_start_and_its_end_releases_the_group(lifecycle):
+    start(lifecycle, Terms(job="a"), events.RunSpec(RUNNING), now=200)
+    assert (lifecycle.groups["g"].running.id, lifecycle.groups["g"].deadline) == ("a", 212)
+    todo = lifecycle.handle(events.RankFinished("g", "a", 0, Outcome(silent=True)), 205)
+    assert endings(todo) == [("succeeded", "Group 'g' was released because its command succeeded.")]
+
+
+def test_a_preempted_command_has_the_whole_grace_although_one_rank_has_left_at_the_signal(lifecycle):
+    start(lifecycle, Terms(preemptible=True), resources=resource_request(NODES, gpus=1, ranks=2))
+    lifecycle.handle(events.RunSubmitted("g", events.RunSpec(Attempt("a", "a", 1, is_command=True))), 1)
+    todo = lifecycle.handle(events.GroupRequested("h", "h", ONE_GPU, 0, None, terms=Terms(priority=1)), 10)
+    assert instructions.AnnouncePreemption("g") in todo
+    lifecycle.handle(events.RankFinished("g", "a", 1, Outcome(Failure("was killed by SIGTERM"), -15)), 11)
+    assert lifecycle.groups["g"].deadline == 40
+    todo = lifecycle.handle(events.TimePassed("g"), 40)
+    why = "Group 'g', of priority 0, was preempted for group 'h' of 'admin', which has priority 1."
+    assert endings(todo) == [("preempted", why)]
+    assert [str(found.error).endswith(why) for found in todo if isinstance(found, instructions.EndRun)] == [True]

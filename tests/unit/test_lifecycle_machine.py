@@ -1,4 +1,5 @@
-"""Any order of requests, replies, deaths, stops and restarts of the service, fed to the lifecycle with no cluster.
+"""Any order of requests, replies, deaths, stops, drains, changes of users and restarts of the service, fed to the
+lifecycle with no cluster.
 
 The test stands in for the controller. It keeps its own books from the instructions alone, and checks the lifecycle's
 against them.
@@ -6,7 +7,7 @@ against them.
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from hypothesis import event as note_coverage
@@ -15,30 +16,42 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpumuster_core.errors import CancelledError, Error
+from gpumuster_core.team import User
 from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.all_groups import Lifecycle
 from gpumuster_service.groups.lifecycle.attempt import Stage
 from gpumuster_service.groups.lifecycle.context import Timeouts
 from gpumuster_service.groups.lifecycle.group import Phase
+from gpumuster_service.scheduler.booking import Terms
+from gpumuster_service.scheduler.maintenance import with_drains
 from gpumuster_service.scheduler.numbering import lose
 from gpumuster_service.scheduler.request import WHOLE, resource_request
 from gpumuster_workers.jobs import Attempt, Failure, Outcome
 from unit.made_up import cluster, repeatable
 
 NODES = cluster(2, 2)
-TIMEOUTS = Timeouts(start=300, grace=10, silence=30)
+TIMEOUTS = Timeouts(start=300, grace=10, silence=30, preempt_grace=20)
 OUTCOMES = [Outcome(silent=True), Outcome(), Outcome(Failure("raised ValueError")), Outcome(intact=False)]
 TERMS = [{"gpus": 1}, {"gpus": 2}, {"gpus": 2, "strategy": "spread"}, {"gpus": 4}, {"ranks": 2, "gpus_per_rank": 0.5}]
 REFUSABLE = (events.GroupRequested, events.RunSubmitted, events.RunCancelled, events.RestartRequested)
 choices = st.integers(0, 11)
+claims = st.builds(
+    Terms,
+    owner=st.sampled_from(["admin", "ada", "ada", "bob"]),
+    priority=st.sampled_from([0, 0, 1, 2]),
+    preemptible=st.booleans(),
+    idle_timeout=st.sampled_from([None, None, 50]),
+    job=st.sampled_from([None, None, None, "job"]),
+)
 
 
-@dataclass
+@dataclass(eq=False)
 class Books:
     """One group as the controller and the ranks know it. `saved` is what the state file has."""
 
     resources: object
     ttl: object
+    terms: Terms
     places: tuple = ()
     step: object = None
     number: int = 0
@@ -48,6 +61,14 @@ class Books:
     restarting: bool = False
     saved: bool = False
     has_unsaved_ranks: bool = False
+    timeline: object = None
+    used: float = 0
+    warned: float | None = None
+    has_ended: bool = False
+
+    @property
+    def gpus(self):
+        return self.resources.ranks * self.resources.share / WHOLE
 
 
 class Service(RuleBasedStateMachine):
@@ -56,10 +77,12 @@ class Service(RuleBasedStateMachine):
         self.now, self.ids, self.timers = 0.0, count(), {}
         self.lifecycle, self.nodes, self.silent = Lifecycle(TIMEOUTS), NODES, frozenset()
         self.groups, self.sent, self.old_events = {}, set(), []
+        self.users, self.drains = {"ada": User("ada", 2, 2), "bob": User("bob", None, 1)}, {}
         self.tell_cluster()
 
     def tell_cluster(self):
-        self.send(events.ClusterChanged(self.nodes, {}, frozenset(), self.silent))
+        self.send(events.ClusterChanged(with_drains(self.nodes, self.drains), {}, frozenset(), self.silent))
+        self.send(events.UsersChanged(self.users))
 
     def send(self, event, accepted=lambda: None):
         try:
@@ -79,6 +102,7 @@ class Service(RuleBasedStateMachine):
                 books.step, books.number = step, number
                 if isinstance(step, instructions.Reserve):
                     assert not books.places
+                    self.check_start(books, step.places)
                     books.places = step.places
                 books.has_unsaved_ranks |= isinstance(step, instructions.StartRanks)
                 if isinstance(step, instructions.Form):
@@ -94,6 +118,12 @@ class Service(RuleBasedStateMachine):
                 books.busy, books.last_attempt = dict.fromkeys(range(len(books.places)), attempt.id), attempt
             case instructions.EndRun(run=run):
                 del books.unended[run]
+            case instructions.Note(cause="preempted"):
+                self.check_preemption(books)
+            case instructions.AnnouncePreemption():
+                assert books.warned is not None
+            case instructions.RecordEnd(ending=ending):
+                self.check_end(books, ending)
             case instructions.EndRestart():
                 assert books.restarting
                 books.restarting = False
@@ -106,9 +136,49 @@ class Service(RuleBasedStateMachine):
                 life = self.lifecycle.groups.get(instruction.group)
                 books.has_unsaved_ranks = False
                 books.saved = bool(life and life.has_started and life.state != "releasing")
+                books.timeline = life and life.tenure.timeline
             case instructions.Forget():
-                assert (books.places, books.unended, books.restarting) == ((), {}, False)
+                assert (books.places, books.unended, books.restarting, books.has_ended) == ((), {}, False, True)
                 del self.groups[instruction.group]
+
+    def queue(self):
+        """By priority, and then in order of arrival."""
+        waiting = [books for books in self.groups.values() if not (books.places or books.has_ended)]
+        return sorted(waiting, key=lambda books: -books.terms.priority)
+
+    def needs_a_drained_node(self, books):
+        return books.gpus > sum(len(node.gpus) for node in self.nodes if node.alive and node.host not in self.drains)
+
+    def is_within_quota(self, books):
+        """Beside what its owner holds, and has asked for earlier."""
+        owner, queue = self.users.get(books.terms.owner), self.queue()
+        earlier = [other for other in queue[: queue.index(books)] if not self.needs_a_drained_node(other)]
+        counted = [books, *earlier, *(other for other in self.groups.values() if other.places)]
+        total = sum(other.gpus for other in counted if other.terms.owner == books.terms.owner)
+        return owner is None or owner.max_gpus is None or total <= owner.max_gpus
+
+    def may_start(self, books):
+        return self.is_within_quota(books) and not self.needs_a_drained_node(books)
+
+    def check_start(self, books, places):
+        assert not any(place.host in self.drains for place in places), "A drained node gets a group."
+        assert self.is_within_quota(books), "A quota is passed."
+        # Every request here could use any GPU. So if none is ever overtaken, none starves among its equals.
+        queue = self.queue()
+        assert not any(map(self.may_start, queue[: queue.index(books)])), "A request is overtaken."
+
+    def check_preemption(self, books):
+        assert books.terms.preemptible and books.warned is None
+        assert any(other.terms.priority > books.terms.priority and self.may_start(other) for other in self.queue())
+        books.warned = self.now
+
+    def check_end(self, books, ending):
+        note_coverage(ending)
+        assert not books.has_ended
+        assert (ending == "preempted") == (books.warned is not None), "Only preemption takes a group's GPUs."
+        if ending == "idle":
+            assert self.now >= books.used + books.terms.idle_timeout and not books.busy
+        books.has_ended = True
 
     def pick(self, choice, condition=lambda books: True):
         found = [(id, books) for id, books in self.groups.items() if condition(books)]
@@ -132,6 +202,7 @@ class Service(RuleBasedStateMachine):
             self.send(reply)
 
     def finish(self, id, books, rank, outcome):
+        books.used = self.now
         self.old_events.append(events.RankFinished(id, books.busy.pop(rank), rank, outcome))
         self.send(self.old_events[-1])
 
@@ -156,19 +227,44 @@ class Service(RuleBasedStateMachine):
             self.send(events.TimePassed(id))
         raise AssertionError("Deadlines come for ever.")
 
-    @initialize(terms=st.sampled_from(TERMS))
-    def begin_with_a_run(self, terms):
-        self.request(terms, None, at_once=True)
+    @initialize(terms=st.sampled_from(TERMS), preemptible=st.booleans())
+    def begin_with_a_run(self, terms, preemptible):
+        self.request(terms, Terms(preemptible=preemptible), None, at_once=True)
         self.submit(0, None, retries=1, is_command=False)
 
-    @precondition(lambda self: len(self.groups) < 3)
-    @rule(terms=st.sampled_from(TERMS), ttl=st.sampled_from([None, None, 60]), at_once=st.booleans())
-    def request(self, terms, ttl, at_once):
+    @precondition(lambda self: len(self.groups) < 6)
+    @rule(terms=st.sampled_from(TERMS), claim=claims, ttl=st.sampled_from([None, None, 60]), at_once=st.booleans())
+    def request(self, terms, claim, ttl, at_once):
         id, resources = f"g{next(self.ids)}", resource_request(NODES, **terms)
-        event = events.GroupRequested(id, id, resources, 100, ttl)
-        self.send(event, lambda: self.groups.update({id: Books(resources, ttl)}))
+        claim = replace(claim, job=claim.job and f"job of {id}")
+        jobs = {claim.job: events.RunSpec(Attempt(claim.job, "job", self.now, 12, True, True))} if claim.job else {}
+        event = events.GroupRequested(id, id, resources, 100, ttl, tuple(jobs.values()), claim)
+        self.send(event, lambda: self.groups.update({id: Books(resources, ttl, claim, unended=jobs, used=self.now)}))
         if at_once:
             self.settle_steps()
+
+    @precondition(lambda self: len(self.groups) < 4)
+    @rule(requests=st.lists(st.tuples(st.sampled_from(TERMS), claims), min_size=3, max_size=3))
+    def request_several(self, requests):
+        for terms, claim in requests:
+            self.request(terms, claim, None, at_once=True)
+
+    @rule(quota=st.sampled_from([1, 2, 4]), keeps_bob=st.sampled_from([True, True, False]))
+    def change_users(self, quota, keeps_bob):
+        self.users = {"ada": User("ada", quota, 2)} | ({"bob": User("bob", None, 1)} if keeps_bob else {})
+        self.send(events.UsersChanged(self.users))
+
+    @rule(hosts=st.sampled_from([(), (), ("node-a",), ("node-b",)]))
+    def drain_or_resume(self, hosts):
+        self.drains = dict.fromkeys(hosts)
+        self.tell_cluster()
+
+    @precondition(lambda self: self.groups)
+    @rule(choice=choices)
+    def read_rows(self, choice):
+        id, books = self.pick(choice)
+        books.used = self.now
+        self.send(events.GroupUsed(id))
 
     @precondition(lambda self: self.groups)
     @rule(choice=choices, timeout=st.sampled_from([None, 12]), retries=st.integers(0, 2), is_command=st.booleans())
@@ -268,9 +364,15 @@ class Service(RuleBasedStateMachine):
         for id, old in earlier.items():
             if old.saved and all(self.nodes[place.node].alive for place in old.places):
                 spooled = {run: spec for run, spec in old.unended.items() if spec}
-                self.groups[id] = Books(old.resources, old.ttl, old.places, last_attempt=old.last_attempt, saved=True)
-                self.groups[id].unended = dict(spooled)
-                self.send(events.GroupAdopted(id, id, old.resources, old.ttl, old.places, tuple(spooled.values())))
+                about = old.resources, old.ttl
+                books = self.groups[id] = Books(
+                    *about, old.terms, old.places, last_attempt=old.last_attempt, saved=True
+                )
+                books.unended, books.timeline, books.used = dict(spooled), old.timeline, old.used
+                books.warned = old.warned if old.timeline.preempted else None
+                self.send(
+                    events.GroupAdopted(id, id, *about, old.places, (*spooled.values(),), old.terms, old.timeline)
+                )
 
     @invariant()
     def no_gpu_is_held_twice_or_lost(self):
@@ -280,15 +382,43 @@ class Service(RuleBasedStateMachine):
                 held.update(dict.fromkeys(place.gpus, books.resources.share))
         assert max(held.values(), default=0) <= WHOLE
         for node in self.lifecycle.ledger.topology().nodes:
-            assert [gpu.free for gpu in node.gpus] == [node.alive * (1 - held[gpu.id] / WHOLE) for gpu in node.gpus]
+            is_open = node.alive and node.host not in self.drains
+            assert [gpu.free for gpu in node.gpus] == [is_open * (1 - held[gpu.id] / WHOLE) for gpu in node.gpus]
         assert self.groups.keys() == self.lifecycle.groups.keys() == self.lifecycle.ledger.bookings.keys()
+
+    @invariant()
+    def nobody_outstays_a_preemption_or_their_user(self):
+        for books in self.groups.values():
+            assert books.has_ended or books.warned is None or self.now <= books.warned + TIMEOUTS.preempt_grace
+            assert books.has_ended or books.terms.owner in ("admin", *self.users)
+
+    @invariant()
+    def the_first_that_may_start_waits_only_for_gpus_that_it_cannot_take(self):
+        first = next(filter(self.may_start, self.queue()), None)
+        if first and first.resources.share == WHOLE:
+            open_nodes = [n for n in self.nodes if n.alive and n.host not in self.drains and n.id not in self.silent]
+            gpus = {gpu.id for node in open_nodes for gpu in node.gpus}
+
+            def free_without(is_gone):
+                holders = (books for books in self.groups.values() if not is_gone(books))
+                return len(gpus - {gpu for books in holders for place in books.places for gpu in place.gpus})
+
+            def is_leaving(books):
+                return books.has_ended or books.warned is not None
+
+            def could_go(books):
+                return is_leaving(books) or (books.terms.preemptible and books.terms.priority < first.terms.priority)
+
+            assert free_without(lambda books: False) < first.gpus
+            assert free_without(is_leaving) >= first.gpus or free_without(could_go) < first.gpus
 
     @invariant()
     def every_wait_on_our_own_processes_has_a_deadline(self):
         for id, group in self.lifecycle.groups.items():
             books = self.groups[id]
             if group.phase is Phase.QUEUED:
-                assert self.lifecycle.ledger.deadline <= self.now + 100
+                awaits_leavers = any(other.has_ended or other.warned is not None for other in self.groups.values())
+                assert self.lifecycle.ledger.deadline <= self.now + 100 or (awaits_leavers and books.terms.priority)
             elif group.phase is Phase.IDLE:
                 assert (books.unended, books.restarting, books.step, books.has_unsaved_ranks) == (
                     {},

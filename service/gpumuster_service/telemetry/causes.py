@@ -3,5 +3,14 @@
 from typing import Literal
 
 Cause = Literal[
-    "raised", "timeout", "rank_died", "node_lost", "node_silent", "start_failed", "no_capacity", "lease_expired"
+    "raised",
+    "timeout",
+    "rank_died",
+    "node_lost",
+    "node_silent",
+    "start_failed",
+    "no_capacity",
+    "lease_expired",
+    "preempted",
+    "gpu_faulty",
 ]

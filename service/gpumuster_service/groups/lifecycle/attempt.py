@@ -36,6 +36,7 @@ class RunAttempt:
         self.busy = set(health.ranks)
         self.outcomes: dict[int, Outcome] = {}
         self.error: Error | None = None
+        self.patient_until = 0.0  # Until then, a command's failure on one rank does not end it on the others.
         self._before_interrupt: dict[int, Outcome] = {}
         self._wait = wait
         self._health = health
@@ -63,12 +64,15 @@ class RunAttempt:
             self._inspect()
         elif self.stage is Stage.EXECUTING and outcome.failure:
             self.stage = Stage.SETTLING
-            self._wait.begin(None, _COMMAND_SETTLE_SECONDS if self.attempt.is_command else _SETTLE_SECONDS)
+            for_commands = max(_COMMAND_SETTLE_SECONDS, self.patient_until - self._context.now)
+            self._wait.begin(None, for_commands if self.attempt.is_command else _SETTLE_SECONDS)
         elif self.stage is Stage.INTERRUPTING and not self.busy:
             self._inspect()
 
     def stop(self, why: Error) -> None:
         """A run that has failed or ended by itself keeps its own outcome."""
+        if self.stage is Stage.SETTLING and self.patient_until:
+            self._interrupt()
         if self.stage is not Stage.EXECUTING:
             return
         self.error = why

@@ -17,11 +17,12 @@ HOW_TO_WAIT_LONGER = "GPUMUSTER_SILENCE_TIMEOUT sets that time."
 
 @dataclass(frozen=True)
 class Timeouts:
-    """The settings `start_timeout`, `grace` and `silence_timeout`."""
+    """The settings `start_timeout`, `grace`, `silence_timeout` and `preempt_grace`."""
 
     start: float
     grace: float
     silence: float
+    preempt_grace: float = 30
 
 
 @dataclass

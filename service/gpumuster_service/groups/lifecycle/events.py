@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from gpumuster_core.coordination.names import Entry
 from gpumuster_core.errors import Error
 from gpumuster_core.models import Node, Rank
-from gpumuster_service.scheduler.ledger import Foreign
+from gpumuster_core.team import User
+from gpumuster_service.scheduler.booking import PLAIN_TERMS, Terms
+from gpumuster_service.scheduler.occupancy import Foreign
 from gpumuster_service.scheduler.request import ResourceRequest
 from gpumuster_workers.jobs import Attempt, Outcome
 
@@ -24,6 +26,20 @@ class RunSpec:
 
 
 @dataclass(frozen=True)
+class Timeline:
+    """What has happened to a group so far, in seconds since 1970. It is `started` once it has its GPUs.
+
+    One that has been `preempted`, for the reason given there, is released at `grace_end`.
+    """
+
+    created: float
+    last_used: float
+    started: float | None = None
+    preempted: str | None = None
+    grace_end: float = 0
+
+
+@dataclass(frozen=True)
 class GroupEvent:
     group: str
 
@@ -33,10 +49,15 @@ class GroupEvent:
 
 @dataclass(frozen=True)
 class GroupRequested(GroupEvent):
+    """`runs` has the run that is its `terms.job`, if any. A request that an earlier service had has a `timeline`."""
+
     name: str
     resources: ResourceRequest
     wait: float
     ttl: float | None
+    runs: tuple[RunSpec, ...] = ()
+    terms: Terms = PLAIN_TERMS
+    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +90,13 @@ class ReleaseRequested(GroupEvent):
     why: Error | None = None
 
 
+@dataclass(frozen=True)
+class UsersChanged:
+    """All named users. The groups of any other are released."""
+
+    users: Mapping[str, User]
+
+
 # From the state folder, when a service starts.
 
 
@@ -81,6 +109,8 @@ class GroupAdopted(GroupEvent):
     ttl: float | None
     places: tuple[Rank, ...]
     runs: tuple[RunSpec, ...] = ()
+    terms: Terms = PLAIN_TERMS
+    timeline: Timeline | None = None
 
 
 # The ends of steps. One that comes late, after its step has been given up, is ignored.
@@ -135,6 +165,11 @@ class NodeAnswered(StepEvent):
 
 
 @dataclass(frozen=True)
+class GroupUsed(GroupEvent):
+    """Rows have been read or written, or an object has been called."""
+
+
+@dataclass(frozen=True)
 class RankFinished(GroupEvent):
     attempt: str
     rank: int
@@ -177,7 +212,7 @@ class NodeLost:
 
 @dataclass(frozen=True)
 class ServiceStopping:
-    """Queued runs are left for the next service."""
+    """Queued runs and requests are left for the next service."""
 
 
 @dataclass(frozen=True)
@@ -187,4 +222,4 @@ class TimePassed:
     group: str | None = None
 
 
-Event = GroupEvent | ClusterChanged | NodeLost | ServiceStopping | TimePassed
+Event = GroupEvent | ClusterChanged | UsersChanged | NodeLost | ServiceStopping | TimePassed

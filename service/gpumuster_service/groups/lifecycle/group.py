@@ -18,12 +18,14 @@ from gpumuster_core.errors import (
     UnavailableError,
 )
 from gpumuster_core.models import GroupState, Rank
+from gpumuster_core.team import Ending
 from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.attempt import INSPECT_SECONDS, RunAttempt, Stage
 from gpumuster_service.groups.lifecycle.context import Context, Health, Wait
 from gpumuster_service.groups.lifecycle.events import RunSpec
 from gpumuster_service.groups.lifecycle.run_queue import RunQueue
-from gpumuster_service.scheduler.request import ResourceRequest
+from gpumuster_service.groups.lifecycle.tenure import Tenure
+from gpumuster_service.scheduler.booking import Booking
 from gpumuster_service.telemetry.causes import Cause
 from gpumuster_workers.jobs import Attempt
 
@@ -59,18 +61,21 @@ class Recovery:
 
 
 class GroupLife:
-    def __init__(self, context: Context, id: str, name: str, resources: ResourceRequest, ttl: float | None) -> None:
-        self.id = id
-        self.name = name
-        self.resources = resources
-        self.ttl = ttl
+    def __init__(self, context: Context, origin: events.GroupRequested | events.GroupAdopted) -> None:
+        self.id = origin.group
+        self.name = origin.name
+        self.resources = origin.resources
+        self.ttl = origin.ttl
+        self.tenure = Tenure(context, self.name, origin.terms, origin.timeline)
         self.phase = Phase.QUEUED
         self.has_started = False
         self.health = Health(context)
-        self.queue = RunQueue(context, id)
+        self.queue = RunQueue(context, self.id, origin.terms.job)
+        for run in origin.runs:
+            self.queue.add(run)
         self.attempt: RunAttempt | None = None
         self._context = context
-        self._wait = Wait(context, id)
+        self._wait = Wait(context, self.id)
         self._failure: Error | None = None
         self._recovery: Recovery | None = None
         self._restart: set[int] | None = None  # The ranks that clients who wait for a restart have chosen.
@@ -105,9 +110,14 @@ class GroupLife:
     @property
     def deadline(self) -> float:
         """When the group next has to be told that time has passed."""
+        tenure = math.inf if self.state == "releasing" else self.tenure.deadline
         if self.phase is Phase.ADOPTING:  # Which of the runs have ended in time is not known yet.
-            return self.health.stop_deadline(self.health.ranks)
-        return min(self._wait.deadline, self.queue.deadline, self.health.stop_deadline(self._awaited_ranks()))
+            return min(tenure, self.health.stop_deadline(self.health.ranks))
+        return min(tenure, self._wait.deadline, self.queue.deadline, self.health.stop_deadline(self._awaited_ranks()))
+
+    @property
+    def running(self) -> Attempt | None:
+        return self.attempt.attempt if self.attempt and self.phase is Phase.RUNNING else None
 
     def require_started(self) -> None:
         """Its ranks may be dead. Tensors can be used either way."""
@@ -135,7 +145,9 @@ class GroupLife:
             case events.RestartRequested(ranks=ranks):
                 self._ask_for_restart(ranks)
             case events.ReleaseRequested(why=why):
-                self.release(why)
+                self.release(why, "released" if self.has_started and not self.tenure.terms.job else "cancelled")
+            case events.GroupUsed():
+                self.tenure.note_use()
             case events.StepEvent(step=number) if number == self._wait.number:
                 self._end_step(event)
             case events.RankFinished() if self.attempt and self.attempt.attempt.id == event.attempt:
@@ -154,10 +166,13 @@ class GroupLife:
         self._context.ledger.renew(self.id, self._began, waiting=1)  # A slow start does not use up the lease.
         self._begin(Phase.RESERVING, instructions.Reserve(places), self._context.timeouts.start)
 
-    def adopt(self, places: tuple[Rank, ...], runs: Sequence[RunSpec]) -> None:
+    def adopt(self, places: tuple[Rank, ...]) -> None:
         self.health, self.has_started = Health(self._context, places), True
-        for run in runs:
-            self.queue.add(run)
+        if self.tenure.timeline.started is None:  # An older service did not save it.
+            self.tenure.note_start()
+        if self.tenure.timeline.preempted:  # The last service may not have got as far as telling the ranks.
+            self._context.ledger.note_leaving(self.id, is_preempted=True)
+            self._context.emit(instructions.AnnouncePreemption(self.id))
         # The user's code can keep a rank from answering for any time. One that is stopped or dead ends the wait.
         self._begin(Phase.ADOPTING, instructions.FindAttempts(), math.inf)
 
@@ -167,8 +182,18 @@ class GroupLife:
                 self.health.lost_nodes.add(node)
                 self.health.note_death(place.rank, f"was lost with its node, node {node}")
 
+    def preempt(self, by: Booking) -> None:
+        """One that has not started has nothing to save, and goes at once."""
+        self._context.emit(instructions.Note(self.id, self.tenure.preempt(by), "preempted"))
+        if self.has_started:
+            self._context.emit(instructions.AnnouncePreemption(self.id))
+        else:
+            self.release(None, "preempted")
+
     def note_time(self) -> None:
-        now = self._context.now
+        now, overdue = self._context.now, self.tenure.overdue()
+        if overdue:
+            self.release(*overdue)
         if self.phase is not Phase.ADOPTING:
             for id, error in self.queue.take_overdue(self._running).items():
                 self._cancel(id, error)
@@ -181,15 +206,21 @@ class GroupLife:
         if self._wait.deadline <= now:
             self._end_step(None)
 
-    def release(self, why: Error | None) -> None:
+    def release(self, why: Error | None, ending: Ending) -> None:
         if self.state == "releasing":
             return
+        preempted = self.tenure.timeline.preempted
+        if preempted:  # Whatever ends it now is a consequence.
+            why, ending = NotFoundError(preempted) if self.has_started else CancelledError(preempted), "preempted"
         cancelled = CancelledError(f"The request for group {self.name!r} was cancelled.")
         released = NotFoundError(f"Group {self.name!r} has been released.")
         self._why_released = why or (released if self.has_started else cancelled)
         self.attempt = None
-        self.queue.end_all(CancelledError(f"The run was cancelled because group {self.name!r} was released."))
+        cut_short = f"The run was cancelled because group {self.name!r} was released. {why or ''}"
+        self.queue.end_all(CancelledError(cut_short.rstrip()))
         self._answer_restart(released)
+        self._context.ledger.note_leaving(self.id)
+        self._context.emit(instructions.RecordEnd(self.id, self._why_released, ending))
         self._context.emit(instructions.Save(self.id))
         if self.phase in (Phase.QUEUED, Phase.RESERVING):
             self._vanish(None)
@@ -202,13 +233,17 @@ class GroupLife:
         while before != self._progress():
             before = self._progress()
             self._advance()
+        self.tenure.note_work(has_work=self.phase is not Phase.IDLE or bool(self.queue.runs))
 
     def _progress(self) -> tuple[object, ...]:
         return self.phase, self._wait.number
 
     def _advance(self) -> None:
+        if self.queue.is_job_over and self.phase is not Phase.ADOPTING:
+            self.release(*self.tenure.after_job(self.queue.job_error))
         health, attempt = self.health, self.attempt
         if attempt:
+            attempt.patient_until = self.tenure.timeline.grace_end  # One rank may be saving while the others have left.
             for rank in attempt.busy & health.dead.keys():
                 attempt.note_outcome(rank, health.dead[rank])
         match self.phase:
@@ -244,6 +279,7 @@ class GroupLife:
             case Phase.RESERVING, events.ReservationDenied():
                 self._requeue()
             case Phase.RESERVING, events.StepDone():
+                self.tenure.note_start()
                 self._start_ranks(self.health.ranks)
             case Phase.STARTING, events.StepDone():
                 self._changing = ()
@@ -292,6 +328,8 @@ class GroupLife:
             waited = self._began - context.ledger.bookings[self.id].asked
             context.ledger.renew(self.id, context.now, waiting=-1)
             context.emit(instructions.NoteReady(self.id, waited, context.now - self._began))
+            self.tenure.note_use()
+            self.queue.start_job()
         context.emit(instructions.Save(self.id))
         self.has_started, self._failure, self._recovery = True, None, None
         self._begin(Phase.IDLE, None, math.inf)
@@ -312,7 +350,7 @@ class GroupLife:
         """A start, a recovery or an adoption has failed."""
         if not self.has_started:
             self._context.emit(instructions.Note(self.id, error, "start_failed"))
-            self.release(error)
+            self.release(error, "refused" if isinstance(error, CapacityError) else "failed")
         elif self.phase is Phase.FORMING and self._recovery and not self._recovery.first_error:
             self._recovery.first_error = error  # A rank that cannot abort NCCL finds that out only while it forms.
             self._check()
@@ -323,7 +361,7 @@ class GroupLife:
 
     @property
     def _running(self) -> str | None:
-        return self.attempt.attempt.run if self.attempt and self.phase is Phase.RUNNING else None
+        return self.running.run if self.running else None
 
     def _awaited_ranks(self) -> Sequence[int] | Set[int]:
         """Those whose being stopped would hold the group up for ever, or until `start_timeout`."""
@@ -365,6 +403,8 @@ class GroupLife:
                 lost = f"{run.attempt.name} had begun when the service crashed, and how it ended is not known."
                 self.queue.end(run.id, UnavailableError(lost))
         spooled = self.queue.runs.get(newest.run)
+        if newest.run != self.tenure.terms.job:
+            self.queue.start_job()
         retries_left = int(newest.id.partition("/")[2] or (spooled.retries if spooled else 0))
         self.queue.put_first(RunSpec(newest, retries_left if spooled else 0))
         self.phase, self.attempt = Phase.RUNNING, RunAttempt(newest, self._wait, self.health, resumed=True)
@@ -378,7 +418,11 @@ class GroupLife:
 
     def _end_attempt(self, attempt: RunAttempt) -> None:
         run, error, health = self.queue.runs[attempt.attempt.run], attempt.error, self.health
-        if isinstance(error, RankError) and run.retries and health.dead and not health.lost_nodes:
+        self.tenure.note_end_of_run()
+        preempted = self.tenure.timeline.preempted
+        if error and preempted:
+            error = Error.from_problem(error.to_problem() | {"detail": f"{error}\n\n{preempted}"})
+        if isinstance(error, RankError) and run.retries and health.dead and not (health.lost_nodes or preempted):
             self.queue.prepare_retry(run.id)
             self._recovery = Recovery(revives=True)
         else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpumuster_core.errors import Error
 from gpumuster_core.models import Rank
+from gpumuster_core.team import Ending
 from gpumuster_service.telemetry.causes import Cause
 from gpumuster_workers.jobs import Attempt
 
@@ -100,6 +101,11 @@ class EndRestart(Instruction):
 
 
 @dataclass(frozen=True)
+class AnnouncePreemption(Instruction):
+    """To the ranks, which pass it on to their commands as SIGTERM."""
+
+
+@dataclass(frozen=True)
 class KillActors(Instruction):
     ranks: tuple[int, ...]
 
@@ -107,6 +113,14 @@ class KillActors(Instruction):
 @dataclass(frozen=True)
 class GiveBack(Instruction):
     """The group's slots and CPUs."""
+
+
+@dataclass(frozen=True)
+class RecordEnd(Instruction):
+    """For the history. It comes when the release begins, so that a crash during that loses nothing."""
+
+    why: Error
+    ending: Ending
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,15 @@ from gpumuster_service.groups.lifecycle.instructions import EndRun
 
 
 class RunQueue:
-    """Every rank sees the runs in this one order. The first stays here while it runs."""
+    """Every rank sees the runs in this one order. The first stays here while it runs.
 
-    def __init__(self, context: Context, group: str) -> None:
+    The time-out of a `job` counts from `start_job`, because it may wait for its GPUs for any time.
+    """
+
+    def __init__(self, context: Context, group: str, job: str | None) -> None:
         self.runs: dict[str, RunSpec] = {}
+        self.job_error: Error | None = None
+        self._job = job
         self._context = context
         self._group = group
         self._expiries: dict[str, float] = {}
@@ -27,20 +32,32 @@ class RunQueue:
     def deadline(self) -> float:
         return min(self._expiries.values(), default=math.inf)
 
+    @property
+    def is_job_over(self) -> bool:
+        return self._job is not None and self._job not in self.runs
+
     def require_room(self, group_name: str) -> None:
         if len(self.runs) >= limits.QUEUE_LENGTH:
             raise LimitError(f"Group {group_name!r} has {limits.QUEUE_LENGTH:,} runs waiting. Let some finish first.")
 
     def add(self, run: RunSpec) -> None:
         self.runs[run.id] = run
-        if run.attempt.timeout is not None:
-            self._expiries[run.id] = run.attempt.submitted + run.attempt.timeout
+        if run.id != self._job:
+            self._set_expiry(run)
+
+    def start_job(self) -> None:
+        """The ranks are told this time too, so that the next service keeps the same time-out."""
+        if self._job in self.runs:
+            job = self.runs[self._job]
+            self.runs[job.id] = replace(job, attempt=replace(job.attempt, submitted=self._context.now))
+            self._set_expiry(self.runs[job.id])
 
     def put_first(self, run: RunSpec) -> None:
         """A run that an earlier service began. Ranks that have finished it give it no time-out."""
         others, self.runs = self.runs, {}
         self._expiries.pop(run.id, None)
-        self.add(run)
+        self.runs[run.id] = run
+        self._set_expiry(run)
         self.runs |= {id: other for id, other in others.items() if id != run.id}
 
     def prepare_retry(self, id: str) -> None:
@@ -64,8 +81,14 @@ class RunQueue:
     def end(self, id: str, error: Error | None, exit_codes: tuple[int | None, ...] = ()) -> None:
         del self.runs[id]
         self._expiries.pop(id, None)
+        if id == self._job:
+            self.job_error = error
         self._context.emit(EndRun(self._group, id, error, exit_codes))
 
     def end_all(self, error: Error) -> None:
         for id in list(self.runs):
             self.end(id, error)
+
+    def _set_expiry(self, run: RunSpec) -> None:
+        if run.attempt.timeout is not None:
+            self._expiries[run.id] = run.attempt.submitted + run.attempt.timeout
