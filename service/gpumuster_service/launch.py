@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from gpumuster_core.config import credentials
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.system.network import interface_of, is_loopback
 from gpumuster_workers.node.server import SCRATCH_VARIABLE
@@ -51,6 +52,7 @@ class ServiceLaunchSpec:
     listener: int
     terminal: int | None
     token: str = field(repr=False)
+    url: str
 
 
 def own_address(host: str) -> str:
@@ -92,7 +94,8 @@ def simulated_hosts(gpus: Sequence[int], in_use: Set[str]) -> dict[int, int]:
 
 def ray_variables(inherited: Mapping[str, str], address: str, token: str) -> dict[str, str]:
     """For any process that belongs to an embedded cluster."""
-    env = {name: value for name, value in inherited.items() if name not in ("RAY_ADDRESS", "GPUMUSTER_TOKEN")}
+    of_another = "RAY_ADDRESS", "GPUMUSTER_TOKEN", credentials.GROUP_TOKEN_VARIABLE, credentials.GROUP_URL_VARIABLE
+    env = {name: value for name, value in inherited.items() if name not in of_another}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_USAGE_STATS_ENABLED": "0"}
     # With statistics off, the head still posts one report that says so. This is no URL, so the post fails unsent.
     env["RAY_USAGE_STATS_REPORT_URL"] = "nowhere"

@@ -40,11 +40,13 @@ async def serve(parent: Parent, spec: ServiceLaunchSpec) -> None:
     embedded = settings.ray_address is None
     saved, damage = state.load(home)
     driver = Driver(spec.ray_address, saved.namespace, spec.ray_address.rpartition(":")[0] if embedded else None)
+    lost: tuple[state.SavedGroup, ...] = ()
     if saved.ray_session != driver.session:
-        saved = replace(saved, nodes=(), groups=())
+        saved, lost = replace(saved, nodes=(), groups=()), saved.groups
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    cluster = Cluster(driver, settings, home, saved)
-    await handover.take_over(cluster, saved)
+    cluster = Cluster(driver, settings, home, saved, spec.url)
+    damages = [damage, await cluster.history.open()]
+    await handover.take_over(cluster, saved, lost)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     dashboard = f"http://{driver.dashboard}" if driver.dashboard and settings.dashboard else None
     about = ClusterInfo(spec.ray_address if embedded else None, versions(), dashboard)
@@ -70,8 +72,8 @@ async def serve(parent: Parent, spec: ServiceLaunchSpec) -> None:
     parent.tell(ready=(cluster.ledger.topology(), about))
     terminal = sys.stderr if spec.terminal is None else os.fdopen(spec.terminal, "w")
     journal.write_to(terminal, as_json=settings.log_format == "json")
-    if damage:
-        journal.log.warning("%s", damage)
+    for warning in filter(None, damages):
+        journal.log.warning("%s", warning)
     await stop.wait()
     for task in watching:
         task.cancel()

@@ -25,8 +25,10 @@ from gpumuster_core.wire.proxies import Refusal
 from gpumuster_core.wire.relay import RelayStream
 from gpumuster_core.wire.server import Endpoint
 from gpumuster_service.api import problems
+from gpumuster_service.api.callers import Callers
 from gpumuster_service.api.deferring import Deferring
 from gpumuster_service.api.guard import Guard
+from gpumuster_service.tasks import Changes
 from support.waiting import eventually
 
 ASYNC = {"Prefer": "respond-async"}
@@ -65,7 +67,10 @@ def made_up_routes(seen):
 @pytest.fixture(scope="module")
 def running():
     seen = SimpleNamespace(counts=Counter(), gate=threading.Event())
-    server = uvicorn.Server(uvicorn.Config(Guard(made_up_routes(seen), "token", ["gpus.example"]), log_config=None))
+    users = SimpleNamespace(name_for={b"adas": "ada"}.get)
+    callers = Callers("token", SimpleNamespace(users=users, groups={}, revocations=Changes()))
+    guard = Guard(made_up_routes(seen), callers, ["gpus.example"])
+    server = uvicorn.Server(uvicorn.Config(guard, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -112,6 +117,7 @@ def test_a_deferred_reply_keeps_its_status_headers_and_body_needs_the_token_and_
     assert http.get(location).headers["Preference-Applied"] == "respond-async"
     finish(service)
     assert http.get(location, headers={"Authorization": "Bearer wrong"}).status_code == 401
+    assert http.get(location, headers={"Authorization": "Bearer adas"}).status_code == 403
     reply = http.get(location)
     assert (reply.status_code, reply.headers["Tensor-Dtype"], reply.text) == (201, "int8", "got [1]")
     assert (http.get(location).status_code, service.counts["slow"]) == (410, 1)

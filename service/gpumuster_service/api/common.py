@@ -1,17 +1,18 @@
-"""What the routes share: finding the cluster and the group, and reading and writing bodies."""
+"""What the routes share: finding the cluster, the caller and the group, and reading and writing bodies."""
 
 import json
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Path, Query, Request, Response
+from fastapi import Depends, Header, Path, Query, Request, Response
 from fastapi.requests import HTTPConnection
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from gpumuster_core import codec, limits, text
-from gpumuster_core.errors import InvalidError, LimitError
+from gpumuster_core.errors import ForbiddenError, InvalidError, LimitError
 from gpumuster_core.wire.frames import MEDIA_TYPE, Frame
+from gpumuster_service.api.callers import Caller
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
 
@@ -31,16 +32,44 @@ async def _cluster(connection: HTTPConnection) -> Cluster:
 TheCluster = Annotated[Cluster, Depends(_cluster)]
 
 
-async def _group(request: Request, group: Annotated[str, Path(description="Its name or its id.")]) -> Group:
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+TheCaller = Annotated[Caller, Depends(_caller)]
+GroupName = Annotated[str, Path(description="Its name or its id.")]
+
+
+async def require_admin(caller: TheCaller) -> None:
+    caller.require_admin()
+
+
+async def _group(request: Request, group: GroupName) -> Group:
     """Using a group renews its lease. Looking at it does not, or a watcher would keep it alive."""
-    cluster = await _cluster(request)
+    cluster, caller = await _cluster(request), await _caller(request)
     found = cluster.find(group)
+    if not caller.speaks_for(found.owner):
+        raise ForbiddenError(
+            f"Group {found.name!r} belongs to {found.owner!r}, and this is the token of {caller.name!r}. "
+            "Only its owner and the administrator may use it."
+        )
     if request.method != "GET":
         cluster.renew(found)
     return found
 
 
+async def _own_key(
+    caller: TheCaller,
+    idempotency_key: Annotated[str | None, Header(description="Requests with one key make one group.")] = None,
+) -> str | None:
+    """Each user has keys of their own. No header holds a line break, so none can pass for another's."""
+    return f"{caller.name}\n{idempotency_key}" if idempotency_key and not caller.is_admin else idempotency_key
+
+
 TheGroup = Annotated[Group, Depends(_group)]
+"""For its owner and the administrator."""
+IdempotencyKey = Annotated[str | None, Depends(_own_key)]
 Wait = Annotated[float, Query(ge=0, le=limits.POLL_SECONDS, description="Seconds to wait for news before answering.")]
 Live = Annotated[
     int | None, Query(ge=0, description="Also give the live lines, such as progress bars, that have a higher number.")

@@ -14,11 +14,28 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpumuster_core import limits
-from gpumuster_core.errors import UnavailableError
+from gpumuster_core.errors import ForbiddenError, UnavailableError
 from gpumuster_service.api.problems import problem_response
 from gpumuster_service.tasks import Changes, in_background
 
 _REPLIES = "/v1/replies/"
+
+DOCUMENTED = {
+    _REPLIES + "{reply}": {
+        "get": {
+            "tags": ["server"],
+            "operationId": "fetch_reply",
+            "description": 'The reply to a request with "Prefer: respond-async", for the user who sent that. It has '
+            "that request's own status and body, and is sent once.",
+            "parameters": [{"name": "reply", "in": "path", "required": True, "schema": {"type": "string"}}],
+            "responses": {
+                "202": {"description": "It is not ready yet. Ask again.", "content": {"application/json": {}}},
+                "default": {"description": "The reply, or 410 if the service no longer has it."},
+            },
+        }
+    }
+}
+"""For the OpenAPI document, since this route is answered before FastAPI's are looked at."""
 
 
 class Deferring:
@@ -53,6 +70,10 @@ class Deferring:
         """A reply is sent once. So it must not go to a request that has been given up, or replaced by a later one."""
         location, request = scope["path"], Request(scope, receive)
         reply = self._deferred.get(location)
+        if reply and reply.caller != scope.get("caller"):
+            refusal = ForbiddenError("This reply is to another user's request.")
+            await problem_response(refusal)(scope, receive, send)
+            return
         if reply:
             reply.latest_fetch = request
             await request.body()  # Only after it can a hang-up be seen.
@@ -78,6 +99,7 @@ class _Reply:
 
     def __init__(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        self.caller = scope.get("caller")
         self.changes = Changes()
         self.has_body = headers.get("Content-Length", "0") == "0" and "Transfer-Encoding" not in headers
         self.has_begun = False  # The route has its status ready, or has failed.

@@ -1,22 +1,37 @@
 """Routes for the topology and for groups."""
 
 import re
+import secrets
 import time
 from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from gpumuster_core import limits
+from gpumuster_core import limits, text
 from gpumuster_core.diagnostics.diagnosis import Diagnosis
-from gpumuster_core.errors import Error
+from gpumuster_core.errors import CancelledError, Error, NotFoundError
 from gpumuster_core.link.membership import Access
 from gpumuster_core.models import GroupInfo, LogLine, Proposal, Topology
-from gpumuster_service.api.common import UNBUFFERED, Live, TheCluster, TheGroup, Wait, json_response
-from gpumuster_service.api.schemas import Choice, GroupRequest, RestartRequest
+from gpumuster_service.api.callers import Caller
+from gpumuster_service.api.common import (
+    UNBUFFERED,
+    GroupName,
+    IdempotencyKey,
+    Live,
+    TheCaller,
+    TheCluster,
+    TheGroup,
+    Wait,
+    json_response,
+)
+from gpumuster_service.api.schemas import Choice, Claim, GroupRequest, RestartRequest
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
+from gpumuster_service.groups.lifecycle.events import GroupRequested
+from gpumuster_service.scheduler.booking import Terms
 from gpumuster_service.scheduler.request import ResourceRequest, resource_request
 
 router = APIRouter(tags=["groups"])
@@ -32,24 +47,23 @@ async def topology(cluster: TheCluster) -> Response:
 
 
 @router.post("/dry-run", response_model=Proposal)
-async def dry_run(cluster: TheCluster, body: GroupRequest) -> Response:
+async def dry_run(cluster: TheCluster, caller: TheCaller, body: GroupRequest) -> Response:
     """Where a group would go now, or why it would not fit. Nothing is taken."""
     await cluster.survey_if_possible()
-    return json_response(cluster.ledger.propose(_resources(cluster, body)))
+    return json_response(cluster.ledger.propose(_resources(cluster, body), _terms(caller, body)))
 
 
 @router.post("/groups", status_code=201, response_model=GroupInfo, responses={202: {"model": GroupInfo}})
 async def create_group(
     cluster: TheCluster,
+    caller: TheCaller,
     body: GroupRequest,
+    key: IdempotencyKey,
     prefer: Annotated[str, Header(description='"wait=N" answers after N seconds at the latest.')] = "",
-    idempotency_key: Annotated[str | None, Header(description="Requests with one key make one group.")] = None,
 ) -> Response:
     """Take GPUs. The answer is 201 once the group is ready, or 202 if it is still in the queue after 5 seconds."""
     ttl = None if body.detach else body.ttl
-    group = cluster.keyed.get(idempotency_key or "") or cluster.request(
-        _resources(cluster, body), body.name, body.wait, ttl, idempotency_key
-    )
+    group = cluster.keyed.get(key or "") or cluster.request(requested(cluster, caller, body, body.wait, ttl), key)
     preferred = re.search(r"\bwait=(\d{1,6})", prefer)
     with cluster.attending(group):
         if preferred:
@@ -57,7 +71,7 @@ async def create_group(
         else:
             await group.changes.until(lambda: group.is_settled, _QUEUE_PATIENCE_SECONDS)
             await group.changes.until(lambda: group.life.state != "starting")
-    info = await _current(cluster, group)
+    info = await current(cluster, group)
     status = 202 if info.state in ("waiting", "starting") else 201
     return json_response(info, status, {"Location": f"/v1/groups/{group.id}"})
 
@@ -69,18 +83,21 @@ async def list_groups(cluster: TheCluster) -> Response:
 
 
 @router.get("/groups/{group}", response_model=GroupInfo)
-async def show_group(cluster: TheCluster, group: TheGroup, wait: Wait = 0) -> Response:
-    """One group. A request that has been refused answers with the reason."""
-    if not group.is_settled:
-        with cluster.attending(group):
-            await group.changes.until(lambda: group.is_settled, wait)
-    return json_response(await _current(cluster, group))
+async def show_group(cluster: TheCluster, caller: TheCaller, group: GroupName, wait: Wait = 0) -> Response:
+    """One group, whoever owns it. One that has been refused or has gone answers with the reason."""
+    found = cluster.find(group)
+    if not found.is_settled:
+        with cluster.attending(found) if caller.speaks_for(found.owner) else nullcontext():
+            await found.changes.until(lambda: found.is_settled, wait)
+    return json_response(await current(cluster, found))
 
 
 @router.delete("/groups/{group}", status_code=204)
-async def release_group(cluster: TheCluster, group: TheGroup) -> None:
+async def release_group(cluster: TheCluster, caller: TheCaller, group: TheGroup) -> None:
     """End the ranks and free their GPUs, or take a request out of the queue."""
-    await cluster.release(group)
+    kind = NotFoundError if group.life.has_started else CancelledError
+    by_another = kind(f"Group {group.name!r} was released by the administrator.")
+    await cluster.release(group, None if caller.name == group.owner else by_another)
     await cluster.state_file.settle()
     if group.leftover:
         raise Error.from_problem(group.leftover.to_problem())
@@ -96,7 +113,7 @@ async def restart_group(cluster: TheCluster, group: TheGroup, body: RestartReque
     """Replace dead ranks on the same GPUs, and form the process group again. Tensors are kept."""
     with cluster.attending(group):
         await cluster.restart(group, body.ranks if body else [])
-    return json_response(await _current(cluster, group))
+    return json_response(await current(cluster, group))
 
 
 @router.get("/groups/{group}/diagnosis", response_model=Diagnosis)
@@ -150,11 +167,23 @@ async def _log_text(group: Group, after: int, run: str | None, filler: str) -> A
             return
 
 
+def requested(cluster: Cluster, caller: Caller, body: Claim, wait: float, ttl: float | None) -> GroupRequested:
+    id = f"g-{secrets.token_hex(6)}"
+    resources = _resources(cluster, body)
+    name = id if body.name is None else text.check_name(body.name, "group")
+    return GroupRequested(id, name, resources, wait, ttl, terms=_terms(caller, body))
+
+
+def _terms(caller: Caller, body: Claim) -> Terms:
+    idle_timeout = body.idle_timeout if isinstance(body, GroupRequest) else None
+    return Terms(caller.name, body.priority, body.preemptible, idle_timeout)
+
+
 def _resources(cluster: Cluster, body: Choice) -> ResourceRequest:
     return resource_request(cluster.nodes.all, **body.model_dump(include=set(Choice.model_fields)))
 
 
-async def _current(cluster: Cluster, group: Group) -> GroupInfo:
+async def current(cluster: Cluster, group: Group) -> GroupInfo:
     await cluster.state_file.settle()
     if group.life.state == "releasing":
         await group.changes.until(lambda: group.gone)

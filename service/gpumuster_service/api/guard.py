@@ -1,7 +1,6 @@
 """Stands before every route: it checks the token, where a request comes from and is meant for, and its size."""
 
 import asyncio
-import hmac
 import ipaddress
 import re
 import socket
@@ -17,12 +16,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gpumuster_core import codec, limits
 from gpumuster_core.errors import AuthError, Error, ForbiddenError, UnavailableError
 from gpumuster_core.wire.frames import MEDIA_TYPE
+from gpumuster_service.api.callers import Caller, Callers
 from gpumuster_service.api.common import too_large
 from gpumuster_service.api.problems import problem_response
 from gpumuster_service.api.server import OPEN
+from gpumuster_service.team.users import USER_TOKEN_PREFIX
 from gpumuster_service.telemetry import metrics
 
-_FRAME_ROUTES = re.compile(r"/v1/groups/[^/]+/(runs|collectives)")
+_FRAME_ROUTES = re.compile(r"/v1/groups/[^/]+/(runs|collectives)|/v1/jobs")
 _RELAY_ROUTE = re.compile(r"/v1/groups/[^/]+/relay/(nodes|ranks)/\d+")
 _QUICK_BYTES = 1 << 16  # More JSON than this is checked off the event loop.
 
@@ -33,13 +34,15 @@ def bearer(headers: Headers) -> bytes:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str, hosts: Iterable[str]) -> None:
+    """It leaves who is asking in the request's scope, under "caller"."""
+
+    def __init__(self, app: ASGIApp, callers: Callers, hosts: Iterable[str]) -> None:
         self._app = app
-        self._token = token.encode()
+        self._callers = callers
         self._hosts = {name.strip().lower() for name in ("localhost", socket.gethostname(), *hosts)}
 
     def has_token(self, headers: Headers) -> bool:
-        return bool(self._token) and hmac.compare_digest(bearer(headers), self._token)
+        return self._callers.identify(bearer(headers)) is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -52,7 +55,7 @@ class Guard:
             if _RELAY_ROUTE.fullmatch(scope["path"]):  # Its pass is no token, and a 401 would mean "released".
                 return await problem_response(_not_upgraded(), 426)(scope, receive, send)
             if scope["path"] not in OPEN:
-                self._check_token(headers)
+                self._identify(headers)
                 await self._check_sites(headers)
                 announced = int(headers.get("Content-Length", 0))
                 if _takes_a_frame(scope, headers):  # The route reads it, so that it is in memory only once.
@@ -60,6 +63,7 @@ class Guard:
                         raise too_large(limits.FRAME_BYTES)
                 elif scope["method"] != "PUT":  # A tensor's file goes to disk as it arrives, under a limit of its own.
                     body = await _read_json(receive, announced)
+                scope["caller"] = self._identify(headers)  # Again, since the body may have taken any time.
         except Error as error:
             return await problem_response(error)(scope, receive, send)
 
@@ -73,12 +77,43 @@ class Guard:
                 known = scope["method"] if scope["method"] in route.methods else "other"
                 metrics.requests.labels(known, route.name, message["status"]).observe(time.monotonic() - began)
 
+        if scope["method"] == "GET" and "caller" in scope and not scope["caller"].is_admin:
+            return await self._until_revoked(bearer(headers), scope, replay, timed)
         return await self._app(scope, replay, timed)
 
-    def _check_token(self, headers: Headers) -> None:
-        if not self.has_token(headers):
-            fault = "The token is wrong." if bearer(headers) else "There is no token."
-            raise AuthError(f'{fault} Send "Authorization: Bearer TOKEN". "gpumuster serve" says which file holds it.')
+    def _identify(self, headers: Headers) -> Caller:
+        caller = self._callers.identify(bearer(headers))
+        if caller is None:
+            raise _refusal(bearer(headers))
+        return caller
+
+    async def _until_revoked(self, token: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        """Streams and long waits end with their token. Other methods change things, and are not cut off half done."""
+        last: Message | None = None
+        is_revoked = False
+
+        async def noting(message: Message) -> None:
+            nonlocal last
+            if not is_revoked:  # A deferred route runs in a task of its own, and goes on.
+                last = message
+                await send(message)
+
+        route = asyncio.ensure_future(self._app(scope, receive, noting))
+        revocation = asyncio.ensure_future(self._callers.await_end_of(token))
+        try:
+            await asyncio.wait([route, revocation], return_when=asyncio.FIRST_COMPLETED)
+            if route.done():
+                route.result()
+                return
+            is_revoked = True
+        finally:
+            route.cancel()
+            revocation.cancel()
+        if last is None:
+            await problem_response(_refusal(token))(scope, receive, send)
+        elif last["type"] == "http.response.start" or last.get("more_body"):
+            with suppress(RuntimeError):  # It is shorter than it was said to be, and the connection is closed.
+                await send({"type": "http.response.body"})
 
     async def _check_sites(self, headers: Headers) -> None:
         """A web page elsewhere can point a name of its own at this machine, but it cannot do that with an address."""
@@ -94,6 +129,15 @@ class Guard:
                 f"This server does not go by the name {name!r:.100}. Use its address, or add the name to "
                 "--allowed-hosts."
             )
+
+
+def _refusal(token: bytes) -> AuthError:
+    if token.startswith(USER_TOKEN_PREFIX.encode()):
+        return AuthError("The token is wrong, or has been revoked. Ask the administrator for a new one.")
+    if re.fullmatch(rb"g-\w+\.\w{64}", token):
+        return AuthError("The token is that of a group which has ended, or is on another cluster. Pass your own.")
+    fault = "The token is wrong." if token else "There is no token."
+    return AuthError(f'{fault} Send "Authorization: Bearer TOKEN". "gpumuster serve" says which file holds it.')
 
 
 def _is_own_page(origin: str, host: str, fetch_site: str | None) -> bool:

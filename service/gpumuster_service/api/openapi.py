@@ -1,5 +1,6 @@
 """Completes the OpenAPI document: the token, the error replies, and an example for every route."""
 
+import copy
 import json
 from typing import Any
 
@@ -21,16 +22,23 @@ from gpumuster_core.models import (
     TensorInfo,
     Topology,
 )
+from gpumuster_core.team import HistoryEntry, User
+from gpumuster_service.api import deferring
 from gpumuster_service.api.problems import MEDIA_TYPE, ProblemDetails
 
 _GPUS = tuple(Gpu(n, 0, n, f"SIM-{n}", "Simulated GPU", 16 << 30, True) for n in range(2))
 _RANKS = tuple(Rank(n, n, 2, 0, "node-a", (n,), 4001 + n) for n in range(2))
-_GROUP = GroupInfo("g-5d1c0a7e93b2", "g", "ready", 2, _RANKS, (0, 1), True, "gloo", 3600)
+_GROUP = GroupInfo("g-5d1c0a7e93b2", "g", "ready", 2, _RANKS, (0, 1), True, "gloo", 3600, asked_for="2 GPUs")
+_USER = User("ada", 4, 0, 2)
+_TOKEN = {"token": "gmu-…"}
+_ENDED = HistoryEntry(
+    "group", _GROUP.id, "g", "g", _GROUP.id, "ada", 2, 1.8e9, 1.8e9, 1.8e9 + 1800, 1, "released", "…", "[rank 0] hi\n"
+)
 _TENSOR = TensorInfo("table", (3, 2), "int64", (Shard(0, 0, 0, 2), Shard(1, 0, 2, 3)))
 _OBJECT = {"name": "notes", "type": "list", "rank": 0, "methods": ["append", "count"]}
 _RUN = RunInfo("first", "echo hello", "succeeded", exit_codes=(0, 0))
 _LINES = [LogLine(1, 0, "stdout", "hello", "first")]
-_PATH = {"group": "g", "run": "first", "method": "count"}
+_PATH = {"group": "g", "run": "first", "method": "count", "user": "ada", "node": "1", "reply": "5d1c0a7e"}
 
 # By route: the request's body, and the reply's. Read from the top, they are one session.
 EXAMPLES: dict[str, tuple[object, object]] = {
@@ -85,9 +93,21 @@ EXAMPLES: dict[str, tuple[object, object]] = {
     "cancel_run": (None, _RUN),
     "group_logs": (None, _LINES),
     "release_group": (None, None),
+    "start_job": ({"gpus": 1, "name": "job", "command": ["echo", "hello"]}, _GROUP),
+    "list_history": (None, [_ENDED]),
+    "show_caller": (None, _USER),
+    "add_user": ({"name": "ada", "max_gpus": 4}, _TOKEN),
+    "list_users": (None, [_USER]),
+    "update_user": ({"max_priority": 1}, _USER),
+    "replace_token": (None, _TOKEN),
+    "remove_user": (None, None),
+    "drain_node": ({"reason": "a new fan"}, None),
+    "resume_node": (None, None),
+    "forget_node": (None, None),
+    "fetch_reply": (None, {"location": "/v1/replies/5d1c0a7e"}),
 }
 
-_ALWAYS = [errors.AuthError("The token is wrong."), errors.ForbiddenError("This server does not go by that name.")]
+_ALWAYS = [errors.AuthError("The token is wrong."), errors.ForbiddenError("This user may not do that.")]
 _WITH_A_BODY = [errors.LimitError("The request is over the limit."), errors.InvalidError("gpus must be at least 1.")]
 _ON_A_GROUP = [
     errors.NotFoundError("There is no group 'g'. The groups are: none."),
@@ -95,12 +115,18 @@ _ON_A_GROUP = [
     errors.InvalidError("wait: Input should be a valid number."),
     errors.UnavailableError("Cannot reach node 1 (node-b) of group 'g'."),
 ]
+_ON_A_NAME = [errors.NotFoundError("There is no such user or node."), errors.InvalidError("The request is not valid.")]
 _ON_RANKS = [
     errors.DeadlineError("It had not finished after 60 s."),
     errors.RankError("Rank 1 on node-a died.", 1, "node-a"),
 ]
 _ALSO: dict[str, list[errors.Error]] = {
     "create_group": [errors.CapacityError("Asked for 12 GPUs, but the cluster has 8."), _ON_A_GROUP[0], *_ON_RANKS],
+    "start_job": [errors.CapacityError("Asked for 12 GPUs, but the cluster has 8."), _ON_A_GROUP[0]],
+    "add_user": [errors.NameTakenError("There is already a user named 'ada'.")],
+    "forget_node": [errors.StateError("Node 1 (node-b) is alive, and only a lost node can be forgotten.")],
+    "list_history": [_ON_A_GROUP[2], errors.UnavailableError("Cannot read the history's file.")],
+    "fetch_reply": [errors.NotFoundError("There is no such route.")],
     "health": [errors.UnavailableError("Ray's head has not answered for 40 s.")],
     "dry_run": [errors.NotFoundError("The cluster has no GPU 9.")],
     **dict.fromkeys(("start_collective", "call_method", "start_run", "restart_group"), _ON_RANKS),
@@ -114,6 +140,7 @@ def document(app: FastAPI) -> dict[str, Any]:
     components["schemas"]["Problem"] = ProblemDetails.model_json_schema()
     for unused in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(unused, None)
+    schema["paths"] |= copy.deepcopy(deferring.DOCUMENTED)
     for path, operations in schema["paths"].items():
         for operation in operations.values():
             _complete(path, operation)
@@ -133,6 +160,7 @@ def _complete(path: str, operation: dict[str, Any]) -> None:
     for content in (success["content"] for success in replies.values() if "content" in success):
         content.get("application/json", next(iter(content.values())))["example"] = reply
     refusals = _ALWAYS * (path != "/healthz") + _ON_A_GROUP * ("{group}" in path) + _WITH_A_BODY * (request is not None)
+    refusals += _ON_A_NAME * ("{user}" in path or "{node}" in path)
     for error in refusals + _ALSO.get(name, []):
         problem = error.to_problem()
         content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}, "example": problem}}

@@ -29,7 +29,7 @@ router = APIRouter(prefix="/groups/{group}/runs", tags=["runs"])
 After = Annotated[int | None, Query(ge=0, description="Include the run's lines that have a higher number.")]
 FirstSent = Annotated[float | None, Header(alias=FIRST_SENT_HEADER, ge=0, include_in_schema=False)]
 
-_DISK_SECONDS = 10  # A queued run is on the disk before its client is answered, unless that takes longer.
+DISK_SECONDS = 10  # A queued run is on the disk before its client is answered, unless that takes longer.
 
 
 @router.post("", status_code=202, response_model=RunInfo, openapi_extra=common.documented_body(RunRequest))
@@ -44,7 +44,7 @@ async def start_run(
     """Queue a command or a pickled function. The answer is 201 if it has ended within `wait`, and otherwise 202."""
     run = await _submit(request, cluster, group, first_sent)
     if run.info.state == "queued":
-        await group.runs.settle(run.info.id, _DISK_SECONDS)
+        await group.runs.settle(run.info.id, DISK_SECONDS)
     await _await_news(cluster, group, run, wait, after)
     status = 201 if run.info.done else 202
     response = await _report(request, group, run, after)
@@ -112,7 +112,7 @@ async def cancel_run(cluster: TheCluster, group: TheGroup, run: str) -> Response
     found = await _find(group, run)
     cluster.controller.dispatch(RunCancelled(group.id, run, CancelledError(f"{found.info.name} was cancelled.")))
     await group.changes.until(lambda: found.info.done)
-    await group.runs.settle(run, _DISK_SECONDS)
+    await group.runs.settle(run, DISK_SECONDS)
     return json_response(found.info)
 
 
@@ -138,8 +138,17 @@ async def _submit(request: Request, cluster: Cluster, group: Group, first_sent: 
             f"Run {id} was sent again after an error from a proxy, and the service can no longer tell whether it has "
             "run already, so it was not started. Send it again if a second start would do no harm."
         )
+    ranks = None if body.ranks is None else chosen_ranks(body.ranks, group.life.resources.ranks)
+    return cluster.submit(
+        group, RunSpec(new_attempt(cluster, id, body, frame, ranks), body.retries), work_for(body, frame)
+    )
+
+
+def new_attempt(
+    cluster: Cluster, id: str, body: RunRequest, frame: Frame | None, ranks: tuple[int, ...] | None = None
+) -> Attempt:
     name = body.name or (shlex.join(body.command)[:200] if body.command else "function")
-    attempt = Attempt(
+    return Attempt(
         id,
         name.encode(errors="backslashreplace").decode(),  # A file's name need not be UTF-8, and Ray's titles must be.
         cluster.controller.now(),
@@ -147,12 +156,11 @@ async def _submit(request: Request, cluster: Cluster, group: Group, first_sent: 
         listed=True,
         is_command=bool(body.command),
         as_json=frame is None,
-        ranks=None if body.ranks is None else chosen_ranks(body.ranks, group.life.resources.ranks),
+        ranks=ranks,
     )
-    return cluster.submit(group, RunSpec(attempt, body.retries), _work(body, frame))
 
 
-def _work(body: RunRequest, frame: Frame | None) -> Work:
+def work_for(body: RunRequest, frame: Frame | None) -> Work:
     payload = frame.buffers[0] if frame and frame.buffers else None
     if body.function is not None:
         try:

@@ -40,6 +40,7 @@ def _no_nul(value: str) -> str:
 Count = Annotated[int, Field(gt=-(10**9), lt=10**9)]
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Text = Annotated[str, AfterValidator(_no_nul)]
+Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text]
 
 
 class Body(BaseModel):
@@ -59,13 +60,58 @@ class Choice(Body):
     model: str | None = Field(None, description="Part of the name of the GPUs' model, in any case.")
     min_memory: int = Field(0, ge=0, lt=1 << 63, description="The least memory of each GPU, in bytes.")
     strategy: Strategy = "pack"
+    memory_per_rank: int | None = Field(
+        None, gt=-(1 << 63), lt=1 << 63, description="Bytes of a GPU for each of `ranks`, which then share GPUs."
+    )
 
 
-class GroupRequest(Choice):
+class Claim(Choice):
+    """What groups and jobs have in common."""
+
     name: str | None = None
+    priority: Count = Field(0, description="A higher one goes first, and may take the GPUs of preemptible groups.")
+    preemptible: bool = Field(False, description="A request with a higher priority may take its GPUs.")
+
+
+class GroupRequest(Claim):
     wait: float = Field(0, ge=0, le=10**9, description="Seconds that the request may spend in the queue.")
     ttl: Seconds = Field(3600, description="The group is released this many seconds after it was last used or renewed.")
     detach: bool = Field(False, description="Keep the group until it is released.")
+    idle_timeout: Seconds | None = Field(
+        None, description="The group is released after this long with no run, no call, and no row read or written."
+    )
+
+
+class JobRequest(Claim):
+    command: list[Text] = Field(min_length=1, description="A program and its arguments. No shell is used.")
+    wait: float = Field(10**9, ge=0, le=10**9, description="Seconds that it may spend in the queue.")
+    env: Variables = {}
+    working_dir: Text | None = Field(None, description="A folder that the nodes have.")
+    timeout: Seconds | None = Field(None, description="Counted from when the ranks are ready.")
+    retries: int = Field(0, ge=0, le=1000, description="How often to restart and try again when a rank dies.")
+
+
+class FramedJobRequest(JobRequest):
+    """From the SDK, which sends the user's files beside it."""
+
+    client_dir: Text | None = None
+
+
+class UserChange(Body):
+    max_gpus: float | None = Field(None, ge=0, lt=10**9, description="The quota. With null there is none.")
+    max_priority: Count = Field(0, ge=0, description="The highest priority that the user may ask for.")
+
+
+class NewUser(UserChange):
+    name: str
+
+
+class Token(BaseModel):
+    token: str
+
+
+class DrainRequest(Body):
+    reason: str | None = Field(None, max_length=500, description="It is shown with the node.")
 
 
 class RestartRequest(Body):
@@ -80,7 +126,7 @@ class RunRequest(Body):
     python: str | None = Field(None, description='The version that pickled the function, such as "3.11".')
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
-    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text] = {}
+    env: Variables = {}
     working_dir: Text | None = Field(None, description="A folder that the nodes have.")
     timeout: Seconds | None = None
     retries: int = Field(0, ge=0, le=1000, description="How often to restart and try again when a rank dies.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
@@ -11,7 +12,7 @@ from gpumuster_core.diagnostics.checkup import Checkup
 from gpumuster_core.errors import NotFoundError, UnavailableError
 from gpumuster_core.models import ClusterInfo
 from gpumuster_core.wire.rest import CLOCK_HEADER
-from gpumuster_service.api.common import TheCluster
+from gpumuster_service.api.common import TheCaller, TheCluster
 from gpumuster_service.telemetry.metrics import Snapshot
 
 router = APIRouter(tags=["server"])
@@ -39,11 +40,11 @@ async def health(cluster: TheCluster) -> dict[str, str]:
 
 
 @router.get("/v1/cluster")
-async def show_cluster(request: Request, response: Response, cluster: TheCluster) -> ClusterInfo:
+async def show_cluster(request: Request, response: Response, cluster: TheCluster, caller: TheCaller) -> ClusterInfo:
     """What a machine needs to know to join, and where Ray's dashboard is."""
     response.headers[CLOCK_HEADER] = str(cluster.controller.now())
     about: ClusterInfo = request.app.state.about
-    return about
+    return replace(about, user=caller.name)
 
 
 @router.get("/v1/checkup")

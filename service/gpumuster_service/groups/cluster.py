@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,10 +14,11 @@ from gpumuster_core.config.state_dir import StateDir
 from gpumuster_core.diagnostics.checkup import Checkup
 from gpumuster_core.errors import CapacityError, Error, NotFoundError, UnavailableError
 from gpumuster_core.link.membership import Access
-from gpumuster_core.models import GroupInfo, Rank, Topology
+from gpumuster_core.models import ADMIN, GroupInfo, Rank, Topology
 from gpumuster_service.groups import state
 from gpumuster_service.groups.controller import Controller
-from gpumuster_service.groups.group import Group
+from gpumuster_service.groups.endings import Endings
+from gpumuster_service.groups.group import SAVE_USE_SECONDS, Group
 from gpumuster_service.groups.lifecycle import events
 from gpumuster_service.groups.ranks import Ranks, new_access
 from gpumuster_service.groups.runs import RunRecord, Work
@@ -27,11 +27,16 @@ from gpumuster_service.groups.state_file import StateFile
 from gpumuster_service.ray_side.driver import Driver
 from gpumuster_service.resources.allocation import Allocation
 from gpumuster_service.resources.examination import examine
+from gpumuster_service.resources.growth import Growth
 from gpumuster_service.resources.idleness import Idleness
 from gpumuster_service.resources.nodes import Machine, Nodes
 from gpumuster_service.resources.slots import Slots
+from gpumuster_service.scheduler import maintenance
 from gpumuster_service.scheduler.request import ResourceRequest
 from gpumuster_service.tasks import Changes
+from gpumuster_service.team.drains import Drains
+from gpumuster_service.team.history import History
+from gpumuster_service.team.users import Users
 from gpumuster_service.telemetry import metrics
 from gpumuster_workers.node import events as node_events
 
@@ -39,22 +44,30 @@ log = logging.getLogger("gpumuster")
 
 _SURVEY_SECONDS = 0.25
 _SURVEY_SHARE = 0.05  # Of the time. In a large cluster, surveys come less often.
-_REMEMBERED = 1000  # Groups that are gone, so that a client that asks for one hears why.
+_SHOWN_USE_SECONDS = 5  # Use alone makes a new list of groups no more often than this.
 
 
 class Cluster:
-    """`changes` is announced whenever `revision` has grown, or a group has been added to `active`."""
+    """`changes` is announced whenever `revision` has grown, or a group has been added to `active`.
 
-    def __init__(self, driver: Driver, settings: Settings, home: StateDir, saved: state.State) -> None:
+    `revocations` is announced whenever a token may have ended. `url` is the service's own.
+    """
+
+    def __init__(self, driver: Driver, settings: Settings, home: StateDir, saved: state.State, url: str = "") -> None:
         self.settings = settings
+        self.url = url
+        self.users, self.drains, self.history = Users(home.path), Drains(home.path), History(home.path)
+        self.endings = Endings(self.history)
+        self.revocations = Changes()
         self.driver = driver
         self.groups: dict[str, Group] = {}
-        self.gone: dict[str, Error] = {}
         self.controller = Controller(self, driver, settings)
         self.ledger = self.controller.lifecycle.ledger
         self.nodes = Nodes(driver, saved.nodes, self, settings.start_timeout, settings.silence_timeout)
+        self.nodes.set_drains(self.drains.reasons)
         self.slots = Slots(driver, self.nodes, settings.keep_warm_seconds)
         self.idleness = Idleness(self.nodes, self.slots)
+        self.growth = Growth(driver, self.nodes, self.ledger)
         self.spool = Spool(home.path, settings.spool_limit)
         self.state_file = StateFile(home, replace(saved, ray_session=driver.session, starts=saved.starts + 1))
         self.first_line = saved.starts * 10**9  # Clients ask for the lines after the last that they have seen.
@@ -69,40 +82,42 @@ class Cluster:
 
     # For the routes
 
-    def request(
-        self,
-        resources: ResourceRequest,
-        name: str | None,
-        wait: float,
-        ttl: float | None,
-        key: str | None,
-        id: str = "",
-    ) -> Group:
-        id = id or f"g-{secrets.token_hex(6)}"
-        event = events.GroupRequested(id, id if name is None else text.check_name(name, "group"), resources, wait, ttl)
+    def request(self, event: events.GroupRequested, key: str | None, job: Work | None = None) -> Group:
+        """`job` is the work of the event's one run."""
+
+        def record() -> Group:
+            group = self.add_group(event.group, key)
+            if job:
+                group.runs.add(event.runs[0], job, group.logs.count, queued=True)
+            return group
+
+        if job:
+            self.spool.require_room(job.nbytes)
         with metrics.failures.labels("no_capacity").count_exceptions(CapacityError):
-            return self.controller.dispatch_with(event, partial(self.add_group, id, key))
+            return self.controller.dispatch_with(event, record)
 
     def find(self, name_or_id: str) -> Group:
         named = self.controller.lifecycle.named.get(name_or_id)
         group = self.groups.get(name_or_id) or (self.groups[named.id] if named else None)
         if group:
             return group
-        if name_or_id in self.gone:
-            raise Error.from_problem(self.gone[name_or_id].to_problem())
+        if name_or_id in self.endings.by_id:
+            raise Error.from_problem(self.endings.by_id[name_or_id].to_problem())
         others = text.some(repr(group.name) for group in self.groups.values())
-        raise NotFoundError(f"There is no group {name_or_id!r:.200}. The groups are: {others}.")
+        last = self.endings.by_name.get(name_or_id, "")
+        raise NotFoundError(f"There is no group {name_or_id!r:.200}. The groups are: {others}. {last}".rstrip())
 
     def topology(self) -> Topology:
         return self.nodes.with_readings(self.ledger.topology())
 
     def info(self, group: Group) -> GroupInfo:
-        return group.info(self.ledger.standing(group.id) if group.life.state == "waiting" else None)
+        standing = self.ledger.standing(group.id) if group.life.state == "waiting" else None
+        return group.info(standing, self.controller.now())
 
     def infos(self) -> list[GroupInfo]:
-        queued = self.ledger.standings()
+        queued, now = self.ledger.standings(), self.controller.now()
         shown = (group for group in self.groups.values() if group.life.state != "releasing")
-        return [group.info(queued[group.id]) if group.id in queued else self.info(group) for group in shown]
+        return [group.info(queued[group.id], now) if group.id in queued else self.info(group) for group in shown]
 
     def renew(self, group: Group, waiting: int = 0) -> None:
         if group.life.ttl is not None:
@@ -122,8 +137,7 @@ class Cluster:
         queued = not group.life.is_free
         group.runs.spool_lingering()
         if spec.attempt.listed:
-            size = sum(len(payload) for payload in work.payloads if payload is not None)
-            self.spool.require_room(size if queued or spec.retries else 0)
+            self.spool.require_room(work.nbytes if queued or spec.retries else 0)
         record = partial(group.runs.add, spec, work, group.logs.count, queued=queued)
         run = self.controller.dispatch_with(events.RunSubmitted(group.id, spec), record)
         self.note_change(group, of_runs=True)
@@ -143,6 +157,12 @@ class Cluster:
         """Returns when the GPUs are free."""
         self.controller.dispatch(events.ReleaseRequested(group.id, why))
         await group.changes.until(lambda: group.gone)
+        await self.history.settle()
+
+    def note_users(self) -> None:
+        self.controller.dispatch(events.UsersChanged(self.users.all))
+        self.revocations.announce()
+        self._note_revision()
 
     async def survey(self) -> None:
         """Ask Ray for its nodes, and what other jobs hold. It has no way to announce either."""
@@ -151,7 +171,12 @@ class Cluster:
         self.surveyed = time.monotonic()
         self.note_resources()
         if self.settings.ray_address and self.unheard is None:  # A Ray cluster of our own has no autoscaler.
-            self.idleness.review({rank.node for rank in self._booked_ranks()})
+            awaited = self.growth.review(self.revision) if self.settings.autoscale else set()
+            self.idleness.review({rank.node for rank in self._booked_ranks()} | awaited)
+        long_ago = self.controller.now() - SAVE_USE_SECONDS
+        for group in [group for group in self.groups.values() if group.life.running]:
+            if group.life.tenure.timeline.last_used < long_ago:  # So that the state file knows of a long run.
+                self.controller.dispatch(events.GroupUsed(group.id))
 
     async def examine(self) -> Checkup:
         # The client goes on to dial the node servers itself.
@@ -189,16 +214,17 @@ class Cluster:
         wakings = self.nodes.wake({place.node for place in places})
         if wakings:
             await asyncio.wait(wakings)
-        return self.assemble(group.id, group.name, group.life.resources, places, None)
+        return self.assemble(group.id, group.name, group.owner, group.life.resources, places, None)
 
     def assemble(
-        self, id: str, name: str, resources: ResourceRequest, places: Sequence[Rank], access: Access | None
+        self, id: str, name: str, owner: str, resources: ResourceRequest, places: Sequence[Rank], access: Access | None
     ) -> Ranks:
         machines = {place.node: self.nodes[place.node] for place in places}
         silence = self.settings.silence_timeout
         access = replace(access, silence_timeout=silence) if access else new_access(id, name, places, machines, silence)
         gpus = {gpu.id: gpu for node in machines for gpu in self.nodes.all[node].gpus}
-        return Ranks(Allocation(self.slots, id, places, machines), access, resources, gpus, self.controller.dispatch)
+        allocation, url = Allocation(self.slots, id, places, machines), None if owner == ADMIN else self.url
+        return Ranks(allocation, access, resources, gpus, self.controller.dispatch, url)
 
     def note_resources(self) -> None:
         """Tell the lifecycle what has changed in Ray, and give back the slots that are due."""
@@ -215,7 +241,11 @@ class Cluster:
         if of_runs and not group.gone:
             self.active.add(group.id)
             self.changes.announce()
-        shown = None if group.gone else (group.life.state, str(group.life.error), group.ranks is None)
+        if group.is_worth_saving:
+            self.save(group)
+        life, timeline = group.life, group.life.tenure.timeline
+        use = life.running and life.running.name, timeline.last_used // _SHOWN_USE_SECONDS, timeline.preempted
+        shown = None if group.gone else (life.state, str(life.error), group.ranks is None, use)
         if self._shown.pop(group.id, None) != shown:
             self._note_revision()
         if shown:
@@ -223,7 +253,7 @@ class Cluster:
 
     def save(self, group: Group) -> None:
         life, booking = group.life, self.ledger.bookings.get(group.id)
-        saved = state.SavedGroup(group.id, group.name, group.key, life.resources, life.ttl)
+        saved, group.saved_timeline = group.saved(), life.tenure.timeline
         if life.state == "releasing" or booking is None:
             self.state_file.remove_group(group.id)
         elif life.has_started and group.ranks:
@@ -238,13 +268,9 @@ class Cluster:
         self.keyed.pop(group.key or "", None)
         self.active.discard(group.id)
         group.runs.close()
-        self.remember_gone(group.id, group.gone)
+        self.endings.remember(group.id, group.name, group.gone)
+        self.revocations.announce()
         self._note_revision()
-
-    def remember_gone(self, id: str, why: Error) -> None:
-        self.gone[id] = why
-        if len(self.gone) > _REMEMBERED:
-            del self.gone[next(iter(self.gone))]
 
     # For the nodes
 
@@ -262,6 +288,8 @@ class Cluster:
                 self.controller.dispatch(events.RankDied(group.id, event.rank, event.describe(), event.exit_code))
             elif isinstance(event, node_events.RankSignalled):
                 self.controller.dispatch(events.RankStopped(group.id, event.rank, event.stopped))
+        elif isinstance(event, node_events.Used):
+            self.controller.dispatch(events.GroupUsed(group.id))
         else:
             if isinstance(event, node_events.Output):
                 group.logs.add(event.lines)
@@ -272,11 +300,13 @@ class Cluster:
             machine.actor.send("close_groups_but", [])
 
     def note_loss(self, machine: Machine) -> None:
+        if self.settings.autoscale and machine.id in self.nodes.left_idle:  # Or the list would grow without end.
+            self.nodes.all = maintenance.with_forgotten(self.nodes.all, {machine.id})
         if self.unheard is None:
             self.note_resources()  # First, or the queue would move on to the lost node's GPUs.
             self.controller.dispatch(events.NodeLost(machine.id))
 
-    def note_silence(self) -> None:
+    def note_health(self) -> None:
         self.note_resources()
 
     def _booked_ranks(self) -> Iterator[Rank]:

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar, assert_never
 from gpumuster_core.config.settings import Settings
 from gpumuster_core.errors import CancelledError, Error
 from gpumuster_core.models import Rank
+from gpumuster_service.groups.endings import Endings
 from gpumuster_service.groups.execution import Execution
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.lifecycle import events, instructions
@@ -29,6 +30,7 @@ class Owner(Protocol):
     """What the controller needs of the cluster around it."""
 
     groups: dict[str, Group]
+    endings: Endings
 
     async def new_ranks(self, group: Group, places: Sequence[Rank]) -> Ranks: ...
     def note_resources(self) -> None: ...
@@ -39,7 +41,9 @@ class Owner(Protocol):
 
 class Controller:
     def __init__(self, owner: Owner, driver: Driver, settings: Settings) -> None:
-        self.lifecycle = Lifecycle(Timeouts(settings.start_timeout, settings.grace, settings.silence_timeout))
+        timeouts = Timeouts(settings.start_timeout, settings.grace, settings.silence_timeout, settings.preempt_grace)
+        self.lifecycle = Lifecycle(timeouts)
+        self.lifecycle.ledger.may_grow = settings.autoscale
         self._owner = owner
         self._driver = driver
         self._settings = settings
@@ -66,7 +70,7 @@ class Controller:
         touched = [self._owner.groups[id] for id in self.lifecycle.touched]
         for instruction in todo:
             self._carry_out(self._owner.groups[instruction.group], instruction)
-        self._set_timer(None, self.lifecycle.ledger.deadline)
+        self._set_timer(None, self.lifecycle.deadline)
         for group in touched:
             self._set_timer(group.id, math.inf if group.gone else group.life.deadline)
             self._owner.note_change(group, of_runs=False)
@@ -91,12 +95,17 @@ class Controller:
         match instruction:
             case instructions.Execute(attempt=attempt, resumed=resumed) if ranks:
                 group.logs.begin_run(attempt.run, resumed=resumed)
-                group.runs.begin(attempt, 0 if resumed else group.logs.count)
+                group.runs.begin(
+                    attempt, 0 if resumed else group.logs.count, attempt.submitted if resumed else self.now()
+                )
                 if resumed and attempt.submitted:  # The ranks' last. One that was submitted later has not begun.
                     group.runs.forgotten_until = attempt.submitted
                 self._executions[group.id] = Execution(ranks, group.runs, self._driver, attempt, resumed=resumed)
                 self._owner.note_change(group, of_runs=True)
             case instructions.EndRun(run=run, error=error):
+                record = group.runs.unfinished.get(run)
+                if record and record.attempt.listed:
+                    self._owner.endings.record_run(group, record, error, self.now())
                 group.runs.end(run, error, instruction.exit_codes, cancelled=isinstance(error, CancelledError))
                 group.logs.end_run(run)
                 self._owner.note_change(group, of_runs=True)
@@ -111,6 +120,10 @@ class Controller:
             case instructions.EndRestart(error=error):
                 while group.restarts:
                     group.restarts.pop().set_result(error)
+            case instructions.AnnouncePreemption() if ranks:
+                in_background(ranks.announce_preemption(lambda: group.life.state == "releasing"))
+            case instructions.RecordEnd(why=why, ending=ending):
+                self._owner.endings.record_group(group, why, ending, self.now())
             case instructions.KillActors() if ranks:
                 ranks.kill_actors(instruction.ranks)
             case instructions.GiveBack() if ranks:
@@ -155,7 +168,8 @@ class Controller:
         assert ranks
         match step:
             case instructions.Reserve():
-                granted = await ranks.allocation.take(group.life.resources.cpus_per_rank)
+                # A node that has just been woken may have found a fault.
+                granted = not ranks.has_faulty_gpus and await ranks.allocation.take(group.life.resources.cpus_per_rank)
                 self._owner.note_resources()  # The request is placed again with what has been found out.
                 if not granted:
                     return events.ReservationDenied(group.id, number)

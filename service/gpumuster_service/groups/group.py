@@ -13,10 +13,14 @@ from gpumuster_service.groups.logs import Logs
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.groups.runs import Runs
 from gpumuster_service.groups.spool import Spool
+from gpumuster_service.groups.state import SavedGroup
 from gpumuster_service.tasks import Changes, Threads
 
 _TENSOR_THREADS = 64
 _ADOPTION_SECONDS = 25
+
+SAVE_USE_SECONDS = 60
+"""The state file may be this much behind on when a group was last used."""
 
 
 class Group:
@@ -30,6 +34,8 @@ class Group:
         self.name = life.name
         self.life = life
         self.key = key
+        self.owner = life.tenure.terms.owner
+        self.saved_timeline = life.tenure.timeline
         self.ranks: Ranks | None = None
         self.logs = Logs(first_line)
         self.runs = Runs(life.id, life.name, spool)
@@ -44,6 +50,18 @@ class Group:
     @property
     def is_settled(self) -> bool:
         return self.life.state not in ("waiting", "starting")
+
+    @property
+    def gpu_count(self) -> float:
+        """A part of a GPU counts as that part."""
+        return self.ranks.gpu_count if self.ranks else 0
+
+    @property
+    def is_worth_saving(self) -> bool:
+        """For its timeline alone. Never while ranks are being replaced, whose new names must not be saved early."""
+        now, saved = self.life.tenure.timeline, self.saved_timeline
+        has_news = now.preempted != saved.preempted or now.last_used > saved.last_used + SAVE_USE_SECONDS
+        return has_news and self.life.phase in (lifecycle.Phase.IDLE, lifecycle.Phase.RUNNING)
 
     @property
     def link(self) -> Link:
@@ -72,8 +90,14 @@ class Group:
         )
         return replace(diagnosis, report=f"{note}\n\n{diagnosis.report}")
 
-    def info(self, standing: tuple[int, str] | None) -> GroupInfo:
-        life = self.life
+    def saved(self) -> SavedGroup:
+        """Without its ranks."""
+        life, tenure = self.life, self.life.tenure
+        about = self.id, self.name, self.key, life.resources, life.ttl
+        return SavedGroup(*about, terms=tenure.terms, timeline=tenure.timeline, gpus=self.gpu_count)
+
+    def info(self, standing: tuple[int, str] | None, now: float) -> GroupInfo:
+        life, terms, timeline = self.life, self.life.tenure.terms, self.life.tenure.timeline
         ranks = None if life.state == "waiting" else self.ranks
         places = tuple(ranks.places) if ranks else ()
         error = life.error if life.state == "failed" else None
@@ -90,4 +114,14 @@ class Group:
             place=standing[0] if standing else None,
             waiting_for=standing[1] if standing else None,
             error=error.to_problem() if error else None,
+            asked_for=str(life.resources),
+            owner=self.owner,
+            created=timeline.created,
+            last_used=now if life.running else timeline.last_used,
+            running=life.running.name or None if life.running else None,
+            priority=terms.priority,
+            preemptible=terms.preemptible,
+            preempted=timeline.preempted,
+            idle_timeout=terms.idle_timeout,
+            job=terms.job,
         )

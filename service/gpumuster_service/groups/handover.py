@@ -1,14 +1,18 @@
 """How a service takes over from the last one, and what it leaves for the next."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from gpumuster_core.errors import Error, NotFoundError, UnavailableError
 from gpumuster_service.groups import state
 from gpumuster_service.groups.cluster import Cluster
+from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.lifecycle import events
+from gpumuster_service.groups.lifecycle.group import Phase
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.groups.runs import Runs
 from gpumuster_service.resources import releases
@@ -16,12 +20,22 @@ from gpumuster_service.resources import releases
 _SETTLE_SECONDS = 10  # After a crash, Ray takes a moment to free what a half-started group held.
 
 
-async def take_over(cluster: Cluster, saved: state.State) -> None:
-    """Find the nodes, adopt the saved groups, end all else of ours in Ray, and queue the saved requests again."""
+async def take_over(cluster: Cluster, saved: state.State, lost: Sequence[state.SavedGroup] = ()) -> None:
+    """Find the nodes, adopt the saved groups, end all else of ours in Ray, and queue the saved requests again.
+
+    The groups in `lost` were on another Ray cluster.
+    """
     started = [group for group in saved.groups if group.ranks]
     other_releases = releases.other_releases(await cluster.driver.actor_names())
     if other_releases and started:
         raise releases.refusal(other_releases, (group.name for group in started))
+    with suppress(UnavailableError):  # The history matters less than the groups.
+        await cluster.endings.recall()
+    for group in lost:
+        why = NotFoundError(f"Group {group.name!r} was lost with the Ray cluster that it was on.")
+        cluster.endings.record_lost(group, why, cluster.controller.now())
+    await cluster.history.settle()
+    cluster.note_users()
     await cluster.state_file.open()
     await cluster.nodes.open()
     found = {group.id: await _find_ranks(cluster, group) for group in started}
@@ -36,6 +50,7 @@ async def take_over(cluster: Cluster, saved: state.State) -> None:
     for group in started:
         if group.id in kept:
             _adopt(cluster, group, kept[group.id], spooled)
+    waiting = [(group, *_restore_runs(cluster, group, spooled)) for group in saved.groups if group.ranks is None]
     for name in spooled:
         cluster.spool.remove(name)
     unheard, cluster.unheard = cluster.unheard or [], None
@@ -45,22 +60,29 @@ async def take_over(cluster: Cluster, saved: state.State) -> None:
         for machine in ranks.allocation.machines.values():
             if cluster.nodes.living.get(machine.id) is not machine:
                 cluster.controller.dispatch(events.NodeLost(machine.id))
-    for group in saved.groups:
-        if group.ranks is None:
-            _request_again(cluster, group)
+    # By priority, since each takes what is free at once.
+    for group, runs, specs in sorted(waiting, key=lambda found: -found[0].terms.priority):
+        _request_again(cluster, group, runs, specs)
 
 
 async def hand_over(cluster: Cluster, *, keep_groups: bool) -> None:
+    """Requests are withdrawn, since their clients are waiting for an answer. Jobs have none, and can be kept."""
+
+    def is_kept(group: Group) -> bool:
+        is_queued_job = group.life.tenure.terms.job is not None and group.life.phase is Phase.QUEUED
+        return keep_groups and (is_queued_job or group.life.state in ("ready", "failed"))
+
     cluster.controller.dispatch(events.ServiceStopping())
     cluster.slots.keep_warm = 0
-    ending = [
-        group for group in cluster.groups.values() if not (keep_groups and group.life.state in ("ready", "failed"))
-    ]
+    if keep_groups:
+        jobs = [group for group in cluster.groups.values() if group.life.tenure.terms.job]
+        await cluster.changes.until(lambda: all(is_kept(job) or job.gone for job in jobs), cluster.settings.grace / 2)
+    ending = [group for group in cluster.groups.values() if not is_kept(group)]
     await asyncio.gather(*(cluster.release(group, NotFoundError("The server has been stopped.")) for group in ending))
     kept = [group.ranks for group in cluster.groups.values() if group.ranks]
     for group in cluster.groups.values():
         group.runs.spool_lingering()
-    await cluster.state_file.settle()
+    await asyncio.gather(cluster.state_file.settle(), cluster.history.settle())
     await cluster.spool.settle_all(cluster.settings.grace)
     with suppress(TimeoutError):  # What is left in Ray is removed by the next service.
         await asyncio.wait_for(_clear_ray(cluster, kept, keep_node_actors=bool(kept)), cluster.settings.grace)
@@ -70,7 +92,7 @@ async def _find_ranks(cluster: Cluster, group: state.SavedGroup) -> Ranks | None
     saved, ranks = group.ranks, None
     assert saved
     try:
-        ranks = cluster.assemble(group.id, group.name, group.resources, saved.places, saved.access)
+        ranks = cluster.assemble(group.id, group.name, group.terms.owner, group.resources, saved.places, saved.access)
         for node in saved.access.nodes:
             if cluster.nodes[node.id].report.endpoint != node.endpoint:
                 raise UnavailableError(f"Node {node.id} ({node.host}) has been lost.")
@@ -85,28 +107,41 @@ async def _find_ranks(cluster: Cluster, group: state.SavedGroup) -> Ranks | None
     return ranks
 
 
-def _adopt(cluster: Cluster, saved: state.SavedGroup, ranks: Ranks, spooled: dict[str, Any]) -> None:
+def _restore_runs(
+    cluster: Cluster, saved: state.SavedGroup, spooled: dict[str, Any]
+) -> tuple[Runs, tuple[events.RunSpec, ...]]:
     runs = Runs(saved.id, saved.name, cluster.spool)
-    waiting = runs.restore(spooled, cluster.first_line)
-    event = events.GroupAdopted(saved.id, saved.name, saved.resources, saved.ttl, tuple(ranks.places), waiting)
+    return runs, runs.restore(spooled, cluster.first_line)
+
+
+def _adopt(cluster: Cluster, saved: state.SavedGroup, ranks: Ranks, spooled: dict[str, Any]) -> None:
+    runs, waiting = _restore_runs(cluster, saved, spooled)
+    event = events.GroupAdopted(
+        saved.id, saved.name, saved.resources, saved.ttl, tuple(ranks.places), waiting, saved.terms, saved.timeline
+    )
     cluster.controller.dispatch_with(event, partial(_register, cluster, saved, ranks, runs))
 
 
-def _register(cluster: Cluster, saved: state.SavedGroup, ranks: Ranks, runs: Runs) -> None:
+def _register(cluster: Cluster, saved: state.SavedGroup, ranks: Ranks | None, runs: Runs) -> None:
     group = cluster.add_group(saved.id, saved.key)
     group.ranks, group.runs = ranks, runs
 
 
-def _request_again(cluster: Cluster, group: state.SavedGroup) -> None:
-    wait = max(group.wait_until - cluster.controller.now(), _SETTLE_SECONDS)
+def _request_again(cluster: Cluster, saved: state.SavedGroup, runs: Runs, specs: tuple[events.RunSpec, ...]) -> None:
+    wait = round(max(saved.wait_until - cluster.controller.now(), _SETTLE_SECONDS))
+    timeline = saved.timeline and replace(saved.timeline, started=None)
+    event = events.GroupRequested(saved.id, saved.name, saved.resources, wait, saved.ttl, specs, saved.terms, timeline)
     try:
-        cluster.request(group.resources, group.name, round(wait), group.ttl, group.key, group.id)
+        if saved.terms.job and not specs:
+            raise NotFoundError(f"Group {saved.name!r} was lost with its command, which is not in the state folder.")
+        cluster.controller.dispatch_with(event, partial(_register, cluster, saved, None, runs))
     except Error as refusal:
-        _give_up(cluster, group, refusal)
+        runs.close()
+        _give_up(cluster, saved, refusal)
 
 
 def _give_up(cluster: Cluster, group: state.SavedGroup, why: Error) -> None:
-    cluster.remember_gone(group.id, why)
+    cluster.endings.record_lost(group, why, cluster.controller.now())
     cluster.state_file.remove_group(group.id)
 
 

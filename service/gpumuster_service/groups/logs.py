@@ -51,6 +51,17 @@ class Logs:
         newest = list(islice(reversed(self._lines), max(0, self.count - number)))
         return tuple(line for line in reversed(newest) if run in (None, line.run))
 
+    def tail(self, after: int = 0, run: str | None = None) -> str:
+        """For the history: the last of the lines that `after` would give, as text."""
+        newest = (line for line in islice(reversed(self._lines), max(0, self.count - after)) if run in (None, line.run))
+        kept, room = [], limits.HISTORY_TEXT_BYTES
+        for line in islice(newest, limits.HISTORY_LOG_LINES):
+            kept.append(f"{line}\n")
+            room -= len(kept[-1])
+            if room <= 0:
+                break
+        return "".join(reversed(kept[:-1] if room < 0 and len(kept) > 1 else kept))
+
     def _set_live(self, rank: int, stream: Stream, text: str) -> None:
         before = self._live.get((rank, stream))
         if text or (before and before.text):

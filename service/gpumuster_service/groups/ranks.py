@@ -16,6 +16,7 @@ from gpumuster_core.link.membership import Access, NodeAccess, Peer
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import Gpu, Rank
 from gpumuster_core.rows.protocol import CountServed
+from gpumuster_core.wire.handshake import group_token
 from gpumuster_core.wire.messages import Request
 from gpumuster_service.groups.lifecycle import events
 from gpumuster_service.groups.lifecycle.root_cause import root_cause
@@ -47,7 +48,10 @@ def new_access(group: str, name: str, places: Iterable[Rank], machines: dict[int
 
 
 class Ranks:
-    """`report` takes an event to the lifecycle. `gpus` has at least the group's own, by id."""
+    """`report` takes an event to the lifecycle. `gpus` has at least the group's own, by id.
+
+    With a `service_url`, the ranks get that and the group's own token.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,10 @@ class Ranks:
         resources: ResourceRequest,
         gpus: dict[int, Gpu],
         report: Callable[[events.GroupEvent], None],
+        service_url: str | None,
     ) -> None:
+        self.token = None if service_url is None else group_token(access.group, access.secret)
+        self._service_url = service_url
         self.allocation = allocation
         self.places = list(allocation.places)
         self.link = Link.to(access)
@@ -67,6 +74,8 @@ class Ranks:
         self._gpus = gpus
         self._threads = Threads(_THREADS)
         used = [gpus[gpu] for place in self.places for gpu in place.gpus]
+        self.gpu_count = round(sum(map(resources.share_of, used)) / WHOLE, 4)
+        self.has_faulty_gpus = any(gpu.fault for gpu in used)
         self.simulated = any(gpu.simulated for gpu in used)
         # NCCL refuses two ranks on one GPU, and does not work between MIG instances.
         unfit = self.simulated or resources.share < WHOLE or any(gpu.uuid.startswith("MIG-") for gpu in used)
@@ -127,6 +136,13 @@ class Ranks:
                 break
             await asyncio.sleep(jobs.QUIET_SECONDS - quiet)
         await self._ask_ranks(ranks, jobs.InterruptAttempt(attempt))
+
+    async def announce_preemption(self, is_over: Callable[[], object]) -> None:
+        """A rank that is stopped, being replaced, or holds the interpreter in one long call is told when it can be."""
+        untold = set(range(len(self.places)))
+        while untold and not is_over():
+            untold -= (await self._ask_ranks(untold, jobs.NotePreemption())).keys()
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     def forget_values(self, attempt: str) -> None:
         for actor in self.actors.values():
@@ -235,7 +251,7 @@ class Ranks:
         machine, resources = self.allocation.machines[place.node], self._resources
         visible = visible_gpus(place, self.places, self._gpus, machine.report.driver)
         if resources.width:  # Other groups may come to use the node's other GPUs, so each comes with its share of CPUs.
-            part = resources.width * resources.share / WHOLE / machine.ray.gpus
+            part = sum(resources.share_of(self._gpus[gpu]) for gpu in place.gpus) / WHOLE / machine.ray.gpus
         else:
             part = 1 / place.local_world_size
         return Assignment(
@@ -247,4 +263,7 @@ class Ranks:
             backend=self.backend,
             threads=resources.cpus_per_rank or max(1, int(min(machine.report.cores, machine.ray.cpus) * part)),
             actor=self.actors[place.rank].name,
+            memory_fraction=resources.memory / self._gpus[place.gpus[0]].memory if resources.memory else None,
+            service_url=self._service_url,
+            token=self.token,
         )

@@ -24,6 +24,10 @@ class Work:
     job: Job
     payloads: Sequence[Buffer | None]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(len(payload) for payload in self.payloads if payload is not None)
+
 
 @dataclass(frozen=True)
 class _SpooledRun:
@@ -50,6 +54,7 @@ class RunRecord:
     work: Work | None = None
     values: dict[int, Buffer] | None = field(default_factory=dict)
     watchers: int = 0
+    started: float | None = None
     spooling: asyncio.TimerHandle | None = None
 
     @property
@@ -110,11 +115,12 @@ class Runs:
         """Wait until the next service would know that this run is queued, or that it no longer is."""
         await self._spool.settle(self._run_file(id), seconds)
 
-    def begin(self, attempt: Attempt, lines_before: int) -> None:
+    def begin(self, attempt: Attempt, lines_before: int, started: float) -> None:
         if attempt.run in self and attempt.run not in self.unfinished:
             return  # The last service saw its end.
         run = self.unfinished.get(attempt.run) or self._add(attempt, lines_before)
         run.attempt, run.info, run.values = attempt, replace(run.info, state="running"), {}
+        run.started = run.started or started  # A retry is part of the same run.
 
     async def take_work(self, id: str) -> Work:
         run = self.unfinished[id]

@@ -10,7 +10,7 @@ import numpy as np
 from gpumuster_core import text
 from gpumuster_core.errors import LimitError, UnavailableError
 from gpumuster_core.wire.frames import HEAD, Frame
-from gpumuster_service.groups.disk import Writer
+from gpumuster_service.disk import Writer
 from gpumuster_service.tasks import Threads
 
 FOLDER = "spool"

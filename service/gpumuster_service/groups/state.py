@@ -14,6 +14,8 @@ from gpumuster_core.config.state_dir import StateDir
 from gpumuster_core.errors import FileError
 from gpumuster_core.link.membership import Access
 from gpumuster_core.models import Node, Rank
+from gpumuster_service.groups.lifecycle.events import Timeline
+from gpumuster_service.scheduler.booking import PLAIN_TERMS, Terms
 from gpumuster_service.scheduler.request import ResourceRequest
 
 FILE = "state.json"
@@ -36,7 +38,10 @@ class SavedRanks:
 
 @dataclass(frozen=True)
 class SavedGroup:
-    """One that has no `ranks` yet is asked for again, and may wait until `wait_until`, in seconds since 1970."""
+    """One that has no `ranks` yet is asked for again, and may wait until `wait_until`, in seconds since 1970.
+
+    `gpus` says how many it holds, for the history. Format 1 has no terms and no timeline.
+    """
 
     id: str
     name: str
@@ -45,6 +50,9 @@ class SavedGroup:
     ttl: float | None
     ranks: SavedRanks | None = None
     wait_until: float = 0
+    terms: Terms = PLAIN_TERMS
+    timeline: Timeline | None = None
+    gpus: float = 0
 
 
 @dataclass(frozen=True)

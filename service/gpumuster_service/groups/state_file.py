@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gpumuster_core import codec
 from gpumuster_core.config.state_dir import StateDir
 from gpumuster_core.models import Node
+from gpumuster_service.disk import Writer
 from gpumuster_service.groups import state
-from gpumuster_service.groups.disk import Writer
 
 _DISK_SECONDS = 1  # A client is kept waiting for a slow disk for this long at most.
 

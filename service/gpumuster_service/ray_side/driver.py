@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import ray
+from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
@@ -179,6 +180,7 @@ class Driver:
         self.session: str = context.address_info["session_dir"].rpartition("/")[2]
         self.dashboard: str | None = context.dashboard_url or None
         self.own_node: str = ray.get_runtime_context().get_node_id()
+        self.autoscaler_reads_labels: bool = is_autoscaler_v2(fetch_from_server=True)
         self._prefix = f"{namespace} "
         self._own = OwnReservations()
 
@@ -220,6 +222,17 @@ class Driver:
             return placement_group
 
         return Reservation(name, _ray_thread.submit(make), gpus)
+
+    def demand(self, name: str, bundles: Sequence[Mapping[str, float]], but: Set[str], *, apart: bool) -> Reservation:
+        """A placement group that may go to any node but these. Unlike the others, it ends with this process."""
+        make = partial(
+            ray.util.placement_group,
+            [{kind: float(amount) for kind, amount in bundle.items() if amount} for bundle in bundles],
+            "STRICT_SPREAD" if apart else "PACK",
+            name=self._prefix + name,
+            bundle_label_selector=[{"ray.io/node-id": f"!in({','.join(sorted(but))})"}] * len(bundles),
+        )
+        return Reservation(name, _ray_thread.submit(make))
 
     async def find_reservation(self, name: str) -> Reservation | None:
         found = _ray_thread.submit(self._find, name)

@@ -2,8 +2,10 @@
 
 import asyncio
 
+from gpumuster_core import text
 from gpumuster_core.diagnostics.checkup import Checkup, NodeFacts
 from gpumuster_core.errors import Error
+from gpumuster_core.models import describe_drain, describe_faulty_gpus
 from gpumuster_service.resources.nodes import Machine, Nodes
 
 
@@ -25,5 +27,6 @@ async def examine(nodes: Nodes, timeout: float) -> Checkup:
             return None
 
     found = await asyncio.gather(*map(facts_of, machines))
-    lost = tuple(node.host for node in nodes.all if not node.alive and node.id not in nodes.left_idle)
-    return Checkup(tuple(filter(None, found)), tuple(trouble), lost)
+    lost = tuple(node.host for node in nodes.all if not (node.alive or node.forgotten or node.id in nodes.left_idle))
+    drained = tuple(text.sentence(describe_drain(node)) for node in nodes.all if node.alive and node.drained)
+    return Checkup(tuple(filter(None, found)), tuple(trouble), lost, drained, tuple(describe_faulty_gpus(nodes.all)))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from gpumuster_core import text
@@ -15,7 +16,7 @@ from gpumuster_service import launch
 from gpumuster_service.ray_side.driver import Actor, ActorLostError, Driver, RayNode
 from gpumuster_service.resources import releases
 from gpumuster_service.resources.stream import NodeStream
-from gpumuster_service.scheduler import numbering
+from gpumuster_service.scheduler import maintenance, numbering
 from gpumuster_service.tasks import in_background
 from gpumuster_service.telemetry import journal
 from gpumuster_workers.node import events
@@ -44,7 +45,7 @@ class Listener(Protocol):
     def hear(self, event: events.GroupEvent) -> None: ...
     def note_arrival(self, machine: Machine) -> None: ...
     def note_loss(self, machine: Machine) -> None: ...
-    def note_silence(self) -> None: ...
+    def note_health(self) -> None: ...
 
 
 class Nodes:
@@ -56,13 +57,14 @@ class Nodes:
     def __init__(
         self, driver: Driver, known: Sequence[Node], listener: Listener, start_timeout: float, silence_timeout: float
     ) -> None:
-        self.all: tuple[Node, ...] = tuple(replace(node, alive=False, fault=None) for node in known)
+        self.all: tuple[Node, ...] = tuple(map(numbering.as_lost, known))
         self.living: dict[int, Machine] = {}
         self.silent: frozenset[int] = frozenset()
         self.resting: set[int] = set()
         self.left_idle: set[int] = set()  # Lost while resting, which is what an autoscaler is for.
         self.trouble: dict[str, str] = {}
         self.readings: dict[str, events.GpuReading] = {}
+        self._drains: Mapping[str, str | None] = {}
         self._driver = driver
         self._listener = listener
         self._start_timeout = start_timeout
@@ -122,7 +124,16 @@ class Nodes:
                     detail = f"Node {node} ({self.all[node].host}) has said nothing for {self._silence_timeout:g} s."
                     journal.note_failure(None, "node_silent", detail)
                 self.silent = silent
-                self._listener.note_silence()
+                self._listener.note_health()
+
+    def set_drains(self, reasons: Mapping[str, str | None]) -> None:
+        """By host. They also hold for nodes that come later."""
+        self._drains = reasons
+        self.all = maintenance.with_drains(self.all, reasons)
+
+    @property
+    def are_arriving(self) -> bool:
+        return bool(self._probes)
 
     def is_vital(self, node: RayNode) -> bool:
         """Whether it has Ray's head or this service."""
@@ -228,6 +239,7 @@ class Nodes:
         found = Node(
             0, report.host, node.address, int(node.cpus), report.memory, simulated=node.simulated, fault=report.fault
         )
+        (found,) = maintenance.with_drains([found], self._drains)
         self.all, number = numbering.admit(self.all, found, report.gpus)
         ids = {gpu.uuid: gpu.id for gpu in self.all[number].gpus}
         gpu_ids = {gpu.ray_id: ids[gpu.uuid] for gpu in report.gpus if gpu.uuid in ids}
@@ -243,7 +255,8 @@ class Nodes:
     def _follow_as(
         self, number: int, node: RayNode, actor: Actor, report: NodeReport, gpu_ids: Mapping[str, int]
     ) -> Machine:
-        stream = NodeStream(report.endpoint, report.secret, self._hear)
+        stream = NodeStream(report.endpoint, report.secret, partial(self._hear, number))
+        self._note_gpu_faults(number, report.gpu_faults)
         machine = self.living[number] = Machine(number, node, actor, report, gpu_ids, stream)
         self._followers[number] = in_background(self._follow(machine))
         return machine
@@ -263,11 +276,23 @@ class Nodes:
                 return
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    def _hear(self, event: events.NodeEvent) -> None:
+    def _hear(self, node: int, event: events.NodeEvent) -> None:
         if isinstance(event, events.Reading):
             self.readings.update(event.gpus)
+            if self._note_gpu_faults(node, event.faults):
+                self._listener.note_health()
         elif isinstance(event, events.GroupEvent):
             self._listener.hear(event)
+
+    def _note_gpu_faults(self, node: int, faults: Mapping[str, str]) -> bool:
+        """Whether any has changed. `faults` goes by UUID."""
+        changed = [gpu for gpu in self.all[node].gpus if gpu.fault != faults.get(gpu.uuid)]
+        for gpu in changed:
+            if gpu.uuid in faults and not gpu.fault:
+                journal.note_failure(None, "gpu_faulty", f"GPU {gpu.id} is faulty. {faults[gpu.uuid]}")
+        if changed:
+            self.all = maintenance.with_gpu_faults(self.all, node, faults)
+        return bool(changed)
 
 
 async def _end(actor: Actor) -> None:

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from gpumuster_core.config import credentials
 from gpumuster_core.config.launch_spec import Started
-from gpumuster_core.errors import AuthError, StateError, UnavailableError, VersionError
-from gpumuster_core.models import ClusterInfo, Topology, describe_faults
+from gpumuster_core.errors import AuthError, ForbiddenError, StateError, UnavailableError, VersionError
+from gpumuster_core.models import ADMIN, ClusterInfo, Topology, describe_faults
 from gpumuster_core.system import network
 from gpumuster_core.system.versions import versions
 from gpumuster_core.wire.rest import Client
@@ -52,6 +52,8 @@ def _join_within(here: Children, given: str, seconds: float) -> tuple[subprocess
 
 def _join_once(here: Children, client: Client) -> subprocess.Popen[bytes]:
     cluster = client.get(ClusterInfo, "/v1/cluster")
+    if cluster.user != ADMIN:
+        raise ForbiddenError(f"This is the token of {cluster.user!r}. Only the server's own token lets a machine join.")
     if cluster.ray_address is None:
         raise StateError(f'{client.url} uses a Ray cluster that it did not start. Add machines with "ray start".')
     differing = {name: theirs for name, theirs in cluster.versions.items() if versions().get(name) != theirs}

@@ -26,6 +26,9 @@ from gpumuster_core.system import network
 from gpumuster_service import launch
 from gpumuster_service.groups import state
 from gpumuster_service.supervisor.children import Children, first_to_end
+from gpumuster_service.team import history_table
+from gpumuster_service.team.drains import Drains
+from gpumuster_service.team.users import Users
 from gpumuster_service.telemetry.journal import log
 
 _RESTARTS = 5
@@ -87,16 +90,18 @@ def serve(here: Children) -> NoReturn:
     here.stack.enter_context(_locked(home))
     token = here.given_token() or home.read("token") or secrets.token_urlsafe(32)
     _, damage = state.load(home)  # A newer format is refused before anything is started.
-    if damage:
-        log.warning("%s", damage)
+    for warning in filter(None, [damage, history_table.check(home.path)]):
+        log.warning("%s", warning)
+    Users(home.path), Drains(home.path)  # So is a file of these that cannot be read.
     home.write("token", token)
 
     ray, ray_address, env = _find_ray(here, home, address, token)
     terminal = None if here.spec.private else os.dup(2)
-    spec = launch.ServiceLaunchSpec(here.spec.settings, home.path, ray_address, listener.fileno(), terminal, token)
+    url = _own_url(settings, address, port)
+    spec = launch.ServiceLaunchSpec(here.spec.settings, home.path, ray_address, listener.fileno(), terminal, token, url)
     service = _Service(here, spec, _RETURN_LARGE_BLOCKS | env)
     here.stack.callback(service.stop)
-    url = _publish(here, home, address, port, token)
+    _publish(here, home, url, token)
     here.parent.tell(ready=Started(url, token, str(home.path / "token"), *service.found))
     while first_to_end(service.process, ray) is not ray:
         log.warning("The service has crashed. Starting it again.")
@@ -128,18 +133,20 @@ def _find_ray(
     return *here.start_ray(address, token), launch.ray_variables(os.environ, address, token)
 
 
-def _publish(here: Children, home: StateDir, address: str, port: int, token: str) -> str:
-    """Write the files by which clients find this server, for as long as it runs. Returns its URL."""
-    settings = here.settings
+def _own_url(settings: Settings, address: str, port: int) -> str:
     by_name = settings.tls_cert and settings.host not in launch.EVERYWHERE  # A certificate is for a name.
     scheme = "https" if settings.tls_cert else "http"
-    url = f"{scheme}://{network.host_and_port(settings.host if by_name else address, port)}"
+    return f"{scheme}://{network.host_and_port(settings.host if by_name else address, port)}"
+
+
+def _publish(here: Children, home: StateDir, url: str, token: str) -> None:
+    """Write the files by which clients find this server, for as long as it runs."""
+    settings = here.settings
     home.write(tls.CERTIFICATE, str(settings.tls_cert.absolute()) if settings.tls_cert else "")
     home.write("url", url)
     here.stack.callback((home.path / "url").unlink, missing_ok=True)
     if settings.connection_file:
         here.stack.enter_context(credentials.connection_file(settings.connection_file.expanduser(), url, token))
-    return url
 
 
 def _head_has_ended(here: Children) -> UnavailableError:

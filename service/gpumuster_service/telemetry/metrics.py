@@ -37,9 +37,10 @@ class Snapshot:
     served: Mapping[tuple[str, str], tuple[int, int]]
 
     def collect(self) -> Iterator[Metric]:
-        gpus = [_state(node, gpu) for node in self.topology.nodes for gpu in node.gpus]
-        yield _by_state("gpus", gpus, "free held foreign lost")
-        yield _by_state("nodes", ["alive" if node.alive else "lost" for node in self.topology.nodes], "alive lost")
+        nodes = [node for node in self.topology.nodes if not node.forgotten]
+        gpus = [_state(node, gpu) for node in nodes for gpu in node.gpus]
+        yield _by_state("gpus", gpus, "free held foreign lost drained faulty")
+        yield _by_state("nodes", ["alive" if node.alive else "lost" for node in nodes], "alive lost")
         yield _by_state("groups", self.group_states, "waiting starting ready failed releasing")
         yield GaugeMetricFamily("gpumuster_queue_length", "Requests in the queue.", len(self.waits))
         yield GaugeMetricFamily(
@@ -66,4 +67,6 @@ def _by_state(things: str, found: list[str], states: str) -> Metric:
 
 
 def _state(node: Node, gpu: Gpu) -> str:
-    return "lost" if not node.alive else "held" if gpu.groups else "free" if gpu.free else "foreign"
+    if not node.alive or gpu.fault:
+        return "faulty" if node.alive else "lost"
+    return "held" if gpu.groups else "drained" if node.drained else "free" if gpu.free else "foreign"

@@ -19,9 +19,13 @@ Content = Callable[[], Sequence[Buffer]]
 
 
 class Writer:
-    """Files are written and removed one at a time, in the order of their last changes."""
+    """Files are written and removed one at a time, in the order of their last changes.
 
-    def __init__(self, folder: Path, on_written: Callable[[str], None] | None = None) -> None:
+    One that is written `durably` also survives a power cut.
+    """
+
+    def __init__(self, folder: Path, on_written: Callable[[str], None] | None = None, *, durably: bool = False) -> None:
+        self._durably = durably
         self._folder = folder
         self._on_written = on_written
         self._pending: dict[str, Content | None] = {}
@@ -57,7 +61,7 @@ class Writer:
     async def _try(self, name: str) -> None:
         content, self._in_hand = self._pending.pop(name), name
         try:
-            await self._thread.run(_replace, self._folder / name, content() if content else None)
+            await self._thread.run(_replace, self._folder / name, content() if content else None, self._durably)
         except (OSError, RuntimeError) as error:  # The latter, if no thread can be started.
             if not self._failed:
                 log.warning("Cannot write %s: %s. It stays in memory until it can.", self._folder / name, error)
@@ -71,7 +75,7 @@ class Writer:
         self._changes.announce()
 
 
-def _replace(path: Path, pieces: Sequence[Buffer] | None) -> None:
+def _replace(path: Path, pieces: Sequence[Buffer] | None, durably: bool) -> None:
     """In one step. Only the owner can read the file."""
     if pieces is None:
         path.unlink(missing_ok=True)
@@ -81,6 +85,9 @@ def _replace(path: Path, pieces: Sequence[Buffer] | None) -> None:
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.writelines(pieces)
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     except OSError:
         with suppress(OSError):

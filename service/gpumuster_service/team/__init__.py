@@ -1,0 +1,1 @@
+"""What outlasts every group and every Ray cluster: users, drains and the history."""
