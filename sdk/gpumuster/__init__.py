@@ -30,6 +30,7 @@ from gpumuster_core.errors import (
     VersionError,
 )
 from gpumuster_core.models import Gpu, GroupInfo, LogLine, Node, Proposal, Rank, RunInfo, Shard, Topology
+from gpumuster_core.team import HistoryEntry, User
 
 if TYPE_CHECKING:
     from gpumuster import nn as nn
@@ -79,6 +80,7 @@ __all__ = [
     "Group",
     "GroupInfo",
     "Here",
+    "HistoryEntry",
     "InvalidError",
     "LimitError",
     "LogLine",
@@ -98,6 +100,7 @@ __all__ = [
     "StateError",
     "Topology",
     "UnavailableError",
+    "User",
     "VersionError",
     "Weights",
     "apply",

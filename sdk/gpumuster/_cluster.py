@@ -5,14 +5,17 @@ import operator
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
-from gpumuster._group import Group
+from gpumuster._group import Command, Group
 from gpumuster._lease import Leases
+from gpumuster._options import Options
+from gpumuster._run import command_request
 from gpumuster._server import Server
+from gpumuster._team import Team
 from gpumuster_core import compiled, text
 from gpumuster_core.config import credentials
 from gpumuster_core.config.launch_spec import LaunchSpec
@@ -21,6 +24,7 @@ from gpumuster_core.diagnostics.checkup import Checkup, ClientFacts, Finding, fi
 from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
 from gpumuster_core.models import ClusterInfo, GroupInfo, Proposal, Topology
 from gpumuster_core.system.versions import versions
+from gpumuster_core.wire.frames import Frame
 from gpumuster_core.wire.rest import Client, normal_url, page_link
 
 Gpus = int | Iterable[int] | Literal["all"] | None
@@ -38,25 +42,34 @@ class Choice(TypedDict, total=False):
     model: str | None
     min_memory: int
     strategy: Literal["pack", "spread"]
+    memory_per_rank: int | None
 
 
-class Terms(Choice, total=False):
-    """The keyword arguments of `Cluster.group`."""
+class JobTerms(Choice, total=False):
+    """Those of the keyword arguments of `Cluster.group` that `Cluster.launch` takes too."""
 
     name: str | None
     wait: float
+    priority: int
+    preemptible: bool
+
+
+class Terms(JobTerms, total=False):
+    """The keyword arguments of `Cluster.group`."""
+
+    idle_timeout: float | None
     ttl: float
     detach: bool
 
 
-class Cluster:
+class Cluster(Team):
     """A connection to a cluster, from `gm.connect()` or `gm.local()`. As a context manager, it closes on exit.
 
     Every method that asks the service raises `UnavailableError` if the service cannot be reached.
 
     Attributes:
         url: The service's address.
-        token: The secret that gives full control of the cluster.
+        token: The secret with which it signs in. The server's own gives full control of the cluster.
 
     Example:
         >>> with gm.connect() as connection:
@@ -118,8 +131,12 @@ class Cluster:
             model: Only GPUs with this in the name of their model, such as "H100".
             min_memory: Only GPUs with at least this many bytes.
             strategy: "pack", the default, uses the fewest nodes, and "spread" the most.
+            memory_per_rank: Bytes of a GPU for each of `ranks`, which then share GPUs. torch takes no more.
             name: The name by which others can find the group.
-            wait: Seconds to spend in the queue if the GPUs are taken. 0 by default.
+            wait: Seconds to spend in the queue if the GPUs are taken, or your quota is used up. 0 by default.
+            priority: A higher one goes first in the queue, and may take the GPUs of preemptible groups. 0 by default.
+            preemptible: Let a request with a higher priority take this group's GPUs, after a warning.
+            idle_timeout: Release the group after so many seconds with no run, no call, and no row read or written.
             ttl: The group is released this many seconds after this process has vanished. 60 by default.
             detach: Keep the group until somebody releases it, even after this process has ended.
 
@@ -130,7 +147,8 @@ class Cluster:
             InvalidError: An argument is unknown or out of range, or the numbers contradict each other.
             NotFoundError: The cluster has no GPU with one of the ids.
             NameTakenError: Another group has this name.
-            CapacityError: The request can never fit, or the GPUs did not come free within `wait`.
+            CapacityError: The request can never fit or is over your quota, or the GPUs did not come free within `wait`.
+            ForbiddenError: The priority is above your highest.
             LimitError: The queue is full.
             CancelledError: Somebody released the group before it was ready.
             DeadlineError: The ranks did not start within the server's `start_timeout`.
@@ -177,6 +195,49 @@ class Cluster:
             self._leases.keep(info.id, info.ttl)
         return Group(self._client, self._leases, info)
 
+    def launch(
+        self,
+        command: Command,
+        gpus: Gpus = None,
+        *,
+        env: Mapping[str, object] | None = None,
+        working_dir: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+        retries: int = 0,
+        **terms: Unpack[JobTerms],
+    ) -> Group:
+        """Queue a command with a group of its own, and return at once. The group is released when the command ends.
+
+        This process may end meanwhile. `history` has the outcome, and the end of what the command printed.
+
+        Args:
+            command: The program and its arguments, which each rank runs as under torchrun. No shell is used.
+            gpus: A count, a list of ids, or "all".
+            env: Environment variables for the command.
+            working_dir: A folder in which it starts. Nodes that lack its files get a copy.
+            timeout: Seconds after which it is stopped, counted from when its ranks are ready.
+            retries: How often it is tried again, after a restart, when a rank dies.
+            **terms: As for `group`, without `ttl`, `detach` and `idle_timeout`. By default it waits for any time.
+
+        Returns:
+            The group, which may still be in the queue. Closing it cancels the command.
+
+        Raises:
+            InvalidError: The command is not a list, or an argument is unknown or out of range.
+            CapacityError: The request can never fit, or is over your quota.
+            NameTakenError: Another group has this name.
+            LimitError: The queue is full, or the files to be sent are too large.
+
+        Example:
+            >>> job = cluster.launch(["python", "train.py"], gpus=4, name="night")  # doctest: +SKIP
+            >>> cluster.history(group=job.id, kind="group")[0].outcome  # doctest: +SKIP
+            'succeeded'
+        """
+        run = command_request(command, Options(timeout, retries, env, working_dir))
+        frame = Frame.of_json(run.json() | _body(gpus, dict(terms)), run.buffers)
+        info = self._client.post(GroupInfo, "/v1/jobs", frame, {"Idempotency-Key": secrets.token_hex(16)})
+        return Group(self._client, self._leases, info)
+
     def dry_run(self, gpus: Gpus = None, **terms: Unpack[Terms]) -> Proposal:
         """Find out where `group` would put the ranks now, or why it could not. Nothing is taken.
 
@@ -206,6 +267,8 @@ class Cluster:
 
     def find(self, name: str) -> Group:
         """Look up a group, whoever made it. Holding the result does not keep the group's lease alive.
+
+        Anybody can ask it for its `info`. All else raises `ForbiddenError`, but for its owner and the administrator.
 
         Args:
             name: The group's name or id.
@@ -259,7 +322,8 @@ class Cluster:
 def connect(url: str | os.PathLike[str] | None = None, token: str | None = None) -> Cluster:
     """Connect to a running cluster.
 
-    What is not given comes from the environment, or else from this user's server on this machine.
+    What is not given comes from the environment, or else from this user's server on this machine. On the ranks
+    of a named user's group, the group's own token comes before any but `token`.
 
     Args:
         url: The service's URL, `host`, `host:port`, or the path of a connection file. By default GPUMUSTER_URL, or
@@ -277,6 +341,8 @@ def connect(url: str | os.PathLike[str] | None = None, token: str | None = None)
     """
     listed_in = os.environ.get("GPUMUSTER_CONNECTION_FILE")
     given = url or os.environ.get("GPUMUSTER_URL") or (Path(listed_in) if listed_in else None)
+    given = given or os.environ.get(credentials.GROUP_URL_VARIABLE)
+    token = token or os.environ.get(credentials.GROUP_TOKEN_VARIABLE)
     if given and credentials.is_connection_file(given):
         given, listed = credentials.read_connection(given)
         token = token or listed
@@ -346,6 +412,7 @@ def local(
         "token_file": None,
         "connection_file": None,
         "ray_port": 0,
+        "autoscale": False,
         "dashboard": dashboard,
     }
     if keep_warm is not None:
@@ -369,9 +436,10 @@ def _body(gpus: Any, terms: dict[str, Any]) -> dict[str, Any]:
             raise InvalidError(f"{value!r:.80} is not a number, a name or a list of GPU ids.") from None
 
     body = {name: plain(value) for name, value in {"gpus": gpus, **terms}.items() if value is not None}
-    memory = body.get("min_memory")
-    if isinstance(memory, float) and memory.is_integer():
-        body["min_memory"] = int(memory)
+    for name in ("min_memory", "memory_per_rank"):
+        size = body.get(name)
+        if isinstance(size, float) and size.is_integer():
+            body[name] = int(size)
     if body.get("wait") == float("inf"):
         body["wait"] = 10**9  # JSON has no infinity, and this is the most that the service accepts.
     return body

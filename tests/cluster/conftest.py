@@ -1,26 +1,48 @@
 """One simulated cluster of 2 nodes with 4 GPUs each, shared by these tests."""
 
+import json
+import signal
+import sys
+from contextlib import ExitStack
+
 import httpx
 import pytest
 
 import gpumuster as gm
+from gpumuster._cli import main
 
 SHARED = "shared"
+PREEMPT_GRACE = 6
 
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    with gm.local(nodes=2, gpus_per_node=4) as cluster:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUMUSTER_PREEMPT_GRACE", str(PREEMPT_GRACE))
+        cluster = gm.local(nodes=2, gpus_per_node=4)
+    with cluster:
         yield cluster
 
 
 @pytest.fixture
 def cluster(shared_cluster):
-    """The shared group may be holding GPUs 2 to 5. Other groups are released after the test."""
+    """The shared group may be holding GPUs 2 to 5. Other groups, users and drains end with the test."""
     yield shared_cluster
     for group in shared_cluster.groups():
         if group.name != SHARED:
             group.close()
+    for user in shared_cluster.users():
+        shared_cluster.remove_user(user.name)
+    for node in shared_cluster.topology().nodes:
+        if node.drained:
+            shared_cluster.resume(node)
+
+
+@pytest.fixture
+def new_user(cluster):
+    """Adds a user, and gives a connection with their token."""
+    with ExitStack() as stack:
+        yield lambda name, **limits: stack.enter_context(gm.connect(cluster.url, cluster.add_user(name, **limits)))
 
 
 @pytest.fixture
@@ -50,3 +72,24 @@ def http(cluster):
     headers = {"Authorization": f"Bearer {cluster.token}"}
     with httpx.Client(base_url=cluster.url, headers=headers, timeout=120, trust_env=False) as client:
         yield client
+
+
+@pytest.fixture
+def cli(cluster, monkeypatch, capsys):
+    """Runs the command line in this process, which saves importing torch each time. Returns what it printed."""
+    monkeypatch.setenv("GPUMUSTER_URL", cluster.url)
+    monkeypatch.setenv("GPUMUSTER_TOKEN", cluster.token)
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["gpumuster", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        assert ended.value.code == code, out + err
+        return json.loads(out) if "--json" in arguments and "run" not in arguments else out + err
+
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    yield run
+    for number, handler in before.items():
+        signal.signal(number, handler)

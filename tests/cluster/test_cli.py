@@ -12,29 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpumuster._cli import main
 from support.programs import BIN, output_of, pointing_at
-
-
-@pytest.fixture
-def cli(cluster, monkeypatch, capsys):
-    """Runs the command line in this process, which saves importing torch each time. Returns what it printed."""
-    monkeypatch.setenv("GPUMUSTER_URL", cluster.url)
-    monkeypatch.setenv("GPUMUSTER_TOKEN", cluster.token)
-
-    def run(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["gpumuster", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        assert ended.value.code == code, out + err
-        return json.loads(out) if "--json" in arguments and "run" not in arguments else out + err
-
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
-    yield run
-    for number, handler in before.items():
-        signal.signal(number, handler)
 
 
 def start(cluster, *arguments, **options):

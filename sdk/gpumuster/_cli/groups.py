@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -29,6 +30,9 @@ MinMemory = Annotated[str | None, typer.Option(help="Only GPUs with this much me
 Strategy = Annotated[str | None, typer.Option(metavar="pack|spread", help="Use the fewest nodes, or the most.")]
 Wait = Annotated[float | None, typer.Option(help="Seconds to spend in the queue if the GPUs are taken.")]
 Name = Annotated[str | None, typer.Option(help="What others can find the group by.")]
+MemoryPerRank = Annotated[str | None, typer.Option(help="With --ranks, share GPUs: so much for each, such as 4GiB.")]
+Priority = Annotated[int | None, typer.Option(help="A higher one goes first, and may preempt. 0 by default.")]
+Preemptible = Annotated[bool | None, typer.Option("--preemptible", help="Let a higher priority take the GPUs.")]
 
 
 class _JsonPrinter(Printer):
@@ -61,9 +65,15 @@ def create(
     model: Model = None,
     min_memory: MinMemory = None,
     strategy: Strategy = None,
+    memory_per_rank: MemoryPerRank = None,
     wait: Wait = None,
+    priority: Priority = None,
+    preemptible: Preemptible = None,
     ttl: Annotated[
-        float | None, typer.Option(help="Release it after this many idle seconds. By default, never.")
+        float | None, typer.Option(help="Release it after so many seconds with no request to it. By default, never.")
+    ] = None,
+    idle_timeout: Annotated[
+        float | None, typer.Option(help="Release it after so many seconds with no run, call, read or write.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say where it would go, or why not.")] = False,
     as_json: Json = False,
@@ -86,8 +96,8 @@ def list_groups(as_json: Json = False, url: Url = None) -> None:
     """List all groups, and the requests in the queue."""
     with gm.connect(url) as cluster:
         infos = [group._shared.info for group in cluster.groups()]
-    rows = [(i.name, i.state, i.world_size, _gpus(i) if i.ranks else "", _remark(i).partition("\n")[0]) for i in infos]
-    show(infos, as_json, [("Name", "State", "Ranks", "GPUs", ""), *rows] if rows else "There are no groups.")
+    heading = "Name", "State", "Ranks", "GPUs", "Owner", "Priority", "Age", "Use", ""
+    show(infos, as_json, [heading, *map(_row, infos)] if infos else "There are no groups.")
 
 
 @app.command("show")
@@ -159,7 +169,10 @@ def run(
     model: Model = None,
     min_memory: MinMemory = None,
     strategy: Strategy = None,
+    memory_per_rank: MemoryPerRank = None,
     wait: Wait = None,
+    priority: Priority = None,
+    preemptible: Preemptible = None,
     timeout: Annotated[float | None, typer.Option(help="Stop it after this many seconds.")] = None,
     env: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable. May be repeated.")
@@ -167,6 +180,9 @@ def run(
     working_dir: Annotated[
         Path | None, typer.Option(help="Start in this folder, copied to nodes that lack it.")
     ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Queue it and return. Its GPUs are freed when it ends.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print each line, and then the outcome, as JSON.")] = False,
     url: Url = None,
 ) -> None:
@@ -175,6 +191,11 @@ def run(
     if group and terms:
         raise gm.InvalidError(f"--group has its GPUs already, so leave out --{min(terms).replace('_', '-')}.")
     variables = _variables(env or [])
+    if detach:
+        options = {"timeout": timeout, "env": variables, "working_dir": working_dir}
+        with gm.connect(url) as cluster:
+            _run_detached(cluster, command, group, terms, options, as_json)
+        return
     _exit_on_signals()
     with gm.connect(url) as cluster:
         chosen = cluster.find(group) if group else cluster.group(**terms)
@@ -192,6 +213,25 @@ def run(
         print(f"gpumuster: {info.error['detail']}", file=sys.stderr)
         code = info.error["exit_code"]
         raise typer.Exit(code if code > 0 else 128 - code)
+
+
+def _run_detached(
+    cluster: "gm.Cluster",
+    command: list[str],
+    group: str | None,
+    terms: dict[str, Any],
+    options: dict[str, Any],
+    as_json: bool,
+) -> None:
+    if group:
+        run = cluster.find(group).options(**options).launch(command, wait=False)
+        show(run.info(), as_json, f"Run {run.id} is on group {group}, which stays when it has ended.")
+    else:
+        info = cluster.launch(command, **options, **terms)._shared.info
+        group = info.name
+        show(info, as_json, f"Group {group} is {info.state}. {_remark(info)}".rstrip())
+    if not as_json:
+        print(f"Follow it: gpumuster group logs -f {group}\nAfterwards: gpumuster history {group}")
 
 
 def parse_gpus(given: str) -> Any:
@@ -221,16 +261,31 @@ def _exit_on_signals() -> None:
 def _terms(options: dict[str, Any]) -> dict[str, Any]:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
-    known = "gpus name gpus_per_rank ranks ranks_per_node cpus_per_rank model min_memory strategy wait"
-    terms = {name: options[name] for name in known.split() if options[name] is not None}
+    known = "gpus name gpus_per_rank ranks ranks_per_node cpus_per_rank model min_memory strategy memory_per_rank wait"
+    known += " priority preemptible idle_timeout"
+    terms = {name: options[name] for name in known.split() if options.get(name) is not None}
     if "gpus" in terms:
         terms["gpus"] = parse_gpus(terms["gpus"])
-    if "min_memory" in terms:
+    for name in terms.keys() & {"min_memory", "memory_per_rank"}:
         try:
-            terms["min_memory"] = int(TypeAdapter(ByteSize).validate_python(terms["min_memory"]))
+            terms[name] = int(TypeAdapter(ByteSize).validate_python(terms[name]))
         except ValidationError:
-            raise gm.InvalidError(f"--min-memory takes a size such as 40GiB, not {terms['min_memory']!r}.") from None
+            option = name.replace("_", "-")
+            raise gm.InvalidError(f"--{option} takes a size such as 40GiB, not {terms[name]!r}.") from None
     return terms
+
+
+def _row(info: GroupInfo) -> tuple[object, ...]:
+    gpus, age = _gpus(info) if info.ranks else "", text.duration(time.time() - info.created)
+    priority = f"{info.priority}{', preemptible' * info.preemptible}"
+    use, remark = (words.partition("\n")[0] for words in (_use(info)[:50], _remark(info)))
+    return info.name, info.state, info.world_size, gpus, info.owner, priority, age, use, remark
+
+
+def _use(info: GroupInfo) -> str:
+    if info.running:
+        return f"running {info.running}"
+    return f"used {text.duration(time.time() - info.last_used)} ago" if info.state in ("ready", "failed") else ""
 
 
 def _gpus(info: GroupInfo) -> str:
@@ -242,10 +297,17 @@ def _remark(info: GroupInfo) -> str:
         return str(info.error["detail"])
     if info.place:
         return f"Number {info.place} in the queue. {info.waiting_for}"
-    return ""
+    return info.preempted or ""
 
 
 def _show_group(info: GroupInfo, as_json: bool) -> None:
     summary = f"Group {info.name} is {info.state}. GPUs: {_gpus(info)}. {_remark(info)}".strip()
+    facts = [
+        f"made by {info.owner} {text.duration(time.time() - info.created)} ago for {info.asked_for}",
+        _use(info),
+        f"priority {info.priority}" * bool(info.priority),
+        "preemptible" * info.preemptible,
+        f"released after {info.idle_timeout:g} s without use" if info.idle_timeout else "",
+    ]
     tables = [rank_rows(info.ranks)] if info.ranks else []
-    show(info, as_json, summary, *tables)
+    show(info, as_json, summary, text.sentence("; ".join(filter(None, facts))), *tables)

@@ -39,6 +39,12 @@ def serve(
     keep_warm: Annotated[float | None, typer.Option(help="Seconds for which an idle GPU keeps a rank ready.")] = None,
     start_timeout: StartTimeout = None,
     grace: Annotated[float | None, typer.Option(help="Seconds that an interrupted rank gets to come free.")] = None,
+    preempt_grace: Annotated[
+        float | None, typer.Option(help="Seconds that a preempted group gets to save its work.")
+    ] = None,
+    autoscale: Annotated[
+        bool | None, typer.Option(help="With --ray-address, ask its autoscaler for the nodes that requests wait for.")
+    ] = None,
     silence_timeout: Annotated[
         float | None, typer.Option(help="Seconds after which a stopped process makes its callers fail.")
     ] = None,

@@ -57,7 +57,8 @@ def _draw(rows: Sequence[Sequence[object]]) -> None:
     from rich.text import Text
 
     colours = {"free": "green", "ready": "green", "ok": "green", "lost": "red", "failed": "red", "problem": "red"}
-    colours |= dict.fromkeys(("waiting", "starting", "warning"), "yellow")
+    colours |= {"succeeded": "green", "faulty": "red"}
+    colours |= dict.fromkeys(("waiting", "starting", "warning", "drained", "preempted"), "yellow")
     table = Table(*map(str, rows[0]), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in rows[1:]:
         table.add_row(*(Text(printable(str(cell)), colours.get(str(cell), "")) for cell in row))
