@@ -3,10 +3,10 @@
 import json
 import re
 import sys
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import gpumuster as gm
@@ -58,8 +58,7 @@ def test_sign_in_pick_gpus_reduce_gather_and_release(empty_cluster, page):
     curl, python = gathering.locator("details pre").all_text_contents()
     expected = counting(80, 2, start=2**60)[[0, 75]].tolist()
     assert json.loads(output_of("bash", "-c", curl, env=pointing_at(cluster)))["data"] == expected
-    source = f"import gpumuster as gm\n{python.replace('group.tensor', 'print(group.tensor')}.tolist())"
-    assert json.loads(output_of(sys.executable, "-c", source, env=pointing_at(cluster))) == expected
+    assert output_of(sys.executable, "-c", python, env=pointing_at(cluster)) == f"{torch.tensor(expected)}\n"
 
     with pytest.raises(gm.RankError, match="ValueError"):
         group.run(lambda: (print(MARKUP), int(MARKUP)))
@@ -183,6 +182,6 @@ def test_the_page_loads_columns_of_several_files_and_replaces_a_tensor(cluster, 
     loaded = group.tensor("table")
     assert bits(loaded[:]) == bits(whole[:, [2, 1]].half())
 
-    exec(form.locator("details pre").all_text_contents()[1], {"gm": SimpleNamespace(connect=lambda: cluster)})
+    output_of(sys.executable, "-c", form.locator("details pre").all_text_contents()[1], env=pointing_at(cluster))
     assert group.tensor("table")._table.entry != loaded._table.entry
     assert bits(group.tensor("table")[:]) == bits(whole[:, [2, 1]].half())

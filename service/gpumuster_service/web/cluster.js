@@ -1,11 +1,11 @@
 // The first view: nodes as cards, GPUs as tiles, the groups and the queue.
 
 import { h } from "./dom.js";
-import { action, badge, colour, count, empty, field, groupLink, quoted, section, size, table } from "./parts.js";
+import { newGroupForm } from "./new-group.js";
+import { badge, colour, count, empty, field, groupLink, section, size, table } from "./parts.js";
 import { changed, state } from "./state.js";
 
 const MANY_NODES = 12;
-const LEASES = { "an idle hour": { ttl: 3600 }, "an idle day": { ttl: 86400 }, never: { detach: true } };
 
 export function clusterView() {
   const { nodes } = state.topology;
@@ -32,7 +32,7 @@ export function clusterView() {
         h("div.nodes", { class: many && "compact", onkeydown: moveFocus }, shown.map((node) => nodeCard(node, holders))),
         shown.length ? "" : empty("No node matches."),
       ),
-      h("div.stack", section("New group", newGroup(gpus.length)), groupList(), queue()),
+      h("div.stack", section("New group", newGroupForm(gpus.length)), groupList(), queue()),
     ),
   ];
 }
@@ -94,42 +94,6 @@ function moveFocus(event) {
   const tiles = [...event.currentTarget.querySelectorAll(".tile:enabled")];
   tiles[tiles.indexOf(event.target) + step]?.focus();
   event.preventDefault();
-}
-
-function newGroup(most) {
-  const chosen = [...state.selected].sort((a, b) => a - b);
-  const amount = field("amount", most ? "How many GPUs" : "How many ranks", { initial: 1, type: "number", min: 1, required: true });
-  const name = field("name", "Name", { placeholder: "optional" });
-  const each = field("each", "GPUs for each rank", { initial: 1, type: "number", min: 0, step: "any", required: true });
-  const wait = field("wait", "Seconds to queue", { initial: 0, type: "number", min: 0, required: true });
-  const lease = field("lease", "Release after", { choices: Object.keys(LEASES) });
-  const body = {
-    [most ? "gpus" : "ranks"]: chosen.length ? chosen : Number(amount.value),
-    ...(name.value && { name: name.value }),
-    ...(Number(each.value) !== 1 && { gpus_per_rank: Number(each.value) }),
-    ...(Number(wait.value) && { wait: Number(wait.value) }),
-    ...LEASES[lease.value],
-  };
-  const terms = Object.entries(body).map(([key, value]) => `${key}=${value === true ? "True" : quoted(value)}`);
-  const clear = () => (state.selected.clear(), changed());
-  return [
-    chosen.length
-      ? h("p", `GPU${chosen.length > 1 ? "s" : ""} ${chosen.join(", ")} `, h("button", { onclick: clear }, "Clear"))
-      : h("p.hint", most ? "Pick tiles, or give a count." : "Its ranks will have CPUs only."),
-    action("create", "Create group", {
-      fields: [!chosen.length && amount, name, most && each, wait, lease],
-      method: "POST",
-      path: "/v1/groups",
-      body,
-      python: `group = gm.connect().group(${terms.join(", ")})`,
-      done(group) {
-        state.selected.clear();
-        delete state.fields.name;
-        if (!state.groups.some(({ id }) => id === group.id)) state.groups.push(group); // The reply may precede its event.
-        if (group.state !== "waiting") location.hash = `#/groups/${group.id}`;
-      },
-    }),
-  ];
 }
 
 function groupList() {

@@ -1,6 +1,9 @@
 // The form that loads a tensor from files.
 
-import { action, code, field, quoted } from "./parts.js";
+import { action } from "./action.js";
+import { code, field } from "./parts.js";
+import { groupProgram, keywords, literal } from "./snippets.js";
+import { groupPath } from "./state.js";
 
 const AS_STORED = "as stored";
 const DTYPES = `float32 float16 bfloat16 float64 float8_e4m3fn float8_e5m2 int64 int32 int16 int8
@@ -12,7 +15,7 @@ function oneOrSeveral(typed) {
   return lines.length > 1 ? lines : lines[0];
 }
 
-export function loadForm({ group, path, python }) {
+export function loadForm(group) {
   const name = field("load-name", "New tensor", { initial: "table" });
   const files = field("load-path", "Files, folders, URLs or patterns on the cluster, one on each line", {
     rows: 2,
@@ -30,14 +33,16 @@ export function loadForm({ group, path, python }) {
     ...(device.value !== "cpu" && { device: device.value }),
     ...(taken.value === "replace" && { replace: true }),
   };
-  const words = Object.entries(terms).map(([term, value]) => `${term}=${value === true ? "True" : quoted(value)}`);
+  const words = [literal(name.value), literal(paths ?? ""), ...keywords(terms)];
   return action(`load ${group.id}`, "Load", {
     fields: [files, key, name, dtype, device, taken],
     method: "PUT",
-    path: `${path}/tensors/${encodeURIComponent(name.value)}`,
+    path: `${groupPath(group.id)}/tensors/${encodeURIComponent(name.value)}`,
     body: { path: paths ?? "", ...terms },
-    python: `${python}group.load(${[quoted(name.value), quoted(paths ?? ""), ...words].join(", ")})`,
-    fault: (!paths && "Name the files to load.") || (!/^\w/.test(name.value) && "Give the tensor a name that starts with a letter or a digit."),
+    python: groupProgram(group, [`print(group.load(${words.join(", ")}))`]),
+    fault:
+      (!paths && "Name the files to load.") ||
+      (!/^\w/.test(name.value) && "Give the tensor a name that starts with a letter or a digit."),
     show: (tensor) => code(`Loaded ${tensor.name}: (${tensor.shape.join(", ")}) ${tensor.dtype}`),
   });
 }

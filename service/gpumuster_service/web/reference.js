@@ -1,7 +1,8 @@
 // The REST reference, made from the OpenAPI document.
 
 import { h } from "./dom.js";
-import { code, curl, empty, section, table } from "./parts.js";
+import { code, empty, section, table } from "./parts.js";
+import { curl, tokenHint } from "./snippets.js";
 import { state } from "./state.js";
 
 export function referenceView() {
@@ -13,6 +14,7 @@ export function referenceView() {
   return [
     h("h1", "REST API"),
     h("p.hint", "Send the token as a bearer token. Errors are RFC 9457 problem details. /openapi.json has all of this for tools."),
+    tokenHint(),
     h("div.stack", tags.map((tag) => section(tag, routes.filter((route) => route.tags[0] === tag).map(routeView)))),
   ];
 }

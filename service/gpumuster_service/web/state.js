@@ -17,6 +17,8 @@ export const state = {
   outcomes: {},
 };
 
+export const groupPath = (id) => `/v1/groups/${encodeURIComponent(id)}`;
+
 export const changed = () => dispatchEvent(new Event("changed"));
 export const stale = () => dispatchEvent(new Event("stale"));
 

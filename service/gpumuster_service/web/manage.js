@@ -1,0 +1,42 @@
+// The forms that show a group's stacks, restart it and release it.
+
+import { action } from "./action.js";
+import { h } from "./dom.js";
+import { groupProgram } from "./snippets.js";
+import { groupPath } from "./state.js";
+
+export const hasStarted = (group) => ["ready", "failed"].includes(group?.state);
+
+export function manageForms(group) {
+  return [hasStarted(group) && stacksForm(group), group.state === "failed" && restartForm(group), releaseForm(group)];
+}
+
+function stacksForm(group) {
+  return action(`diagnose ${group.id}`, "Show stacks", {
+    method: "GET",
+    path: `${groupPath(group.id)}/diagnosis`,
+    python: groupProgram(group, ["print(group.diagnose())"]),
+    show: ({ report }) => h("pre.trace", { tabindex: 0 }, report),
+  });
+}
+
+function restartForm(group) {
+  return action(`restart ${group.id}`, "Restart dead ranks", {
+    method: "POST",
+    path: `${groupPath(group.id)}/restart`,
+    python: groupProgram(group, ["group.restart()"]),
+  });
+}
+
+function releaseForm(group) {
+  return action(`release ${group.id}`, hasStarted(group) ? "Release" : "Cancel the request", {
+    method: "DELETE",
+    path: groupPath(group.id),
+    python: groupProgram(group, ["group.close()"]),
+    danger: true,
+    confirm: hasStarted(group) && `Release ${group.name}? Its ranks end, and its tensors and objects are lost.`,
+    done() {
+      location.hash = "#/";
+    },
+  });
+}
