@@ -16,6 +16,7 @@ export function gatherForm(group, { tensors }) {
     method: "POST",
     path: `${groupPath(group.id)}/tensors/${name.value}/gather`,
     body: { rows },
+    subject: tensors.find((tensor) => tensor.name === name.value),
     python: groupProgram(group, [`print(group.tensor(${literal(name.value)})[${literal(rows)}])`]),
     fault: !rows.every(Number.isSafeInteger) && "Rows are whole numbers, such as 0, 20, -1.",
     show: (reply) => code(tensorText(reply)),

@@ -48,7 +48,7 @@ export function groupView(id) {
         detail ? section("Collective", collectiveForm(group)) : "",
         detail ? section("Load a tensor", loadForm(group)) : "",
         detail ? section("Gather rows", gatherForm(group, detail)) : "",
-        section("Manage", manageForms(group)),
+        section("Manage", manageForms(group, detail)),
       ),
     ),
   ];

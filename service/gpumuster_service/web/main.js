@@ -1,5 +1,6 @@
 // Signs in, chooses the view, and keeps it fresh.
 
+import { forgetHiddenOutcomes } from "./action.js";
 import { clusterView } from "./cluster.js";
 import { h, render } from "./dom.js";
 import { follow } from "./events.js";
@@ -35,7 +36,7 @@ function signInView() {
     h("h1", "Sign in"),
     h("p.hint", h("code", "gpumuster serve"), " prints a link that signs in, and says which file holds the token."),
     h("div.fields", token.view, h("button.primary", "Sign in")),
-    state.refusal && h("pre.error", { role: "alert" }, state.refusal),
+    state.refusal && !token.value && h("pre.error", { role: "alert" }, state.refusal),
   );
 }
 
@@ -60,6 +61,7 @@ function draw() {
   const notice = state.offline && h("p.banner", "Disconnected. ", state.proxyError, "What you see may be out of date. Trying again…");
   const main = h("main", { key: `${Boolean(state.token)}${location.hash}`, class: state.offline && "stale" }, view());
   render(document.getElementById("page"), [header, h("div", { role: "alert" }, notice), main]);
+  forgetHiddenOutcomes();
 }
 
 let drawing = false;

@@ -7,14 +7,17 @@ import { groupPath } from "./state.js";
 
 export const hasStarted = (group) => ["ready", "failed"].includes(group?.state);
 
-export function manageForms(group) {
-  return [hasStarted(group) && stacksForm(group), group.state === "failed" && restartForm(group), releaseForm(group)];
+export function manageForms(group, detail) {
+  const failed = group.state === "failed";
+  return [hasStarted(group) && stacksForm(group, detail), failed && restartForm(group), releaseForm(group)];
 }
 
-function stacksForm(group) {
+function stacksForm(group, detail) {
+  const running = detail?.runs.find((run) => run.state === "running");
   return action(`diagnose ${group.id}`, "Show stacks", {
     method: "GET",
     path: `${groupPath(group.id)}/diagnosis`,
+    subject: [group.state, group.ranks.map((rank) => rank.pid), running?.id],
     python: groupProgram(group, ["print(group.diagnose())"]),
     show: ({ report }) => h("pre.trace", { tabindex: 0 }, report),
   });
