@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { empty } from "./parts.js";
 import { snippets } from "./snippets.js";
 import { changed, request, stale, state } from "./state.js";
+import { inPageWords } from "./wording.js";
 
 const drawn = new Set();
 
@@ -26,7 +27,7 @@ export function action(key, label, { fields = [], python, fault, confirm, done, 
       answer.view = show?.(reply);
       done?.(reply);
     } catch (error) {
-      answer.error = error.status || error.proxyStatus ? error.message : "The service did not answer.";
+      answer.error = error.status || error.proxyStatus ? inPageWords(error.message) : "The service did not answer.";
     }
     state.outcomes[key] = { ...answer, time: new Date(), sentFrom: form };
     changed();
