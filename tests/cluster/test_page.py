@@ -70,7 +70,10 @@ def test_sign_in_pick_gpus_reduce_gather_and_release(empty_cluster, page):
     expect(page.get_by_role("button", name="GPU 6,")).to_contain_text("picked · rank 2")
     cluster.request(gpus=8, name="patient", wait=600)
     expect(page.get_by_role("region", name="Queue")).to_contain_text("group 'picked' holds GPUs 1, 2, 6")
+    assert page.errors == []
     cluster.find("patient").close()
+    expect(page.get_by_role("region", name="Ended")).to_contain_text("The request for group 'patient' was cancelled.")
+    assert f"status of {gm.CancelledError.status}" in page.errors.pop()  # The browser logs the reply with that reason.
     page.get_by_role("link", name="picked").click()
     press(page, "Release")
     expect(page.get_by_text("No groups yet.")).to_be_visible()

@@ -1,6 +1,7 @@
 // The first view: nodes as cards, GPUs as tiles, the groups and the queue.
 
 import { h } from "./dom.js";
+import { endedList } from "./ended.js";
 import { newGroupForm } from "./new-group.js";
 import { badge, colour, count, empty, field, groupLink, section, size, table } from "./parts.js";
 import { changed, state } from "./state.js";
@@ -32,7 +33,7 @@ export function clusterView() {
         h("div.nodes", { class: many && "compact", onkeydown: moveFocus }, shown.map((node) => nodeCard(node, holders))),
         shown.length ? "" : empty("No node matches."),
       ),
-      h("div.stack", section("New group", newGroupForm(gpus.length)), groupList(), queue()),
+      h("div.stack", section("New group", newGroupForm(gpus.length)), groupList(), queue(), endedList()),
     ),
   ];
 }

@@ -1,5 +1,6 @@
 // Follows the service's server-sent events, and applies them to the state.
 
+import { noteEnded } from "./ended.js";
 import { parse, send, state } from "./state.js";
 
 const SILENCE_MILLISECONDS = 15000; // The service sends something at least every 5 seconds.
@@ -22,6 +23,7 @@ export async function follow(signal, notify) {
     } else if (name === "readings") {
       for (const [id, utilization, memory_used] of data) Object.assign(gpus.get(id) ?? {}, { utilization, memory_used });
     } else if (name === "groups") {
+      noteEnded(data);
       state.groups = data;
     }
     if (!connected && name !== "groups") continue; // Nodes without their groups would be drawn as free.

@@ -2,6 +2,7 @@
 
 import { collectiveForm } from "./collective.js";
 import { h } from "./dom.js";
+import { missingGroupView } from "./ended.js";
 import { gatherForm } from "./gather.js";
 import { loadForm } from "./load.js";
 import { hasStarted, manageForms } from "./manage.js";
@@ -30,7 +31,7 @@ export async function loadGroup(group) {
 
 export function groupView(id) {
   const group = findGroup(id);
-  if (!group) return [h("h1", "No such group"), empty("It may have been released. ", h("a", { href: "#/" }, "See the cluster."))];
+  if (!group) return missingGroupView(id);
   const detail = state.detail?.id === group.id ? state.detail : null;
   const facts = [count(group.world_size, "rank"), count(group.gpus.length, "GPU"), group.backend];
   facts.push(group.ttl ? `lease of ${group.ttl.toLocaleString("en")} s` : "kept until released");

@@ -3,6 +3,7 @@
 import { forgetHiddenOutcomes } from "./action.js";
 import { clusterView } from "./cluster.js";
 import { h, render } from "./dom.js";
+import { lacksReasons, loadReasons } from "./ended.js";
 import { follow } from "./events.js";
 import { findGroup, groupView, loadGroup } from "./group.js";
 import { empty, field } from "./parts.js";
@@ -95,6 +96,7 @@ function load() {
       if (route()[0] === "api") state.document ??= await request("GET", "/openapi.json");
       const complete = await loadGroup(openGroup());
       if (!complete) loadAfter(RELOAD_MILLISECONDS);
+      await loadReasons(route()[0] === "groups" && !openGroup() && route()[1]);
     } catch {
       loadAfter(RELOAD_MILLISECONDS);
     }
@@ -115,7 +117,7 @@ function onEvent(name, data) {
     state.offline = false;
     if (state.detail) state.detail.outdated = true;
     load();
-  } else if (name === "groups" && openNow !== openBefore) {
+  } else if (name === "groups" && (openNow !== openBefore || lacksReasons())) {
     load();
   } else if (name === "activity" && data.includes(group?.id)) {
     loadAfter(ACTIVITY_MILLISECONDS);

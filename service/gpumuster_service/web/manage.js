@@ -3,7 +3,7 @@
 import { action } from "./action.js";
 import { h } from "./dom.js";
 import { groupProgram } from "./snippets.js";
-import { groupPath } from "./state.js";
+import { groupPath, state } from "./state.js";
 
 export const hasStarted = (group) => ["ready", "failed"].includes(group?.state);
 
@@ -39,6 +39,7 @@ function releaseForm(group) {
     danger: true,
     confirm: hasStarted(group) && `Release ${group.name}? Its ranks end, and its tensors and objects are lost.`,
     done() {
+      state.releasedHere.add(group.id);
       location.hash = "#/";
     },
   });

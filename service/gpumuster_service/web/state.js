@@ -10,6 +10,8 @@ export const state = {
   about: null,
   topology: null,
   groups: [],
+  ended: [],
+  releasedHere: new Set(),
   detail: null,
   document: null,
   selected: new Set(),
