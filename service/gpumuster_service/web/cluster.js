@@ -104,14 +104,20 @@ function groupList() {
       h("span", h("span.swatch", { style: colour(group.name) }), groupLink(group)),
       badge(group.state),
       group.world_size,
-      group.gpus.length > 8 ? count(group.gpus.length, "GPU") : group.gpus.join(", ") || "none",
+      gpusOf(group),
     ]);
   return section("Groups", rows.length ? table(["Name", "State", "Ranks", "GPUs"], rows) : empty("No groups yet."));
+}
+
+function gpusOf({ gpus, ranks, asked_for }) {
+  if (!ranks.length) return asked_for; // It is starting, and its ranks have no places yet.
+  return gpus.length > 8 ? count(gpus.length, "GPU") : gpus.join(", ") || "none";
 }
 
 function queue() {
   const rows = state.groups
     .filter((group) => group.state === "waiting")
-    .map((group) => [group.place, groupLink(group), group.waiting_for]);
-  return section("Queue", rows.length ? table(["Place", "Name", "Waiting for"], rows) : empty("Nobody is waiting."));
+    .map((group) => [group.place, groupLink(group), group.asked_for, group.waiting_for]);
+  const headings = ["Place", "Name", "Asks for", "Waiting for"];
+  return section("Queue", rows.length ? table(headings, rows) : empty("Nobody is waiting."));
 }

@@ -33,7 +33,9 @@ export function groupView(id) {
   const group = findGroup(id);
   if (!group) return missingGroupView(id);
   const detail = state.detail?.id === group.id ? state.detail : null;
-  const facts = [count(group.world_size, "rank"), count(group.gpus.length, "GPU"), group.backend];
+  const facts = hasStarted(group)
+    ? [count(group.world_size, "rank"), count(group.gpus.length, "GPU"), group.backend]
+    : [`Asks for ${group.asked_for}`];
   facts.push(group.ttl ? `lease of ${group.ttl.toLocaleString("en")} s` : "kept until released");
   const waiting = group.place ? `Number ${group.place} in the queue. ${group.waiting_for}` : "Loading…";
   return [
