@@ -1,7 +1,7 @@
 // A form that sends one request, and shows its outcome.
 
 import { h } from "./dom.js";
-import { empty } from "./parts.js";
+import { empty, errorBox } from "./parts.js";
 import { snippets } from "./snippets.js";
 import { changed, request, stale, state } from "./state.js";
 import { inPageWords } from "./wording.js";
@@ -59,7 +59,7 @@ function outcomeView({ view, error, time, sentFrom, shownUnder }) {
   if (!view && !error) return null;
   const late = sentFrom !== shownUnder && " The form has changed since this was asked.";
   return [
-    error ? h("pre.error", error) : h("div.result", [view]),
+    error ? errorBox(error) : h("div.result", [view]),
     h("p.hint", `Answered at ${time.toLocaleTimeString()}.`, late),
   ];
 }

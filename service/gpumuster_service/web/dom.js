@@ -8,24 +8,47 @@ export function h(selector, ...rest) {
   return { tag, attributes: { ...given, class: [...classes, given.class].filter(Boolean).join(" ") || null }, children };
 }
 
-/** Changes only what differs, so that focus, selections and what is being typed survive each update. */
+const keyOf = (description) => description?.attributes?.key;
+
+/**
+ * Changes only what differs, so that focus, selections and what is being typed survive each update.
+ * A child with a `key` keeps its element when its siblings come and go. The others are matched by position.
+ */
 export function render(parent, children) {
-  children.forEach((wanted, position) => {
-    let node = parent.childNodes[position];
-    if (!node || node.described?.tag !== wanted.tag || node.described?.attributes.key !== wanted.attributes?.key) {
-      const fresh = wanted.tag ? document.createElement(wanted.tag) : document.createTextNode("");
-      node ? node.replaceWith(fresh) : parent.append(fresh);
-      node = fresh;
+  const kept = keepKeyed(parent, new Set(children.map(keyOf)));
+  let next = parent.firstChild;
+  for (const wanted of children) {
+    const isKeyed = keyOf(wanted) !== undefined;
+    const old = isKeyed ? kept.get(keyOf(wanted)) : keyOf(next?.described) === undefined && next;
+    const node = old && old.described?.tag === wanted.tag ? old : create(wanted);
+    if (old === next) next = next?.nextSibling ?? null;
+    else if (node === old) parent.insertBefore(node, next);
+    if (node !== old) {
+      if (old) old.remove();
+      parent.insertBefore(node, next);
     }
     if (wanted.tag) update(node, wanted);
     else if (node.data !== String(wanted)) node.data = wanted;
-  });
+  }
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+const create = (wanted) => (wanted.tag ? document.createElement(wanted.tag) : document.createTextNode(""));
+
+/** Removes the children whose keys are not among `keys`, and returns the other keyed ones by key. */
+function keepKeyed(parent, keys) {
+  const kept = new Map();
+  for (const child of [...parent.children]) {
+    const key = keyOf(child.described);
+    if (key === undefined) continue;
+    if (keys.has(key)) kept.set(key, child);
+    else child.remove();
+  }
+  return kept;
 }
 
 function update(element, wanted) {
   const before = element.described?.attributes ?? {};
-  const atTheEnd = wanted.attributes.role === "log" && element.scrollHeight - element.scrollTop < element.clientHeight + 8;
   element.described = wanted;
   render(element, wanted.children);
   for (const name of new Set([...Object.keys(before), ...Object.keys(wanted.attributes)])) {
@@ -38,5 +61,5 @@ function update(element, wanted) {
     else if (value == null || value === false) element.removeAttribute(name);
     else element.setAttribute(name, value === true ? "" : value);
   }
-  if (atTheEnd) element.scrollTop = element.scrollHeight;
+  if (wanted.attributes["data-follow"]) element.scrollTop = element.scrollHeight;
 }

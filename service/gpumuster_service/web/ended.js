@@ -1,7 +1,7 @@
 // Groups and requests that have gone, and the service's reason for each.
 
 import { h } from "./dom.js";
-import { empty, section } from "./parts.js";
+import { empty, errorBox, section } from "./parts.js";
 import { changed, groupPath, request, state } from "./state.js";
 import { inPageWords } from "./wording.js";
 
@@ -44,7 +44,7 @@ export function missingGroupView(id) {
   const reason = wasReleasedHere(id) ? "It has been released." : ended?.reason;
   return [
     h("h1", ended?.name ? `${ended.name} has ended` : "No such group"),
-    reason ? h("pre.error", { role: "alert" }, reason) : h("p.hint", ASKING),
+    reason ? errorBox(reason) : h("p.hint", ASKING),
     empty(h("a", { href: "#/" }, "See the cluster.")),
   ];
 }

@@ -5,27 +5,26 @@ import { h } from "./dom.js";
 import { missingGroupView } from "./ended.js";
 import { gatherForm } from "./gather.js";
 import { loadForm } from "./load.js";
+import { extendLog, logSection } from "./log.js";
 import { hasStarted, manageForms } from "./manage.js";
-import { badge, colour, count, empty, section, table } from "./parts.js";
+import { badge, colour, count, empty, errorBox, section, table } from "./parts.js";
+import { runsSection } from "./runs.js";
 import { request, state } from "./state.js";
 
-const LINES_SHOWN = 500;
-const RUNS_SHOWN = 20;
+const METHODS_SHOWN = 12;
 
 export const findGroup = (id) => state.groups.find((group) => group.id === id || group.name === id);
 
 /** Fetches the details of a group, if there is one that has any. Returns false if a part of them could not be had. */
 export async function loadGroup(group) {
   if (!hasStarted(group) || state.outcomes[`release ${group.id}`]?.busy) return true;
-  const known = state.detail?.id === group.id && !state.detail.outdated ? state.detail.lines : [];
+  const known = state.detail?.id === group.id && !state.detail.outdated ? state.detail.log.finished : [];
   const parts = ["tensors", "objects", "runs", `logs?after=${known.at(-1)?.number ?? 0}&live=0`];
   // What cannot be had, as when a node is lost, must not hide the rest.
   const answers = await Promise.allSettled(parts.map((part) => request("GET", `/v1/groups/${group.id}/${part}`)));
   const [tensors, objects, runs, lines] = answers.map((answer) => answer.value ?? []);
   const trouble = answers.find((answer) => answer.reason)?.reason.message;
-  const finished = [...known, ...lines.filter((line) => line.finished)].slice(-LINES_SHOWN);
-  const live = lines.filter((line) => !line.finished && line.text).sort((a, b) => a.rank - b.rank);
-  state.detail = { id: group.id, trouble, tensors, objects, runs, lines: finished, live };
+  state.detail = { id: group.id, trouble, tensors, objects, runs, log: extendLog(known, lines) };
   return !trouble;
 }
 
@@ -41,11 +40,11 @@ export function groupView(id) {
   return [
     h("h1", group.name, " ", badge(group.state), group.simulated && badge("simulated")),
     h("p.hint", facts.filter(Boolean).join(" · ")),
-    group.error ? h("pre.error", group.error.detail) : "",
-    detail?.trouble ? h("pre.error", `Some lists below are incomplete. ${detail.trouble}`) : "",
+    group.error ? errorBox(group.error.detail) : "",
+    detail?.trouble ? errorBox(`Some lists below are incomplete. ${detail.trouble}`) : "",
     h(
       "div.columns",
-      h("div.stack", detail ? [ranks(group), tensors(detail), objects(detail), runs(detail), logs(detail)] : empty(waiting)),
+      h("div.stack", detail ? contents(group, detail) : empty(waiting)),
       h(
         "div.stack",
         detail ? section("Collective", collectiveForm(group)) : "",
@@ -55,6 +54,11 @@ export function groupView(id) {
       ),
     ),
   ];
+}
+
+function contents(group, detail) {
+  const { runs, log } = detail;
+  return [ranks(group), tensors(detail), objects(detail), runsSection(group, runs), logSection(group, log)];
 }
 
 function ranks(group) {
@@ -87,20 +91,10 @@ function tensors({ tensors }) {
 }
 
 function objects({ objects }) {
-  const rows = objects.map((object) => [object.name, object.type, object.rank ?? "each", object.methods.slice(0, 12).join(", ")]);
+  const some = (methods) =>
+    methods.slice(0, METHODS_SHOWN).join(", ") +
+    (methods.length > METHODS_SHOWN ? ` and ${methods.length - METHODS_SHOWN} more` : "");
+  const rows = objects.map((object) => [object.name, object.type, object.rank ?? "each", some(object.methods)]);
   const none = empty("None yet. They come from ", h("code", "group.share"), " and ", h("code", "group.spawn"), ".");
   return section("Objects", rows.length ? table(["Name", "Class", "Rank", "Methods"], rows) : none);
-}
-
-function runs({ runs }) {
-  const run = ({ id, name, state, error }) =>
-    h("li", { key: id }, badge(state), " ", name, error && h("pre.error.trace", { tabindex: 0 }, error.detail));
-  return section("Runs", runs.length ? h("ul.runs", runs.slice(-RUNS_SHOWN).reverse().map(run)) : empty("Nothing has run yet."));
-}
-
-function logs({ lines: finished, live }) {
-  const bars = live.flatMap((line) => line.text.split("\n").map((text) => ({ ...line, text })));
-  const lines = [...finished, ...bars];
-  const line = ({ rank, stream, text }) => h(`div.${stream}`, h("span.hint", `[rank ${rank}] `), text);
-  return section("Logs", lines.length ? h("pre", { role: "log", tabindex: 0 }, lines.map(line)) : empty("Nothing has been printed."));
 }

@@ -1,7 +1,7 @@
 // The forms that show a group's stacks, restart it and release it.
 
 import { action } from "./action.js";
-import { h } from "./dom.js";
+import { trace } from "./parts.js";
 import { groupProgram } from "./snippets.js";
 import { groupPath, state } from "./state.js";
 
@@ -19,7 +19,7 @@ function stacksForm(group, detail) {
     path: `${groupPath(group.id)}/diagnosis`,
     subject: [group.state, group.ranks.map((rank) => rank.pid), running?.id],
     python: groupProgram(group, ["print(group.diagnose())"]),
-    show: ({ report }) => h("pre.trace", { tabindex: 0 }, report),
+    show: ({ report }) => trace(report),
   });
 }
 

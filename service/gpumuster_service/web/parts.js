@@ -49,4 +49,10 @@ export function field(key, label, { initial = "", choices, ...attributes } = {})
   return { value: value.trim(), view: h("div.field", { key }, h("label", { for: key }, label), control) };
 }
 
+// A terminal's sequences: for colours and the cursor, for titles and links, and the short ones.
+const ESCAPES = /\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])/g;
+
+export const withoutEscapes = (text) => text.replace(ESCAPES, "");
 export const code = (text) => h("pre", { tabindex: 0 }, text);
+export const errorBox = (text) => h("pre.error", withoutEscapes(text));
+export const trace = (text, kind) => h("pre.trace", { class: kind, tabindex: 0 }, withoutEscapes(text));
