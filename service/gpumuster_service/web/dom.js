@@ -29,6 +29,7 @@ export function render(parent, children) {
     }
     if (wanted.tag) update(node, wanted);
     else if (node.data !== String(wanted)) node.data = wanted;
+    if (node !== old && wanted.attributes?.autofocus) node.focus(); // Browsers do so only once, and not after a #.
   }
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }

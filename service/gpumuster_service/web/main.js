@@ -61,7 +61,7 @@ function draw() {
   );
   const notice = state.offline && h("p.banner", "Disconnected. ", state.proxyError, "What you see may be out of date. Trying again…");
   const main = h("main", { key: `${Boolean(state.token)}${location.hash}`, class: state.offline && "stale" }, view());
-  render(document.getElementById("page"), [header, h("div", { role: "alert" }, notice), main]);
+  render(document.getElementById("page"), [header, h("div.notices", { role: "alert" }, notice), main]);
   forgetHiddenOutcomes();
 }
 
