@@ -8,13 +8,13 @@ const FIELDS = {
   dtype: "Dtype",
 };
 const PHRASES = [
-  [/\b([Pp]ass|[Uu]se) replace=True/g, 'set "If it exists" to "replace"'],
+  [/\bpass replace=True/g, 'set "If it exists" to "replace"'],
   [/\buse detach\b/g, 'set "Release after" to "never"'],
 ];
 
 const NAMES = Object.keys(FIELDS).join("|");
 // Only as a word of its own: the path /data/key=3 is the user's text.
-const KEYWORD = new RegExp(`(?<=^|\\s)(Pass )?(${NAMES})=(?:SECONDS)?(?=[.,]?(?:\\s|$))`, "g");
+const KEYWORD = new RegExp(`(?<=^|\\s)(Pass )?(${NAMES})=(?:SECONDS(?: to queue)?)?(?=[.,]?(?:\\s|$))`, "g");
 const OPENING = new RegExp(`(?<=^|\\. )(${NAMES})(?=: | is )`, "g");
 
 export function inPageWords(message) {
