@@ -16,16 +16,16 @@ const keyOf = (description) => description?.attributes?.key;
  */
 export function render(parent, children) {
   const kept = keepKeyed(parent, new Set(children.map(keyOf)));
-  let next = parent.firstChild;
+  let next = parent.firstChild; // The first child that has not been used yet.
   for (const wanted of children) {
-    const isKeyed = keyOf(wanted) !== undefined;
-    const old = isKeyed ? kept.get(keyOf(wanted)) : keyOf(next?.described) === undefined && next;
+    const unkeyed = keyOf(next?.described) === undefined ? next : null;
+    const old = keyOf(wanted) === undefined ? unkeyed : kept.get(keyOf(wanted));
     const node = old && old.described?.tag === wanted.tag ? old : create(wanted);
-    if (old === next) next = next?.nextSibling ?? null;
-    else if (node === old) parent.insertBefore(node, next);
-    if (node !== old) {
-      if (old) old.remove();
-      parent.insertBefore(node, next);
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+    if (old && old !== node) {
+      if (old === next) next = next.nextSibling;
+      old.remove();
     }
     if (wanted.tag) update(node, wanted);
     else if (node.data !== String(wanted)) node.data = wanted;
