@@ -117,7 +117,6 @@ function gpusOf({ gpus, ranks, asked_for }) {
 function queue() {
   const rows = state.groups
     .filter((group) => group.state === "waiting")
-    .map((group) => [group.place, groupLink(group), group.asked_for, group.waiting_for]);
-  const headings = ["Place", "Name", "Asks for", "Waiting for"];
-  return section("Queue", rows.length ? table(headings, rows) : empty("Nobody is waiting."));
+    .map((group) => [group.place, groupLink(group), [h("strong", group.asked_for), h("div", group.waiting_for)]]);
+  return section("Queue", rows.length ? table(["Place", "Name", "Waiting for"], rows) : empty("Nobody is waiting."));
 }
