@@ -29,8 +29,17 @@ export function clusterView() {
       h(
         "div.stack",
         many ? filter.view : "",
-        gpus.length || nodes.some((node) => node.fault) ? "" : empty("There are no GPUs here. To try gpumuster without any: ", h("code", "gpumuster serve --simulate 2x4")),
-        h("div.nodes", { class: many && "compact", onkeydown: moveFocus }, shown.map((node) => nodeCard(node, holders))),
+        gpus.length || nodes.some((node) => node.fault)
+          ? ""
+          : empty(
+              "There are no GPUs here. To try gpumuster without any: ",
+              h("code", "gpumuster serve --simulate 2x4"),
+            ),
+        h(
+          "div.nodes",
+          { class: many && "compact", onkeydown: moveFocus },
+          shown.map((node) => nodeCard(node, holders)),
+        ),
         shown.length ? "" : empty("No node matches."),
       ),
       h("div.stack", section("New group", newGroupForm(gpus.length)), groupList(), queue(), endedList()),
@@ -42,7 +51,8 @@ function holdersByGpu() {
   const holders = new Map();
   for (const group of state.groups)
     for (const rank of group.ranks)
-      for (const gpu of rank.gpus) holders.set(gpu, [...(holders.get(gpu) ?? []), { name: group.name, rank: rank.rank }]);
+      for (const gpu of rank.gpus)
+        holders.set(gpu, [...(holders.get(gpu) ?? []), { name: group.name, rank: rank.rank }]);
   return holders;
 }
 
@@ -52,10 +62,20 @@ function nodeCard(node, holders) {
   return h(
     "section.card",
     { key: node.id, "aria-label": node.host },
-    h("h2", node.host, " ", !node.alive && badge("lost"), node.fault && badge("faulty"), node.simulated && badge("simulated")),
+    h(
+      "h2",
+      node.host,
+      " ",
+      !node.alive && badge("lost"),
+      node.fault && badge("faulty"),
+      node.simulated && badge("simulated"),
+    ),
     h("p.hint", facts.join(" · ")),
     node.fault && h("p.fault", node.fault, " For the remedy, run ", h("code", "gpumuster doctor"), "."),
-    h("div.tiles", node.gpus.map((gpu, place) => tile(node, gpu, holders.get(gpu.id) ?? [], place))),
+    h(
+      "div.tiles",
+      node.gpus.map((gpu, place) => tile(node, gpu, holders.get(gpu.id) ?? [], place)),
+    ),
   );
 }
 

@@ -6,7 +6,9 @@ import { groupProgram, keywords, literal, numbersLiteral } from "./snippets.js";
 import { groupPath } from "./state.js";
 import { tensorText } from "./tensor-text.js";
 
-const COLLECTIVES = "all_reduce all_gather broadcast reduce gather scatter reduce_scatter all_to_all barrier".split(" ");
+const COLLECTIVES = "all_reduce all_gather broadcast reduce gather scatter reduce_scatter all_to_all barrier".split(
+  " ",
+);
 const WITH_ROOT = ["broadcast", "reduce", "gather", "scatter"];
 const PARTS_OF_COMPLEX = { complex64: "float32", complex128: "float64" };
 

@@ -5,7 +5,11 @@ export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const given = rest[0]?.constructor === Object && !rest[0].tag ? rest.shift() : {};
   const children = rest.flat(Infinity).filter((child) => child !== false && child != null);
-  return { tag, attributes: { ...given, class: [...classes, given.class].filter(Boolean).join(" ") || null }, children };
+  return {
+    tag,
+    attributes: { ...given, class: [...classes, given.class].filter(Boolean).join(" ") || null },
+    children,
+  };
 }
 
 const keyOf = (description) => description?.attributes?.key;

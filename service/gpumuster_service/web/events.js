@@ -21,7 +21,8 @@ export async function follow(signal, notify) {
         for (const gpu of node.gpus) gpus.set(gpu.id, gpu);
       }
     } else if (name === "readings") {
-      for (const [id, utilization, memory_used] of data) Object.assign(gpus.get(id) ?? {}, { utilization, memory_used });
+      for (const [id, utilization, memory_used] of data)
+        Object.assign(gpus.get(id) ?? {}, { utilization, memory_used });
     } else if (name === "groups") {
       noteEnded(data);
       state.groups = data;

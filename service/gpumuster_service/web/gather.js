@@ -10,7 +10,10 @@ export function gatherForm(group, { tensors }) {
   if (!tensors.length) return empty("There is no tensor to gather from.");
   const name = field("tensor", "Tensor", { choices: tensors.map((tensor) => tensor.name) });
   const typed = field("rows", "Rows", { initial: "0, -1" });
-  const rows = typed.value.split(/[\s,[\]]+/).filter(Boolean).map(Number);
+  const rows = typed.value
+    .split(/[\s,[\]]+/)
+    .filter(Boolean)
+    .map(Number);
   return action(`gather ${group.id}`, "Gather rows", {
     fields: [name, typed],
     method: "POST",

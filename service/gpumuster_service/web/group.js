@@ -68,7 +68,11 @@ function ranks(group) {
     rank.host,
     rank.gpus.join(", ") || "none",
     dashboard && rank.actor
-      ? h("a", { href: `${dashboard}/#/actors/${rank.actor}`, target: "_blank", title: "Its actor in Ray's dashboard" }, rank.pid)
+      ? h(
+          "a",
+          { href: `${dashboard}/#/actors/${rank.actor}`, target: "_blank", title: "Its actor in Ray's dashboard" },
+          rank.pid,
+        )
       : rank.pid,
   ]);
   return section("Ranks", table(["Rank", "Host", "GPUs", "Process"], rows));
@@ -78,13 +82,25 @@ function tensors({ tensors }) {
   const shard = ({ rank, node, start, stop }) =>
     h(
       "li",
-      { style: `${colour(`node ${node}`)}; flex-grow: ${stop - start}`, title: `Rank ${rank}, node ${node}: rows ${start} to ${stop - 1}` },
+      {
+        style: `${colour(`node ${node}`)}; flex-grow: ${stop - start}`,
+        title: `Rank ${rank}, node ${node}: rows ${start} to ${stop - 1}`,
+      },
       h("strong", `rank ${rank}`),
       h("span", `${start}–${stop - 1}`),
     );
   const maps = tensors.map((tensor) => [
-    h("h3", tensor.name, " ", h("span.hint", `${tensor.shape.join(" × ")} ${tensor.dtype}`, tensor.device === "cuda" && " on GPUs")),
-    h("ol.shards", { "aria-label": `Shards of ${tensor.name}` }, tensor.shards.filter((s) => s.stop > s.start).map(shard)),
+    h(
+      "h3",
+      tensor.name,
+      " ",
+      h("span.hint", `${tensor.shape.join(" × ")} ${tensor.dtype}`, tensor.device === "cuda" && " on GPUs"),
+    ),
+    h(
+      "ol.shards",
+      { "aria-label": `Shards of ${tensor.name}` },
+      tensor.shards.filter((s) => s.stop > s.start).map(shard),
+    ),
   ]);
   const none = empty("None yet. Load one, keep the result of a collective, or use ", h("code", "group.put"), ".");
   return section("Tensors", maps.length ? [maps, h("p.hint", "Shards of one colour are on one node.")] : none);

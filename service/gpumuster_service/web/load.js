@@ -11,7 +11,10 @@ const DTYPES = `float32 float16 bfloat16 float64 float8_e4m3fn float8_e5m2 int64
 
 /** One line is text, and several are a list. Paths and columns may have commas and spaces in their names. */
 function oneOrSeveral(typed) {
-  const lines = typed.split("\n").map((line) => line.trim()).filter(Boolean);
+  const lines = typed
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
   return lines.length > 1 ? lines : lines[0];
 }
 

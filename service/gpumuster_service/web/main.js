@@ -25,7 +25,12 @@ function view() {
 }
 
 function signInView() {
-  const token = field("token", "Token", { type: "password", required: true, autofocus: true, pattern: "\\s*[!-~]+\\s*" });
+  const token = field("token", "Token", {
+    type: "password",
+    required: true,
+    autofocus: true,
+    pattern: "\\s*[!-~]+\\s*",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     delete state.fields.token;
@@ -59,7 +64,9 @@ function draw() {
       state.token && h("button", { onclick: () => signIn(null) }, "Sign out"),
     ),
   );
-  const notice = state.offline && h("p.banner", "Disconnected. ", state.proxyError, "What you see may be out of date. Trying again…");
+  const notice =
+    state.offline &&
+    h("p.banner", "Disconnected. ", state.proxyError, "What you see may be out of date. Trying again…");
   const main = h("main", { key: `${Boolean(state.token)}${location.hash}`, class: state.offline && "stale" }, view());
   render(document.getElementById("page"), [header, h("div.notices", { role: "alert" }, notice), main]);
   forgetHiddenOutcomes();

@@ -11,7 +11,12 @@ const LEASES = { "an idle hour": { ttl: 3600 }, "an idle day": { ttl: 86400 }, n
 /** `most` is the number of GPUs in the cluster. */
 export function newGroupForm(most) {
   const chosen = [...state.selected].sort((a, b) => a - b);
-  const amount = field("amount", most ? "How many GPUs" : "How many ranks", { initial: 1, type: "number", min: 1, required: true });
+  const amount = field("amount", most ? "How many GPUs" : "How many ranks", {
+    initial: 1,
+    type: "number",
+    min: 1,
+    required: true,
+  });
   const name = field("name", "Name", { placeholder: "optional" });
   const each = field("each", "GPUs for each rank", { initial: 1, type: "number", min: 0, step: "any", required: true });
   const wait = field("wait", "Seconds to queue", { initial: 0, type: "number", min: 0, required: true });
@@ -37,7 +42,8 @@ export function newGroupForm(most) {
       done(group) {
         state.selected.clear();
         delete state.fields.name;
-        if (!state.groups.some(({ id }) => id === group.id)) state.groups.push(group); // The reply may precede its event.
+        // The reply may precede its event.
+        if (!state.groups.some(({ id }) => id === group.id)) state.groups.push(group);
         if (group.state !== "waiting") location.hash = `#/groups/${group.id}`;
       },
     }),

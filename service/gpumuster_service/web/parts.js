@@ -27,8 +27,22 @@ export const table = (headings, rows) =>
     "div.scroll",
     h(
       "table",
-      h("thead", h("tr", headings.map((heading) => h("th", { scope: "col" }, heading)))),
-      h("tbody", rows.map((row) => h("tr", row.map((cell) => h("td", [cell]))))),
+      h(
+        "thead",
+        h(
+          "tr",
+          headings.map((heading) => h("th", { scope: "col" }, heading)),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) =>
+          h(
+            "tr",
+            row.map((cell) => h("td", [cell])),
+          ),
+        ),
+      ),
     ),
   );
 
@@ -38,14 +52,26 @@ export const table = (headings, rows) =>
  */
 export function field(key, label, { initial = "", choices, ...attributes } = {}) {
   const edited = state.fields[key];
-  const value = edited === undefined || (choices && !choices.includes(edited)) ? String(choices?.[0] ?? initial) : edited;
+  const value =
+    edited === undefined || (choices && !choices.includes(edited)) ? String(choices?.[0] ?? initial) : edited;
   const oninput = (event) => {
     state.fields[key] = event.target.value;
     changed();
   };
   const control = choices
-    ? h("select", { id: key, value, oninput }, choices.map((choice) => h("option", choice)))
-    : h(attributes.rows ? "textarea" : "input", { id: key, value, oninput, autocomplete: "off", spellcheck: "false", ...attributes });
+    ? h(
+        "select",
+        { id: key, value, oninput },
+        choices.map((choice) => h("option", choice)),
+      )
+    : h(attributes.rows ? "textarea" : "input", {
+        id: key,
+        value,
+        oninput,
+        autocomplete: "off",
+        spellcheck: "false",
+        ...attributes,
+      });
   return { value: value.trim(), view: h("div.field", { key }, h("label", { for: key }, label), control) };
 }
 

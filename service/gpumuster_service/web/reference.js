@@ -13,9 +13,15 @@ export function referenceView() {
   const tags = [...new Set(routes.map((route) => route.tags[0]))];
   return [
     h("h1", "REST API"),
-    h("p.hint", "Send the token as a bearer token. Errors are RFC 9457 problem details. /openapi.json has all of this for tools."),
+    h(
+      "p.hint",
+      "Send the token as a bearer token. Errors are RFC 9457 problem details. /openapi.json has all of this for tools.",
+    ),
     tokenHint(),
-    h("div.stack", tags.map((tag) => section(tag, routes.filter((route) => route.tags[0] === tag).map(routeView)))),
+    h(
+      "div.stack",
+      tags.map((tag) => section(tag, routes.filter((route) => route.tags[0] === tag).map(routeView))),
+    ),
   ];
 }
 
@@ -23,7 +29,12 @@ function routeView({ method, path, summary, description, parameters = [], reques
   const body = requestBody?.content["application/json"];
   const fields = [
     ...parameters.map(({ name, schema, description, in: place }) => [name, place, typeOf(schema), description ?? ""]),
-    ...Object.entries(resolved(body?.schema).properties ?? {}).map(([name, schema]) => [name, "body", typeOf(schema), schema.description ?? ""]),
+    ...Object.entries(resolved(body?.schema).properties ?? {}).map(([name, schema]) => [
+      name,
+      "body",
+      typeOf(schema),
+      schema.description ?? "",
+    ]),
   ];
   const filled = path.replace(/{(\w+)}/g, (_, name) => parameters.find((parameter) => parameter.name === name).example);
   const [[status, success], ...others] = Object.entries(responses);
@@ -35,7 +46,10 @@ function routeView({ method, path, summary, description, parameters = [], reques
     fields.length > 0 && table(["Field", "In", "Type", ""], fields),
     code(curl({ method, path: filled, body: body?.example })),
     code(`${status} ${JSON.stringify(example, null, 2) ?? ""}`),
-    table(["Status", "Meaning"], others.map(([status, { description }]) => [status, description])),
+    table(
+      ["Status", "Meaning"],
+      others.map(([status, { description }]) => [status, description]),
+    ),
   );
 }
 

@@ -22,7 +22,9 @@ export function literal(value) {
   if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
   if (typeof value !== "object" || JSON.isRawJSON(value)) return JSON.stringify(value);
-  return `{${Object.entries(value).map(([key, item]) => `${literal(key)}: ${literal(item)}`).join(", ")}}`;
+  return `{${Object.entries(value)
+    .map(([key, item]) => `${literal(key)}: ${literal(item)}`)
+    .join(", ")}}`;
 }
 
 /** A tensor's values as Python source. Among them, and only there, "NaN" and "Infinity" are numbers. */

@@ -39,8 +39,8 @@ export const parse = (text) =>
 const isFromGateway = (status) => status >= 502 && status <= 504;
 
 /**
- * Returns a successful response. An error from the service has its `status`, one from a proxy has `proxyStatus`, and one
- * with neither means no answer.
+ * Returns a successful response. An error from the service has its `status`, one from a proxy has `proxyStatus`,
+ * and one with neither means no answer.
  */
 export async function send(method, path, body, signal) {
   const { token } = state;
@@ -56,7 +56,9 @@ export async function send(method, path, body, signal) {
   if (!String(problem.type).startsWith("urn:gpumuster:")) {
     const answer = `${response.status} ${response.statusText}`.trim();
     const doubt = method !== "GET" && isFromGateway(response.status) ? " The request may have been carried out." : "";
-    throw Object.assign(new Error(`A proxy in front of the service answered ${answer}.${doubt}`), { proxyStatus: response.status });
+    throw Object.assign(new Error(`A proxy in front of the service answered ${answer}.${doubt}`), {
+      proxyStatus: response.status,
+    });
   }
   if (problem.status === 401 && token === state.token) signIn(null, "That token is wrong.");
   throw Object.assign(new Error(problem.detail), { status: problem.status });
