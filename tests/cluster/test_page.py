@@ -1,30 +1,39 @@
 """The web page, in a real browser."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
 import sys
+import time
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from playwright.sync_api import expect
 
 import gpumuster as gm
-from support.browser import browsing
-from support.programs import output_of, pointing_at
+from gpumuster_core.serialization.json_values import array_to_json
+from support.browser import chromium, new_page, open_group, press, region
+from support.programs import output_of, pointing_at, script
 from support.values import bits, counting
 
 MARKUP = "<script>document.title = 'taken'</script><img src=x onerror=alert(1)>"
+INPUTS = "One input for each rank"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
-def page():
-    with browsing() as page:
+def page(browser):
+    with new_page(browser) as page:
         yield page
-
-
-def press(page, label):
-    page.get_by_role("button", name=label, exact=True).click()
 
 
 def test_sign_in_pick_gpus_reduce_gather_and_release(empty_cluster, page):
@@ -178,6 +187,7 @@ def test_the_page_loads_columns_of_several_files_and_replaces_a_tensor(cluster, 
     form.get_by_label("Dtype").select_option("float16")
     press(page, "Load")
     expect(form.locator(".error")).to_contain_text("already has a tensor named 'table'")
+    expect(form.locator(".error")).to_contain_text('set "If it exists" to "replace"')
     form.get_by_label("If it exists").select_option("replace")
     press(page, "Load")
     expect(form.locator(".result")).to_have_text("Loaded table: (6, 2) float16")
@@ -188,3 +198,277 @@ def test_the_page_loads_columns_of_several_files_and_replaces_a_tensor(cluster, 
     output_of(sys.executable, "-c", form.locator("details pre").all_text_contents()[1], env=pointing_at(cluster))
     assert group.tensor("table")._table.entry != loaded._table.entry
     assert bits(group.tensor("table")[:]) == bits(whole[:, [2, 1]].half())
+
+
+def snippets(form):
+    """The text of a form's curl and Python equivalents."""
+    expect(form.locator("details pre")).to_have_count(2)
+    return form.locator("details pre").all_text_contents()
+
+
+def paste(cluster, program, text, **more):
+    """Types a snippet into bash or Python, which are told nothing but the token."""
+    assert cluster.token not in text
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GPUMUSTER_")}
+    return output_of(program, input=text, env=env | {"GPUMUSTER_TOKEN": cluster.token} | more)
+
+
+def test_a_collective_gives_one_answer_in_the_form_in_curl_and_in_python(cluster, group, page):
+    group.put("y_true", torch.tensor([1, 20, 300, 4000]))
+    pair = '{"data": [[1, 2]], "dtype": "complex64"}'
+    cases = [
+        ("product", "[[1e10],[1e10],[1.0],[1.0]]", "[1e+20]  # (1) float32", torch.tensor([1e20])),
+        ("sum", "[[0.5],[1.0],[2],[0.5]]", "[4.0]  # (1) float32", torch.tensor([4.0])),
+        ("sum", '[["NaN",1],[1,"-Infinity"],[2,3],[4,5]]', "[NaN, -Infinity]", torch.tensor([torch.nan, -torch.inf])),
+        ("sum", f"[[{2**60}],[1],[2],[4]]", f"[{2**60 + 7}]  # (1) int64", torch.tensor([2**60 + 7])),
+        ("max", "[[false],[true],[false],[false]]", "[true]  # (1) bool", torch.tensor([True])),
+        ("sum", f"[{pair},{pair},{pair},{pair}]", "[[4.0, 8.0]]  # (1) complex64", torch.tensor([4 + 8j])),
+        ("sum", "y_true", "[4321]  # (1) int64", torch.tensor([4321])),
+    ]
+    open_group(page, cluster, group)
+    form, programs = region(page, "Collective"), []
+    for op, inputs, shown, expected in cases:
+        form.get_by_label("Op").select_option(op)
+        form.get_by_label(INPUTS).fill(inputs)
+        press(form, "Run collective")
+        expect(form.locator(".result")).to_contain_text(shown)
+        curl, python = snippets(form)
+        assert json.loads(paste(cluster, "bash", curl))["result"] == array_to_json(expected.numpy())
+        programs.append(python)
+    # One process for all, since importing torch is slow. None of them sees the names of another.
+    printed = paste(cluster, sys.executable, f"for program in {programs!r}: exec(program, {{}})")
+    assert printed.splitlines() == [str(expected) for *_, expected in cases]
+    assert page.errors == []
+
+
+def test_groups_made_by_the_snippets_outlive_them_until_a_snippet_releases_them(cluster, group, page):
+    page.goto(cluster.page_url)
+    form = region(page, "New group")
+    page.get_by_role("button", name="GPU 7,").click()
+    form.get_by_label("Name").fill("is_true")
+    curl, python = snippets(form)
+    paste(cluster, sys.executable, python)
+    made = cluster.find("is_true").info()
+    assert (made.state, made.gpus) == ("ready", (7,))
+    refused = subprocess.run(["bash"], input=curl, text=True, capture_output=True, env=pointing_at(cluster))
+    assert refused.returncode != 0
+    assert "already a group named 'is_true'" in refused.stdout
+
+    page.get_by_role("link", name="is_true").click()
+    paste(cluster, "bash", snippets(page.locator("form", has=page.get_by_role("button", name="Release")))[0])
+    expect(page.get_by_text("Group 'is_true' has been released.")).to_be_visible()
+    assert [found.name for found in cluster.groups()] == [group.name]
+
+
+def test_quotes_in_a_snippet_stay_text_and_the_token_is_no_argument(cluster, group, page, tmp_path):
+    path, column = tmp_path / """it's "true" $(echo a) `echo b` \\n é""", """null's "NaN" $HOME \\"""
+    pd.DataFrame({column: [3, 1, 2], "other": [4, 5, 6]}).to_parquet(path)
+    spy = f'#!/bin/sh\necho "$@" > {tmp_path}/arguments\nexec {shutil.which("curl")} "$@"\n'
+    script(tmp_path, spy, "bin/curl").chmod(0o755)
+    open_group(page, cluster, group)
+    form = region(page, "Load a tensor")
+    form.get_by_label("Files").fill(str(path))
+    form.get_by_label("Key").fill(column)
+    form.get_by_label("New tensor").fill("by_curl")
+    paste(cluster, "bash", snippets(form)[0], PATH=f"{tmp_path}/bin:{os.environ['PATH']}")
+    form.get_by_label("New tensor").fill("by_python")
+    paste(cluster, sys.executable, snippets(form)[1])
+    assert [group.tensor(name)[:].tolist() for name in ("by_curl", "by_python")] == [[3, 1, 2]] * 2
+    arguments = (tmp_path / "arguments").read_text()
+    assert cluster.url in arguments
+    assert cluster.token not in arguments
+
+
+def test_a_snippet_of_the_reference_runs_and_names_the_variable_that_it_lacks(cluster, page):
+    page.goto(cluster.page_url)
+    page.get_by_role("link", name="API").click()
+    curl = page.locator("details", has_text="GET /v1/topology").locator("pre").first.text_content()
+    assert len(json.loads(paste(cluster, "bash", curl))["nodes"]) == 2
+    without = pointing_at(cluster, GPUMUSTER_TOKEN="")
+    refused = subprocess.run(["bash"], input=curl, text=True, capture_output=True, env=without)
+    assert (refused.returncode != 0, refused.stdout) == (True, "")
+    assert "GPUMUSTER_TOKEN" in refused.stderr
+
+
+def test_a_waiting_request_says_what_it_asks_for_and_why_it_has_ended(cluster, group, http, page):
+    page.goto(cluster.page_url)
+    expect(page.get_by_text("Nobody is waiting.")).to_be_visible()
+
+    def queue(name, **terms):
+        body = {"gpus": 6, "name": name, **terms}
+        return http.post("/v1/groups", json=body, headers={"Prefer": "wait=0"}).json()["id"]
+
+    queue("patient", wait=600)
+    expect(region(page, "Queue").get_by_text("6 GPUs", exact=True)).to_be_visible()
+    page.get_by_role("link", name="patient").click()
+    expect(page.get_by_text("Asks for 6 GPUs")).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text("0 GPUs")
+    press(page, "Cancel the request")
+    expect(page.get_by_text("Nobody is waiting.")).to_be_visible()
+
+    hasty = queue("hasty", wait=1.5)
+    expect(region(page, "Ended")).to_contain_text("Asked for 6 GPUs and waited 1.5 s.")
+    expect(region(page, "Ended").locator("strong")).to_have_text(["hasty"])
+    press(page, "Dismiss")
+    expect(region(page, "Ended")).to_be_hidden()
+    page.goto(f"{cluster.url}/#/groups/{hasty}")
+    page.reload()
+    expect(page.locator(".error")).to_contain_text("Asked for 6 GPUs and waited 1.5 s.")
+
+
+def test_an_open_group_says_that_its_lease_has_ended(cluster, http, page):
+    page.goto(cluster.page_url)
+    expect(region(page, "Groups")).to_be_visible()
+    http.post("/v1/groups", json={"gpus": [7], "name": "brief", "ttl": 1.5}, headers={"Prefer": "wait=0"})
+    page.goto(f"{cluster.url}/#/groups/brief")
+    expect(page.get_by_role("heading", name="brief has ended")).to_be_visible()
+    expect(page.locator(".error")).to_contain_text(re.compile('lease.*set "Release after" to "never"'))
+
+
+def test_errors_name_the_fields_of_their_form(cluster, group, page, tmp_path):
+    page.goto(cluster.page_url)
+    form = region(page, "New group")
+    form.get_by_label("How many GPUs").fill("6")
+    press(form, "Create group")
+    expect(form.locator(".error")).to_contain_text('Set "Seconds to queue", ask for less')
+    form.get_by_label("GPUs for each rank").fill("1.5")
+    press(form, "Create group")
+    expect(form.locator(".error")).to_contain_text('"GPUs for each rank" is 1.5.')
+
+    path = tmp_path / "key=.npz"
+    np.savez(path, a=[1], b=[2])
+    page.get_by_role("link", name=group.name).click()
+    form = region(page, "Load a tensor")
+    form.get_by_label("Files").fill(str(path))
+    press(form, "Load")
+    expect(form.locator(".error")).to_contain_text(f'{path} holds 2 tensors, so say which with "Key".')
+
+
+def test_an_outcome_goes_when_its_form_or_its_subject_changes(cluster, group, page, tmp_path):
+    group.put("table", counting(4))
+    open_group(page, cluster, group)
+    form = region(page, "Collective")
+    for inputs, outcome in (("[[1],[2],[3],[4]]", ".result"), ("[[1]]", ".error")):
+        form.get_by_label(INPUTS).fill(inputs)
+        press(form, "Run collective")
+        expect(form.locator(outcome)).to_be_visible()
+        form.get_by_label(INPUTS).fill("table")
+        expect(form.locator(outcome)).to_be_hidden()
+
+    held = []
+    page.route("**/collectives", lambda route: held.append(route), times=1)
+    with page.expect_request("**/collectives"):
+        press(form, "Run collective")
+    form.get_by_label("Op").select_option("max")
+    held[0].continue_()
+    expect(form).to_contain_text("The form has changed since this was asked.")
+    page.get_by_role("link", name="Cluster").click()
+    page.get_by_role("link", name=group.name).click()
+    expect(form.get_by_role("status")).to_be_empty()
+
+    press(page, "Gather rows")
+    expect(region(page, "Gather rows").locator(".result")).to_be_visible()
+    group.put("table", counting(8), replace=True)
+    expect(region(page, "Gather rows").locator(".result")).to_be_hidden()
+
+    def wait_at_the_gate():
+        while not (tmp_path / "gate").exists():
+            time.sleep(0.02)
+
+    run = group.submit(wait_at_the_gate)
+    try:
+        expect(region(page, "Runs").locator(".running")).to_be_visible()
+        press(page, "Show stacks")
+        expect(region(page, "Manage").locator(".result")).to_contain_text("wait_at_the_gate")
+    finally:
+        (tmp_path / "gate").touch()
+    run.result()
+    expect(region(page, "Manage").locator(".result")).to_be_hidden()
+
+
+def test_early_lines_can_be_reached_and_the_log_holds_still_while_it_is_read(cluster, group, page):
+    def say(rank, *lines):
+        group.options(quiet=True).run(lambda: gm.here().rank == rank and print(*lines, sep="\n"))
+
+    say(3, "\x1b[1;31mthe first fault\x1b[0m")
+    say(0, *(f"step {step}" for step in range(600)))
+    open_group(page, cluster, group)
+    log, logs = page.get_by_role("log"), region(page, "Logs")
+    expect(logs).to_contain_text(re.compile(r"The last 500 of [\d,]+ lines"))
+    expect(log).not_to_contain_text("the first fault")
+    logs.get_by_label("Lines of rank").select_option("3")
+    expect(log.locator("div").last).to_have_text("[rank 3] the first fault")
+    logs.get_by_label("Lines of rank").select_option("all")
+    logs.get_by_label("Lines with").fill("FIRST fault")
+    expect(log).to_have_text("[rank 3] the first fault")
+    logs.get_by_label("Lines with").clear()
+
+    def view():
+        return log.evaluate("log => [log.scrollTop, log.textContent]")
+
+    holds = {
+        "scrolled": "log => log.scrollTop = 1000",
+        "selected": "log => getSelection().selectAllChildren(log.lastChild)",
+    }
+    for name, hold in holds.items():
+        log.evaluate(hold)
+        before = view()
+        say(1, f"{name} 1", f"{name} 2")
+        expect(logs).to_contain_text("Paused while you read. 2 new lines.")
+        assert view() == before
+        press(logs, "Follow")
+        expect(log.locator("div").last).to_have_text(f"[rank 1] {name} 2")
+        assert log.evaluate("log => log.scrollHeight - log.scrollTop - log.clientHeight") <= 2
+
+    press(logs, "Show all lines")
+    expect(log).to_contain_text("[rank 3] the first fault")
+    assert page.errors == []
+
+
+def test_lists_say_what_they_leave_out_and_errors_have_no_colour_codes(cluster, group, page):
+    failure = {"detail": "\x1b[31mValueError\x1b[0m: \x1b]8;;file:///a\x1b\\early\x1b]8;;\x1b\\"}
+    runs = [{"id": str(n), "name": f"run-{n}", "state": "failed", "error": None if n else failure} for n in range(25)]
+    lines = [{"number": n, "rank": 0, "stream": "stdout", "text": str(n), "finished": True} for n in range(10_001)]
+    objects = [{"name": "wide", "type": "Wide", "rank": 0, "methods": list("abcdefghijklmno")}]
+    page.route("**/runs", lambda route: route.fulfill(json=runs))
+    page.route("**/objects", lambda route: route.fulfill(json=objects))
+    page.route("**/logs?*", lambda route: route.fulfill(json=lines))
+    open_group(page, cluster, group)
+    expect(region(page, "Logs")).to_contain_text("Only a group's last 10,000 lines are kept.")
+    expect(region(page, "Objects")).to_contain_text("k, l and 3 more")
+    expect(region(page, "Runs")).to_contain_text("The last 20 of 25 runs.")
+    press(page, "Show all runs")
+    expect(region(page, "Runs").locator(".error")).to_have_text("ValueError: early")
+
+
+def test_long_names_leave_the_other_columns_in_view(cluster, group, http, page):
+    shown = http.get(f"/v1/groups/{group.id}").json() | {"name": "a" * 128}
+    waiting = shown | {"id": "b", "name": "b" * 50, "state": "waiting", "place": 1, "waiting_for": "a" * 128}
+    nodes = http.get("/v1/topology").json()["nodes"]
+    events = f"event: nodes\ndata: {json.dumps(nodes)}\n\nevent: groups\ndata: {json.dumps([shown, waiting])}\n\n"
+    page.route("**/v1/events", lambda route: route.fulfill(body=events, content_type="text/event-stream"))
+    group.share("c" * 128, dict)
+    page.goto(cluster.page_url)
+    for path, title in (("", "Groups"), ("", "Queue"), (f"groups/{group.id}", "Objects")):
+        page.goto(f"{cluster.url}/#/{path}")
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert region(page, title).locator(".scroll").evaluate("box => box.scrollWidth - box.clientWidth") == 0
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_the_token_field_has_the_focus_and_the_banner_stays_in_view(cluster, page):
+    page.set_viewport_size({"width": 800, "height": 300})
+    page.clock.install()
+    page.goto(f"{cluster.url}/#/")
+    for token in ("wrong", cluster.token):
+        expect(page.get_by_label("Token")).to_be_focused()
+        page.keyboard.type(token)
+        expect(page.get_by_text("That token is wrong.")).to_be_hidden()
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("That token is wrong." if token == "wrong" else "8 GPUs on 2 nodes")).to_be_visible()
+    region(page, "Queue").scroll_into_view_if_needed()
+    page.context.set_offline(True)
+    page.clock.fast_forward(15_000)
+    expect(page.get_by_text("Disconnected.")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_role("heading", level=1)).not_to_be_in_viewport()
