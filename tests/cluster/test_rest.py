@@ -99,6 +99,7 @@ def test_collectives_take_and_give_json(group, http):
     assert collective("all_reduce", pairs) == {"result": {"shape": [2], "dtype": "int64", "data": [10, 26]}}
     assert collective("reduce", pairs, op="product", root=2)["result"]["data"] == [24, 1680]
     assert collective("all_gather", [[1], [], [2.5, 3], [4]])["result"]["data"] == [1, 2.5, 3, 4]
+    assert collective("all_gather", [[True], [2], [], [False]])["result"]["data"] == [1, 2, 0]
     assert collective("gather", pairs, root=3, dtype="int16")["result"]["data"] == [1, 8, 2, 7, 3, 6, 4, 5]
     assert collective("broadcast", pairs, root=1)["result"]["data"] == [2, 7]
     assert each(collective("scatter", [[5, 6, 7, 8, 9]], root=2)) == [[5, 6], [7], [8], [9]]

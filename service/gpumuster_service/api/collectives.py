@@ -64,5 +64,6 @@ def _from_json(body: CollectiveRequest) -> list[Array]:
     # JSON does not tell 1 from 1.0, and an empty list has no type. So inputs that name none take a common one.
     found = {array.dtype for array in arrays if array.size}
     if body.dtype is None and found and len({array.dtype for array in arrays}) > 1:
-        return read("float32" if np.dtype("float32") in found and len(found) > 1 else dtype_name(found.pop()))
+        common_types = [dtype for dtype in map(np.dtype, ("float32", "int64")) if dtype in found]
+        return read(dtype_name([*common_types, *sorted(found, key=str)][0]))
     return arrays
