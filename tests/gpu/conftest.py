@@ -27,6 +27,7 @@ def pytest_sessionfinish(session, exitstatus):
 def shared_cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     with ExitStack() as stack:
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv("EMULATED_FAULTS", str(folder))
         server = stack.enter_context(Serve(folder))
         for number in range(1, machine.cluster_shape()[0]) if machine.is_emulated() else ():
             stack.enter_context(server.join(folder / f"join-{number}.log", env=machine.environment(number)))

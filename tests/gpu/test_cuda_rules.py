@@ -182,6 +182,18 @@ def test_running_out_of_memory_does_no_lasting_harm(ones):
     assert (ones * 2).tolist() == [2, 2, 2]
 
 
+def test_a_memory_fraction_limits_what_torch_allocates(ones):
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.1)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(total // 9, dtype=torch.uint8, device="cuda")
+        assert len(torch.empty(total // 20, dtype=torch.uint8, device="cuda"))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def test_a_failed_kernel_raises_later_and_then_for_ever():
     def fail():
         fail_a_kernel()

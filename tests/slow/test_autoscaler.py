@@ -1,4 +1,4 @@
-"""`gpumuster serve --ray-address`, on a Ray cluster whose real autoscaler takes idle nodes away."""
+"""`gpumuster serve --ray-address`, on a Ray cluster whose real autoscaler adds nodes and takes idle ones away."""
 
 import json
 import subprocess
@@ -72,3 +72,27 @@ def test_an_idle_node_holds_nothing_of_ours_and_is_scaled_away_but_one_with_rows
             metrics = httpx.get(f"{server.url}/metrics", headers={"Authorization": f"Bearer {server.token}"}).text
             assert 'failures_total{cause="node_lost"} 0' in metrics
             assert 'failures_total{cause="node_silent"} 0' in metrics
+
+
+def test_with_autoscale_a_waiting_request_gets_nodes_which_stay_until_its_group_ends(tmp_path):
+    def workers():
+        return sum(node.alive for node in cluster.topology().nodes if node.gpus)
+
+    with plain_ray(tmp_path, gpus=0, autoscaling=CLUSTER) as env:
+        options = ["--ray-address", env["RAY_ADDRESS"], "--autoscale"]
+        with Serve(tmp_path, *options, env=env) as server, server.connect() as cluster:
+            with cluster.request(gpus=3, wait=600) as beyond_the_autoscaler:  # It must not stand in the others' way.
+                assert "autoscaler" in beyond_the_autoscaler.info().waiting_for
+                first = cluster.group(gpus=1, wait=120)
+                assert workers() == 1
+            table = first.put("table", torch.arange(4))
+            with cluster.group(gpus=1, wait=120) as second:  # It would fit today's nodes, but they are taken.
+                assert second.ranks[0].node != first.ranks[0].node
+            eventually(lambda: workers() == 1)
+            assert table[:].tolist() == [0, 1, 2, 3]
+            both = cluster.request(gpus=2, wait=120)
+            first.close()
+            assert both.wait().all_reduce([1, 2]) == 3
+            both.close()
+            eventually(lambda: "0 GPUs on 1 node" in str(cluster.topology()))
+            assert "Traceback" not in server.output

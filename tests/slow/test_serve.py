@@ -56,6 +56,7 @@ def test_connect_finds_this_users_server_whose_token_nobody_else_can_read(tmp_pa
 def test_a_node_that_joins_shows_up_and_keeps_its_numbers_when_it_comes_back(tmp_path):
     with Serve(tmp_path, "--simulate", "1") as server, server.connect() as cluster:
         assert "token is wrong" in refusal("join", server.url, GPUMUSTER_TOKEN="wrong")
+        assert "Only the server's own token" in refusal("join", server.url, GPUMUSTER_TOKEN=cluster.add_user("ada"))
         with server.join(tmp_path / "join.log", "--simulate", "2") as joined:
             before = cluster.topology()
             assert [(gpu.id, gpu.node) for gpu in before.gpus] == [(0, 0), (1, 1), (2, 1)]
@@ -64,7 +65,14 @@ def test_a_node_that_joins_shows_up_and_keeps_its_numbers_when_it_comes_back(tmp
             started = joined.family()
         assert survivors(started) == []
         eventually(lambda: group.info().state == "failed" and not cluster.topology().nodes[1].alive)
+        with pytest.raises(gm.StateError, match="while groups are on it"):
+            cluster.forget(1)
         group.close()
+        host = before.nodes[1].host
+        assert host in str(cluster.topology()) and host in str(cluster.doctor())
+        cluster.forget(host)
+        assert host not in str(cluster.topology()) + str(cluster.doctor())
+        assert [gpu.id for gpu in cluster.topology().gpus] == [0, 1, 2]
         with server.join(tmp_path / "join.log", "--simulate", "2"):
             assert cluster.topology() == before
 
@@ -103,6 +111,9 @@ def test_what_keeps_a_server_from_starting_is_said_in_one_message(tmp_path):
     assert "No Ray cluster answers" in refusal("serve", "--port", 0, "--ray-address", f"127.0.0.1:{port}")
     assert "No answer from the gpumuster service" in refusal("join", f"127.0.0.1:{port}", GPUMUSTER_TOKEN="t")
     assert "Set GPUMUSTER_TOKEN" in refusal("join", f"127.0.0.1:{port}")
+    assert "autoscale needs" in refusal("serve", "--autoscale")
+    (tmp_path / "users.json").write_text("{")
+    assert "Restore it" in refusal("serve", "--port", 0, "--state-dir", tmp_path)
     assert "NODESxGPUS" in refusal("serve", "--simulate", "many")
     assert "No network interface" in refusal("serve", "--host", "192.0.2.1")
 
