@@ -252,7 +252,7 @@ class GroupInfo:
         gpus: The ids of its GPUs.
         simulated: Whether those GPUs are simulated.
         backend: The backend of its process group, once that is known.
-        ttl: Seconds without use or renewal after which it is released. None if it is detached.
+        ttl: Seconds without a renewal of its lease after which it is released. None if it is detached.
         place: Its place in the queue, counted from 1. None if it is not in the queue.
         waiting_for: Why it is still in the queue.
         error: Why it has failed, as problem details. `Error.from_problem` turns them into an exception.

@@ -110,7 +110,10 @@ def test_a_forgotten_group_is_released_although_it_is_renewed_and_watched(cluste
         forgotten.info()
 
 
-def test_a_detached_command_waits_runs_in_its_share_of_a_gpu_and_leaves_its_history(cluster, cli, tmp_path):
+def test_a_detached_command_waits_runs_in_its_share_of_a_gpu_and_leaves_its_history(
+    cluster, cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     source = """
         import os, sys
         print(os.environ["PYTORCH_ALLOC_CONF"], sys.argv[1])
@@ -119,11 +122,12 @@ def test_a_detached_command_waits_runs_in_its_share_of_a_gpu_and_leaves_its_hist
     cli("drain", 0, "--reason", "<b>fan\x1b[2J")
     options = ["--gpus", "0,", "--ranks", 2, "--memory-per-rank", "4GiB", "--name", "night", "--timeout", 60]
     options += ["--env", "PYTORCH_ALLOC_CONF=expandable_segments:True"]
-    printed = cli("run", "--detach", *options, "--", "python", script(tmp_path, source), "$HOME")
+    printed = cli("run", "--detach", *options, "--", "python", script(tmp_path, source).name, "$HOME")
     assert "night is waiting" in printed and r"is drained: '<b>fan\x1b[2J'" in printed
     assert "drained" in cli("topology").splitlines()[1]
     assert [finding.level for finding in cluster.doctor() if finding.check == "nodes"] == ["warning"]
     job = cluster.find("night")
+    script(tmp_path, source.replace("import os, sys", "import os, sys; open('checkpoint', 'w').close()"))
     cli("resume", cluster.topology().nodes[0].host)
     assert cluster.topology().gpus[0].free == 0.5
 
@@ -134,6 +138,7 @@ def test_a_detached_command_waits_runs_in_its_share_of_a_gpu_and_leaves_its_hist
     assert "Rank 1" in entry.reason and "code 3" in entry.reason
     assert "[rank 0] expandable_segments:True,per_process_memory_fraction:0.250000000 $HOME\n" in entry.logs
     eventually(lambda: cluster.topology().gpus[0].free == 1)
+    assert (tmp_path / "checkpoint").exists()  # It would be lost with a copy of the folder.
     assert entry.logs in cli("history", "night")
     assert [(found["kind"], found["outcome"]) for found in cli("history", job.id, "--json")] == [
         ("group", "failed"),

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -238,3 +239,26 @@ def test_files_that_were_used_in_place_and_have_gone_since_are_written_again(pro
     unpacker.unpack(frame)
     become_a_node(project, with_the_files=False)
     assert unpacker.unpack(frame)() == 42
+
+
+@pytest.mark.parametrize(
+    ("here", "is_later", "is_in_place"),
+    [
+        ({"a.py": "edited", "b.py": "b"}, True, True),
+        ({"a.py": "a"}, True, True),
+        ({"a.py": "an older copy", "b.py": "b"}, False, False),
+        ({"a.py": "a"}, False, False),
+        ({"another.py": ""}, True, False),
+    ],
+)
+def test_a_job_starts_in_a_folder_that_was_edited_while_it_waited_but_not_in_another(
+    tmp_path, here, is_later, is_in_place
+):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    for name, content in here.items():
+        (folder / name).write_text(content)
+    unpacker, sent = shipping.Unpacker(tmp_path / "scratch"), folder.stat().st_ctime + (-60 if is_later else 60)
+    with mock.patch.object(sys, "path", list(sys.path)):
+        unpacker.unpack(shipping.pack(None, "", {str(folder): {"a.py": b"a", "b.py": b"b"}}), sent)
+    assert (unpacker.folder(str(folder)) == folder) == is_in_place

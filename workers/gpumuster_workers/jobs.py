@@ -86,6 +86,7 @@ class Code:
     """A function or a command. Its payload is the packed function, or the files that the command needs.
 
     `folder` is the working directory as the client knows it. Unless it is `required`, a node may lack it.
+    A command that may wait for long has the time at which it was `sent`, since its files may be edited meanwhile.
     """
 
     command: tuple[str, ...] | None = None
@@ -93,6 +94,7 @@ class Code:
     folder: str | None = None
     required: bool = False
     store_address: StoreAddress | None = None
+    sent: float | None = None
 
 
 @dataclass(frozen=True)

@@ -157,13 +157,14 @@ class Unpacker:
         self._known: Trees = {}
         self._folders: dict[str, Path] = {}
 
-    def unpack(self, frame: Frame) -> Any:
+    def unpack(self, frame: Frame, sent: float | None = None) -> Any:
+        """With the time at which it was `sent`, files that have been edited since are still used in place."""
         trees, sources, body, *rest = pickle.loads(frame.body)  # A function that came by REST has no script.
         for name, lines in sources.items():  # So that tracebacks show the lines of scripts and notebook cells.
             linecache.cache[name] = (0, None, lines, name)
         with self._lock:
             for root, files in trees.items():
-                self._install(root, files)
+                self._install(root, files, sent)
         try:
             value = pickling.load(frame._replace(body=body))
         finally:
@@ -176,7 +177,7 @@ class Unpacker:
         """Where a folder of the client is on this node."""
         return self._folders.get(root) or _as_path(root)
 
-    def _install(self, root: str, files: Files) -> None:
+    def _install(self, root: str, files: Files, sent: float | None) -> None:
         known = self._known.get(root, {})
         before = self._folders.get(root)
         if before and files.items() <= known.items() and all(os.access(f"{before}/{name}", os.R_OK) for name in files):
@@ -184,7 +185,7 @@ class Unpacker:
         edited = [name for name, content in files.items() if known.get(name, content) != content]
         known = known | files
         folder = Path(root)
-        if not (os.path.isdir(root) and all(_holds(folder / name, data) for name, data in known.items())):  # noqa: PTH112
+        if not (os.path.isdir(root) and _is_original(folder, known, sent)):  # noqa: PTH112
             folder = self._scratch / hashlib.sha256(os.fsencode(root)).hexdigest()[:12]
             folder.mkdir(parents=True, exist_ok=True)
             for name, content in known.items():
@@ -214,6 +215,19 @@ def _take_on(script: _Script) -> None:
                 main.define(name, importlib.import_module(value.__name__))
     if script.is_searched:
         main.need(list(main.waiting))
+
+
+def _is_original(folder: Path, files: Files, sent: float | None) -> bool:
+    """Whether this is the client's own folder, and not an older copy or another folder with the same path."""
+    differing = (folder / name for name, content in files.items() if not _holds(folder / name, content))
+    if sent is None:
+        return not any(differing)
+    with suppress(OSError):
+        has_any = not files or any((folder / name).exists() for name in files)
+        # A file that has been removed shows in its folder's time.
+        nearest = (next(found for found in (path, *path.parents) if found.exists()) for path in differing)
+        return has_any and all(path.stat().st_ctime >= sent for path in nearest)
+    return False
 
 
 def _holds(path: Path, content: bytes) -> bool:

@@ -25,7 +25,7 @@ async def start_job(request: Request, cluster: TheCluster, caller: TheCaller, ke
         spec = RunSpec(runs.new_attempt(cluster, work.new_run_id(), run, frame), run.retries)
         event = groups.requested(cluster, caller, body, body.wait, None)
         event = replace(event, runs=(spec,), terms=replace(event.terms, job=spec.id))
-        group = cluster.request(event, key, runs.work_for(run, frame))
+        group = cluster.request(event, key, runs.work_for(run, frame, spec.attempt.submitted))
     info = await groups.current(cluster, group)
     await group.runs.settle(info.job or "", runs.DISK_SECONDS)
     return json_response(info, 202, {"Location": f"/v1/groups/{group.id}"})

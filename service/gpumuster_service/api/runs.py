@@ -160,7 +160,7 @@ def new_attempt(
     )
 
 
-def work_for(body: RunRequest, frame: Frame | None) -> Work:
+def work_for(body: RunRequest, frame: Frame | None, sent: float | None = None) -> Work:
     payload = frame.buffers[0] if frame and frame.buffers else None
     if body.function is not None:
         try:
@@ -177,7 +177,7 @@ def work_for(body: RunRequest, frame: Frame | None) -> Work:
         require_same_python(body.python)
     folder = body.working_dir or getattr(body, "client_dir", None)
     command = tuple(body.command) if body.command else None
-    return Work(Code(command, body.env, folder, bool(body.working_dir)), [payload])
+    return Work(Code(command, body.env, folder, bool(body.working_dir), sent=sent), [payload])
 
 
 def _lines(group: Group, run: RunRecord, after: int | None, live: int | None) -> tuple[LogLine, ...]:

@@ -75,7 +75,7 @@ class Claim(Choice):
 
 class GroupRequest(Claim):
     wait: float = Field(0, ge=0, le=10**9, description="Seconds that the request may spend in the queue.")
-    ttl: Seconds = Field(3600, description="The group is released this many seconds after it was last used or renewed.")
+    ttl: Seconds = Field(3600, description="The group is released this many seconds after its lease was last renewed.")
     detach: bool = Field(False, description="Keep the group until it is released.")
     idle_timeout: Seconds | None = Field(
         None, description="The group is released after this long with no run, no call, and no row read or written."

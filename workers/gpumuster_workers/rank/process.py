@@ -245,7 +245,7 @@ class RankProcess:
             raise StateError(f"NCCL did not finish aborting the last process group within {ABORT_SECONDS} s.")
 
     def _run(self, job: Code, payload: Buffer | None, command: Command, *, as_json: bool) -> list[Buffer]:
-        call = None if payload is None else self._unpacker.unpack(Frame.from_bytes(payload))
+        call = None if payload is None else self._unpacker.unpack(Frame.from_bytes(payload), job.sent)
         with self._working_in(job):
             if job.command:
                 assert job.store_address
