@@ -22,6 +22,7 @@ GUIDES = [
     "code-on-ranks",
     "graphs",
     "reinforcement-learning",
+    "sharing",
 ]
 
 
