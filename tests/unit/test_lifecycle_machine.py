@@ -21,7 +21,7 @@ from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.all_groups import Lifecycle
 from gpumuster_service.groups.lifecycle.attempt import Stage
 from gpumuster_service.groups.lifecycle.context import Timeouts
-from gpumuster_service.groups.lifecycle.group import Phase
+from gpumuster_service.groups.lifecycle.phases import Phase
 from gpumuster_service.scheduler.booking import Terms
 from gpumuster_service.scheduler.maintenance import with_drains
 from gpumuster_service.scheduler.numbering import lose

@@ -8,7 +8,8 @@ from gpumuster_core.diagnostics.diagnosis import Diagnosis
 from gpumuster_core.errors import Error
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import GroupInfo
-from gpumuster_service.groups.lifecycle import group as lifecycle
+from gpumuster_service.groups.lifecycle.group import GroupLife
+from gpumuster_service.groups.lifecycle.phases import Phase
 from gpumuster_service.groups.logs import Logs
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.groups.runs import Runs
@@ -29,7 +30,7 @@ class Group:
     Its threads are its own, so that methods which block hold up neither other groups nor its own tensors.
     """
 
-    def __init__(self, life: lifecycle.GroupLife, key: str | None, spool: Spool, first_line: int) -> None:
+    def __init__(self, life: GroupLife, key: str | None, spool: Spool, first_line: int) -> None:
         self.id = life.id
         self.name = life.name
         self.life = life
@@ -61,7 +62,7 @@ class Group:
         """For its timeline alone. Never while ranks are being replaced, whose new names must not be saved early."""
         now, saved = self.life.tenure.timeline, self.saved_timeline
         has_news = now.preempted != saved.preempted or now.last_used > saved.last_used + SAVE_USE_SECONDS
-        return has_news and self.life.phase in (lifecycle.Phase.IDLE, lifecycle.Phase.RUNNING)
+        return has_news and self.life.phase in (Phase.IDLE, Phase.RUNNING)
 
     @property
     def link(self) -> Link:
@@ -75,7 +76,7 @@ class Group:
 
     async def await_adoption(self) -> bool:
         """Just after a restart of the service, it is not yet known which run the ranks are in. False if it stays so."""
-        return await self.changes.until(lambda: self.life.phase is not lifecycle.Phase.ADOPTING, _ADOPTION_SECONDS)
+        return await self.changes.until(lambda: self.life.phase is not Phase.ADOPTING, _ADOPTION_SECONDS)
 
     async def diagnose(self) -> Diagnosis:
         """Ranks that a run is not on look idle, so the report says that they will stay so."""

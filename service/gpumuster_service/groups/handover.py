@@ -12,7 +12,7 @@ from gpumuster_service.groups import state
 from gpumuster_service.groups.cluster import Cluster
 from gpumuster_service.groups.group import Group
 from gpumuster_service.groups.lifecycle import events
-from gpumuster_service.groups.lifecycle.group import Phase
+from gpumuster_service.groups.lifecycle.phases import Phase
 from gpumuster_service.groups.ranks import Ranks
 from gpumuster_service.groups.runs import Runs
 from gpumuster_service.resources import releases

@@ -6,8 +6,9 @@ from gpumuster_core.errors import CapacityError, NameTakenError, NotFoundError
 from gpumuster_core.models import ADMIN
 from gpumuster_service.groups.lifecycle import events
 from gpumuster_service.groups.lifecycle.context import Context, Timeouts
-from gpumuster_service.groups.lifecycle.group import GroupLife, Phase
+from gpumuster_service.groups.lifecycle.group import GroupLife
 from gpumuster_service.groups.lifecycle.instructions import Instruction, Note, Save
+from gpumuster_service.groups.lifecycle.phases import Phase
 from gpumuster_service.scheduler.ledger import Expire, Preempt, Refuse, Start
 
 

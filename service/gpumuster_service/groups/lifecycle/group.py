@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 
 from gpumuster_core import text
 from gpumuster_core.errors import (
@@ -22,7 +20,7 @@ from gpumuster_core.team import Ending
 from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.attempt import INSPECT_SECONDS, RunAttempt, Stage
 from gpumuster_service.groups.lifecycle.context import Context, Health, Wait
-from gpumuster_service.groups.lifecycle.events import RunSpec
+from gpumuster_service.groups.lifecycle.phases import Phase, Recovery
 from gpumuster_service.groups.lifecycle.run_queue import RunQueue
 from gpumuster_service.groups.lifecycle.tenure import Tenure
 from gpumuster_service.scheduler.booking import Booking
@@ -31,33 +29,6 @@ from gpumuster_workers.jobs import Attempt
 
 _RESERVATIONS = 8  # Tries at GPUs that other Ray jobs turn out to hold, for a request that may not wait any longer.
 _KILL_SECONDS = 35  # A node gives killed processes 30 s to let go of their GPUs.
-
-
-class Phase(Enum):
-    QUEUED = auto()
-    RESERVING = auto()
-    STARTING = auto()
-    FORMING = auto()
-    ADOPTING = auto()  # A new service asks the ranks what they are doing.
-    IDLE = auto()  # Ready, or with an `error` failed.
-    RUNNING = auto()
-    DRAINING = auto()  # The run is over, and ranks that are still busy get `grace`.
-    CHECKING = auto()  # Which ranks have to be replaced?
-    ENDING = auto()  # Those ranks, or after a death the ones that stayed busy.
-    RELEASING = auto()
-    GONE = auto()
-
-
-@dataclass
-class Recovery:
-    """A new process group, with new processes for the ranks in `replace`. Only a restart or a retry revives the dead.
-
-    `first_error` is why a first try went wrong.
-    """
-
-    replace: set[int] = field(default_factory=set)
-    revives: bool = False
-    first_error: Error | None = None
 
 
 class GroupLife:
@@ -390,23 +361,7 @@ class GroupLife:
             self.phase, self.attempt = Phase.RUNNING, RunAttempt(run.attempt, self._wait, self.health)
 
     def _resume(self, attempts: Sequence[Attempt]) -> None:
-        """Follow the newest attempt to its end. No run that may have begun is ever sent again."""
-        newest = max(attempts, key=lambda attempt: (attempt.submitted, attempt.listed, bool(attempt.timeout)))
-        if any(attempt.id == newest.id and not attempt.listed for attempt in attempts):
-            newest = replace(newest, listed=False)  # Its results have been fetched, and some ranks have let theirs go.
-        under_way = {attempt.id for attempt in attempts}
-        if len(under_way) > 1:  # It had reached only some of the ranks.
-            for id in sorted(under_way):
-                self._context.emit(instructions.Interrupt(self.id, id, self.health.ranks))
-        for run in list(self.queue.runs.values()):
-            if run.attempt.submitted <= newest.submitted and run.id != newest.run:
-                lost = f"{run.attempt.name} had begun when the service crashed, and how it ended is not known."
-                self.queue.end(run.id, UnavailableError(lost))
-        spooled = self.queue.runs.get(newest.run)
-        if newest.run != self.tenure.terms.job:
-            self.queue.start_job()
-        retries_left = int(newest.id.partition("/")[2] or (spooled.retries if spooled else 0))
-        self.queue.put_first(RunSpec(newest, retries_left if spooled else 0))
+        newest = self.queue.take_over(attempts, self.health.ranks)
         self.phase, self.attempt = Phase.RUNNING, RunAttempt(newest, self._wait, self.health, resumed=True)
 
     def _cancel(self, id: str, why: Error) -> None:

@@ -1,13 +1,15 @@
 """A group's runs that have not ended: their order, their time-outs and their retries."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumuster_core import limits
-from gpumuster_core.errors import DeadlineError, Error, LimitError
+from gpumuster_core.errors import DeadlineError, Error, LimitError, UnavailableError
 from gpumuster_service.groups.lifecycle.context import Context
 from gpumuster_service.groups.lifecycle.events import RunSpec
-from gpumuster_service.groups.lifecycle.instructions import EndRun
+from gpumuster_service.groups.lifecycle.instructions import EndRun, Interrupt
+from gpumuster_workers.jobs import Attempt
 
 
 class RunQueue:
@@ -52,7 +54,30 @@ class RunQueue:
             self.runs[job.id] = replace(job, attempt=replace(job.attempt, submitted=self._context.now))
             self._set_expiry(self.runs[job.id])
 
-    def put_first(self, run: RunSpec) -> None:
+    def take_over(self, attempts: Sequence[Attempt], ranks: tuple[int, ...]) -> Attempt:
+        """Of the ranks' last attempts, the newest, which is to be followed to its end.
+
+        No run that may have begun under an earlier service is ever sent again.
+        """
+        newest = max(attempts, key=lambda attempt: (attempt.submitted, attempt.listed, bool(attempt.timeout)))
+        if any(attempt.id == newest.id and not attempt.listed for attempt in attempts):
+            newest = replace(newest, listed=False)  # Its results have been fetched, and some ranks have let theirs go.
+        under_way = {attempt.id for attempt in attempts}
+        if len(under_way) > 1:  # It had reached only some of the ranks.
+            for id in sorted(under_way):
+                self._context.emit(Interrupt(self._group, id, ranks))
+        for run in list(self.runs.values()):
+            if run.attempt.submitted <= newest.submitted and run.id != newest.run:
+                lost = f"{run.attempt.name} had begun when the service crashed, and how it ended is not known."
+                self.end(run.id, UnavailableError(lost))
+        spooled = self.runs.get(newest.run)
+        if newest.run != self._job:
+            self.start_job()
+        retries_left = int(newest.id.partition("/")[2] or (spooled.retries if spooled else 0))
+        self._put_first(RunSpec(newest, retries_left if spooled else 0))
+        return newest
+
+    def _put_first(self, run: RunSpec) -> None:
         """A run that an earlier service began. Ranks that have finished it give it no time-out."""
         others, self.runs = self.runs, {}
         self._expiries.pop(run.id, None)
