@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpumuster._cli import cluster, debugging, groups, servers, team, tensors
+from gpumuster._cli import cluster, debugging, groups, running, servers, team, tensors
 from gpumuster._cli.terminal import exit_code, printable
 from gpumuster_core.errors import Error
 
@@ -32,7 +32,7 @@ for command in (
     team.forget,
 ):
     app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(groups.run)
+app.command(context_settings={"allow_interspersed_args": False})(running.run)
 app.add_typer(groups.app, name="group")
 app.add_typer(tensors.app, name="tensor")
 app.add_typer(team.app, name="user")

@@ -82,7 +82,7 @@ def bench(
     url: Url = None,
 ) -> None:
     """Measure all-reduce and all-gather by size, and gathers between each pair of nodes."""
-    from gpumuster._cli.groups import parse_gpus
+    from gpumuster._cli.terms import parse_gpus
     from gpumuster_workers.rank import speed
 
     with gm.connect(url) as cluster, cluster.group(parse_gpus(gpus), wait=wait, strategy="spread") as group:
