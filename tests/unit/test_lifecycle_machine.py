@@ -65,6 +65,7 @@ class Books:
     used: float = 0
     warned: float | None = None
     has_ended: bool = False
+    has_preempted: bool = False
 
     @property
     def gpus(self):
@@ -91,6 +92,8 @@ class Service(RuleBasedStateMachine):
             assert isinstance(event, REFUSABLE)
             return
         accepted()
+        for id, booking in self.lifecycle.ledger.queue.items():
+            self.groups[id].has_preempted |= booking.promise is not None
         self.timers |= {id: group.deadline for id, group in self.lifecycle.touched.items()}
         for instruction in todo:
             self.carry_out(self.groups[instruction.group], instruction)
@@ -164,8 +167,12 @@ class Service(RuleBasedStateMachine):
         assert not any(place.host in self.drains for place in places), "A drained node gets a group."
         assert self.is_within_quota(books), "A quota is passed."
         # Every request here could use any GPU. So if none is ever overtaken, none starves among its equals.
+        # Those that have preempted get their GPUs in the order in which those come free.
         queue = self.queue()
-        assert not any(map(self.may_start, queue[: queue.index(books)])), "A request is overtaken."
+        overtaken = [
+            other for other in queue[: queue.index(books)] if self.may_start(other) and not other.has_preempted
+        ]
+        assert books.has_preempted or not overtaken, "A request is overtaken."
 
     def check_preemption(self, books):
         assert books.terms.preemptible and books.warned is None
@@ -387,9 +394,10 @@ class Service(RuleBasedStateMachine):
         assert self.groups.keys() == self.lifecycle.groups.keys() == self.lifecycle.ledger.bookings.keys()
 
     @invariant()
-    def nobody_outstays_a_preemption_or_their_user(self):
+    def nobody_outstays_a_preemption_their_job_or_their_user(self):
         for books in self.groups.values():
             assert books.has_ended or books.warned is None or self.now <= books.warned + TIMEOUTS.preempt_grace
+            assert books.has_ended or books.terms.job in (None, *books.unended) or books.step, "A job keeps its GPUs."
             assert books.has_ended or books.terms.owner in ("admin", *self.users)
 
     @invariant()
@@ -397,7 +405,10 @@ class Service(RuleBasedStateMachine):
         first = next(filter(self.may_start, self.queue()), None)
         if first and first.resources.share == WHOLE:
             open_nodes = [n for n in self.nodes if n.alive and n.host not in self.drains and n.id not in self.silent]
-            gpus = {gpu.id for node in open_nodes for gpu in node.gpus}
+            promises = {id: b.promise for id, b in self.lifecycle.ledger.queue.items() if b.promise}
+            others = [promise for id, promise in promises.items() if self.groups[id] is not first]
+            promised = {gpu for other in others if other.terms.priority >= first.terms.priority for gpu in other.units}
+            gpus = {gpu.id for node in open_nodes for gpu in node.gpus} - promised
 
             def free_without(is_gone):
                 holders = (books for books in self.groups.values() if not is_gone(books))

@@ -81,7 +81,37 @@ def test_two_requests_preempt_side_by_side_and_each_only_once():
         ask(ledger, name, gpus=1, terms=SPOT, now=now)
     assert named(Preempt, ask(ledger, "first", gpus=1, terms=URGENT, now=5)) == ["c"]
     assert named(Preempt, ask(ledger, "second", gpus=1, terms=URGENT, now=6)) == ["b"]
+    assert "would preempt 'a'" in ledger.propose(resource_request(ledger.nodes, gpus=1), URGENT).reason
     assert [type(found) for found in leave(ledger, "b", now=7) + leave(ledger, "c", now=8)] == [Start, Start]
+
+
+def test_a_request_keeps_the_gpus_that_it_has_preempted_for_from_an_earlier_one():
+    ledger = Ledger(cluster(2, 2))
+    for now, (name, gpus) in enumerate({"a": [0, 1], "c": [2], "b": [3]}.items()):
+        ask(ledger, name, gpus=gpus, terms=SPOT, now=now)
+    assert named(Preempt, ask(ledger, "one", gpus=1, terms=URGENT, now=5)) == ["b"]
+    assert named(Preempt, ask(ledger, "pair", gpus=2, gpus_per_rank=2, terms=URGENT, now=5)) == ["a"]
+    assert [(type(found), found.group) for found in leave(ledger, "a", now=9)] == [(Start, "pair")]
+    assert [(type(found), found.group) for found in leave(ledger, "b", now=9)] == [(Start, "one")]
+
+
+def test_a_higher_priority_takes_promised_gpus_only_if_it_then_fits():
+    ledger = Ledger(cluster(2))
+    ask(ledger, "firm", gpus=1)
+    ask(ledger, "spot", gpus=1, terms=SPOT)
+    assert named(Preempt, ask(ledger, "urgent", gpus=1, terms=URGENT)) == ["spot"]
+    assert ask(ledger, "blocked", gpus=2, wait=99, terms=Terms(priority=2)) == []
+    assert named(Refuse, ask(ledger, "most urgent", gpus=1, terms=Terms(priority=3))) == ["urgent"]
+    assert named(Start, leave(ledger, "spot")) == ["most urgent"]
+
+
+def test_the_group_that_started_last_goes_however_long_it_had_waited():
+    ledger = Ledger(cluster(2))
+    ask(ledger, "firm", gpus=[0])
+    ask(ledger, "waited long", gpus=[0], wait=999, terms=SPOT)
+    ask(ledger, "worked long", gpus=[1], terms=SPOT, now=1)
+    leave(ledger, "firm", now=500)
+    assert named(Preempt, ask(ledger, "urgent", gpus=1, terms=URGENT, now=501)) == ["waited long"]
 
 
 def test_gpus_that_are_coming_free_anyway_spare_a_preemptible_group():
@@ -172,6 +202,14 @@ def test_a_changed_quota_starts_or_refuses_what_waits_and_takes_nothing_away():
     assert [(type(found), found.group) for found in ledger.advance(0)] == [(Refuse, "three")]
 
 
+def test_a_waiting_request_is_refused_when_its_owners_highest_priority_is_lowered():
+    ledger = with_quota(cluster(1), 1)
+    ask(ledger, "firm", gpus=1)
+    ask(ledger, "urgent", gpus=1, wait=99, terms=Terms("ada", 1))
+    ledger.users = {"ada": User("ada", 1, 0)}
+    assert named(Refuse, ledger.advance(0)) == ["urgent"]
+
+
 def test_a_priority_above_the_users_highest_and_an_unknown_user_are_refused():
     with pytest.raises(ForbiddenError, match="priority 2, but the highest that 'ada' may have is 1"):
         ask(with_quota(cluster(1), 1), "g", gpus=1, terms=Terms("ada", 2))
@@ -186,8 +224,9 @@ def test_a_drained_node_gets_nothing_and_a_request_that_needs_it_holds_nobody_up
     assert [gpu.free for gpu in ledger.topology().gpus] == [0, 0, 1, 1]
     assert gpus_of(ask(ledger, "all", gpus="all")[0].ranks) == [(2,), (3,)]
     assert [rank.node for rank in ask(ledger, "cpus", ranks_per_node=2)[0].ranks] == [1, 1]
+    ledger.nodes = lose(ledger.nodes, 0)  # It has been switched off for the repair.
     assert leave(ledger, "all", "cpus") == []
-    ledger.nodes = maintenance.with_drains(ledger.nodes, {})
+    ledger.nodes = cluster(2, 2)
     assert named(Start, ledger.advance(0)) == ["whole"]
 
 

@@ -8,9 +8,11 @@ would keep all others from being served.
 import secrets
 import time
 
+from gpumuster_core.models import Node
 from gpumuster_service.ray_side.driver import Driver, Reservation
 from gpumuster_service.resources.nodes import Nodes
 from gpumuster_service.scheduler.ledger import Ledger
+from gpumuster_service.scheduler.request import ResourceRequest
 from gpumuster_service.scheduler.shortfall import Shortfall, shortfalls
 
 # A placement group of ours may have landed on a new node. Until Ray shows that it has gone, the node looks full.
@@ -31,35 +33,38 @@ class Growth:
         self._wanted: dict[str, Shortfall] = {}
         self._revision = -1
 
-    def review(self, revision: int) -> set[int]:
+    def review(self) -> set[int]:
         """Returns the nodes that the requests are counting on. Those must not be scaled away while others start."""
         now = time.monotonic()
         self._note_arrivals(now)
-        if revision != self._revision:
-            self._revision, self._wanted = revision, shortfalls(self._ledger)
+        if self._revision != self._ledger.revision:
+            self._revision, self._wanted = self._ledger.revision, shortfalls(self._ledger)
         self._quiet_until = {id: end for id, end in self._quiet_until.items() if end > now and id in self._wanted}
         for group in [group for group, (asked, _) in self._asked.items() if asked != self._wanted.get(group)]:
-            self._asked.pop(group)[1].remove()
+            self._withdraw(group)
         if now < self._settled_at:
             return set(self._nodes.living) if self._wanted else set()
-        for group in (
-            [] if self._nodes.are_arriving else self._wanted.keys() - self._asked.keys() - self._quiet_until.keys()
-        ):
-            self._ask(group, self._wanted[group])
+        if not self._nodes.are_arriving:
+            for group in self._wanted.keys() - self._asked.keys() - self._quiet_until.keys():
+                self._ask(group, self._wanted[group])
         return {node for shortfall in self._wanted.values() for node in shortfall.awaited}
 
     def _note_arrivals(self, now: float) -> None:
         living = {machine.ray.id: self._nodes.all[machine.id] for machine in self._nodes.living.values()}
         arrived = [node for id, node in living.items() if id not in self._ray_nodes]
         self._ray_nodes = set(living)
-        for group in list(self._asked) if arrived else ():
-            self._asked.pop(group)[1].remove()
-            self._settled_at = now + _SETTLE_SECONDS
+        if not (arrived and self._asked):
+            return
+        self._settled_at = now + _SETTLE_SECONDS
+        for group in list(self._asked):
+            self._withdraw(group)
             booking = self._ledger.queue.get(group)
-            for node in arrived if booking and booking.resources.width else ():
-                assert booking
-                if (node.gpus or node.fault) and (node.drained or not any(map(booking.resources.accepts, node.gpus))):
-                    self._quiet_until[group] = now + _WRONG_NODE_SECONDS
+            if booking and any(_is_wrong(node, booking.resources) for node in arrived):
+                self._quiet_until[group] = now + _WRONG_NODE_SECONDS
+
+    def _withdraw(self, group: str) -> None:
+        _, demand = self._asked.pop(group)
+        demand.remove()
 
     def _ask(self, group: str, shortfall: Shortfall) -> None:
         # The first version of the autoscaler ignores which nodes are ruled out, and counts what is free by itself.
@@ -68,3 +73,9 @@ class Growth:
         each = {"GPU": bundles.gpus, "CPU": bundles.cpus}
         demand = self._driver.demand(name, [each] * bundles.count, self._ray_nodes, apart=bundles.apart)
         self._asked[group] = shortfall, demand
+
+
+def _is_wrong(node: Node, resources: ResourceRequest) -> bool:
+    """Whether the autoscaler takes it for one with the GPUs that the request needs, although it has none of use."""
+    is_useless = node.drained or not any(map(resources.accepts, node.gpus))
+    return bool(resources.width and (node.gpus or node.fault) and is_useless)

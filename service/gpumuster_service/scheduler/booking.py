@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpumuster_core.models import ADMIN, Node, Rank
 from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
@@ -40,10 +40,11 @@ class Booking:
     renewed: float
     ranks: tuple[Rank, ...] | None = None
     units: Counter[int] = field(default_factory=Counter)
+    seated: float = 0  # When it got its ranks.
     waiting: int = 0
     is_preempted: bool = False
     is_leaving: bool = False  # It has been preempted, or is being released.
-    is_promised: bool = False  # In the queue, it gets what leaving groups hold, and waits for that beyond `wait`.
+    promise: "Booking | None" = None  # In the queue: a copy with the ranks that it gets when leaving groups have gone.
     is_parked: bool = False  # In the queue, it needs nodes that are drained or have yet to come, and holds nobody up.
     over_quota: str | None = None  # In the queue, it waits for its owner's quota. This has the numbers.
 
@@ -57,7 +58,8 @@ class Booking:
 
     @property
     def wait_end(self) -> float:
-        return self.asked + self.wait if self.ranks is None and not self.is_promised else math.inf
+        """A request that has preempted others waits for their GPUs in any case."""
+        return math.inf if self.ranks or self.promise else self.asked + self.wait
 
     @property
     def deadline(self) -> float:
@@ -66,7 +68,12 @@ class Booking:
     @property
     def holds_back(self) -> bool:
         """Whether, in the queue, it keeps what it could use from the requests behind it."""
-        return not (self.is_parked or self.over_quota)
+        return not (self.is_parked or self.over_quota or self.promise)
+
+    def copy_on(self, ranks: tuple[Rank, ...], nodes: Sequence[Node]) -> "Booking":
+        copy = replace(self, promise=None)
+        copy.seat(ranks, nodes)
+        return copy
 
     def seat(self, ranks: tuple[Rank, ...] | None, nodes: Sequence[Node]) -> None:
         """With None, it goes back to the queue."""

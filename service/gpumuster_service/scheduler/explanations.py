@@ -62,7 +62,9 @@ def obstacles(
         ranks = [rank for rank in booking.ranks or () if rank.node in nodes]
         gpus = {gpu for rank in ranks for gpu in rank.gpus if gpu in usable}
         cpus = cpus_booked(booking.resources) * len(ranks)
-        who = f"group {booking.name!r}" + ", which has been preempted," * booking.is_preempted
+        who = (
+            f"group {booking.name!r}, which has been preempted," if booking.is_preempted else f"group {booking.name!r}"
+        )
         if gpus:
             facts.append(f"{who} holds {text.numbered('GPU', gpus)}")
         if cpus_booked(resources) and cpus:

@@ -4,7 +4,7 @@ Events go in through the methods, and `advance` says what is to be done about th
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import takewhile
@@ -59,20 +59,18 @@ class _Pass:
     """What is known of the requests that have been tried, from the head of the queue on, and still wait."""
 
     quotas: Quotas
-    stuck: dict[ResourceRequest, set[str]] = field(default_factory=dict)  # They did not fit, and nothing is promised.
-    promised: list[Booking] = field(default_factory=list)  # Copies, with the ranks that they will get.
+    held: Occupancy  # By the groups that are served. Only for the promises that there were when the pass began.
+    stuck: dict[ResourceRequest, set[str]] = field(default_factory=dict)  # These hold back what they could use.
+    no_room: set[ResourceRequest] = field(default_factory=set)  # These have a promise, and do not fit elsewhere.
     impossible: dict[ResourceRequest, str | None] = field(default_factory=dict)
     parked: dict[ResourceRequest, bool] = field(default_factory=dict)
-
-    @property
-    def ahead(self) -> set[ResourceRequest]:
-        return {*self.stuck, *(booking.resources for booking in self.promised)}
 
 
 @dataclass
 class Ledger:
     """Requests are served by priority, and then in order. A later one may pass, but only with GPUs and CPUs that no
     earlier one could use. One that waits for its owner's quota, or for nodes that are not in service, holds none back.
+    Nor does one that has preempted others: it has a promise of their GPUs, which only a higher priority can take away.
 
     `advance` is called after every event, so it goes through the whole queue only if something has come free, the
     cluster has changed, or `deadline` has come. Replace `nodes`, `foreign`, `slots` and `users`; never change them in
@@ -89,9 +87,11 @@ class Ledger:
     queue: dict[str, Booking] = field(default_factory=dict)
     served: dict[str, Booking] = field(default_factory=dict)
     deadline: float = math.inf  # Nothing runs out before this.
-    _pass: _Pass = field(default_factory=lambda: _Pass(Quotas({}, (), ())))
+    revision: int = 0  # Grows when a request has been tried or released.
+    _pass: _Pass = field(default_factory=lambda: _Pass(Quotas({}, (), ()), Occupancy(())))
     _untried: dict[str, Booking] = field(default_factory=dict)
-    _tried_on: object = None
+    _tried_in: object = None  # The nodes, the users and so on, as they were during the last pass.
+    _is_stale: bool = False  # The whole queue has to be tried again.
 
     def request(
         self,
@@ -105,7 +105,7 @@ class Ledger:
     ) -> None:
         quotas.require_allowed(terms, self.users)
         booking = Booking(group, name, resources, wait, ttl, terms, now, now)
-        reason = self._refusal(booking, _Pass(Quotas(self.users, self.nodes, ())))
+        reason = self._refusal(booking, _Pass(Quotas(self.users, self.nodes, ()), Occupancy(())))
         if reason:
             raise CapacityError(reason)
         if len(self.queue) >= limits.QUEUE_LENGTH:
@@ -124,11 +124,13 @@ class Ledger:
         ranks: tuple[Rank, ...],
         now: float,
         terms: Terms = PLAIN_TERMS,
+        seated: float | None = None,
     ) -> None:
         """Book a group that an earlier service has placed."""
         booking = self.bookings[group] = self.served[group] = Booking(group, name, resources, 0, ttl, terms, now, now)
         booking.seat(ranks, self.nodes)
-        self._tried_on = None
+        booking.seated = seated or now
+        self._is_stale = True
 
     def renew(self, group: str, now: float, waiting: int = 0) -> None:
         booking = self.bookings.get(group)
@@ -140,16 +142,17 @@ class Ledger:
     def note_leaving(self, group: str, *, is_preempted: bool = False) -> None:
         """Its GPUs are about to come free, so nobody has to be preempted for as many."""
         booking = self.served.get(group)
-        if booking:
+        if booking and not booking.is_leaving:
             booking.is_leaving = True
             booking.is_preempted |= is_preempted
             if any(other.terms.preemptible for other in self.served.values()):
-                self._tried_on = None
+                self._is_stale = True
 
     def release(self, group: str) -> None:
         booking = self.bookings.pop(group, None)
         if booking is None:
             return
+        self.revision += 1
         for books in (self.queue, self.served, self._untried):
             books.pop(group, None)
         # Where all who wait ask for the same, the others fare no better for one having left.
@@ -157,7 +160,7 @@ class Ledger:
         is_one_of_equals = group in equals and len(equals) > 1 and len(self._pass.stuck) == 1
         equals.discard(group)
         if not is_one_of_equals or self._pass.quotas.applies_to(booking):
-            self._tried_on = None
+            self._is_stale = True
 
     def requeue(self, group: str) -> None:
         """Take back a start whose GPUs turned out to be another job's. The request keeps its place."""
@@ -167,27 +170,32 @@ class Ledger:
 
     def advance(self, now: float) -> list[Instruction]:
         instructions: list[Instruction] = []
+        situation = self.nodes, self.foreign, self.slots, self.silent, self.users
         if now >= self.deadline:
             instructions += self._expire(now)
-        situation = self.nodes, self.foreign, self.slots, self.silent, self.users
-        if now >= self.deadline or self._tried_on != situation:
-            self._pass, self._untried = _Pass(Quotas(self.users, self.nodes, self.served.values())), dict(self.queue)
-            self.deadline = min((booking.lease_end for booking in self.served.values()), default=math.inf)
-        untried, self._untried = self._untried, {}
-        for booking in untried.values():
-            instructions += self._try(booking, now)
-        self._tried_on = situation
+        if now >= self.deadline or situation != self._tried_in:
+            self._tried_in, self._is_stale = situation, True
+        while self._is_stale or self._untried:
+            if self._is_stale:
+                self._drop_broken_promises()
+                self._pass, self._untried, self._is_stale = self._new_pass(), dict(self.queue), False
+                self.deadline = min((booking.lease_end for booking in self.served.values()), default=math.inf)
+            untried, self._untried = self._untried, {}
+            self.revision += 1
+            for booking in untried.values():
+                instructions += self._try(booking, now)
+                if self._is_stale:  # A promise has been given up, and what it had is for those ahead to have first.
+                    break
         return instructions
 
     def propose(self, resources: ResourceRequest, terms: Terms = PLAIN_TERMS) -> Proposal:
         quotas.require_allowed(terms, self.users)
-        booking = Booking("", "", resources, 0, None, terms, 0, 0)
+        booking, trial = Booking("", "", resources, 0, None, terms, 0, 0), self._new_pass()
         ahead = [other for other in self.queue.values() if other.terms.priority >= terms.priority]
-        trial = _Pass(Quotas(self.users, self.nodes, self.served.values()))
         for other in ahead:
             self._note_waiting(other, trial)
         booking.over_quota = trial.quotas.excess(booking)
-        ranks = None if booking.over_quota else self._place(resources, trial.ahead)
+        ranks = None if booking.over_quota else self._place(booking, trial)
         if ranks:
             return Proposal(True, ranks)
         reason = self._refusal(booking, trial)
@@ -195,7 +203,7 @@ class Ledger:
             return Proposal(False, reason=reason)
         booking.is_parked = self._is_parked(resources, trial)
         reason = f"Asked for {resources}. {self._hindrance(booking, ahead, self._obstacles)}"
-        victims, _ = self._plan(booking, trial) if booking.holds_back else ([], None)
+        victims = self._preempt_for(booking, trial) if booking.holds_back else []
         if victims:
             reason += f" It would preempt {text.some(repr(victim.name) for victim in victims)}."
         return Proposal(False, reason=reason)
@@ -226,88 +234,141 @@ class Ledger:
         nodes = [replace(node, alive=False) if node.id in self.silent else node for node in self.nodes]
         return occupancy.topology(nodes, self.served.values(), self.foreign, self.slots)
 
-    def occupancy_for(self, resources: ResourceRequest) -> Occupancy:
-        """What is taken now on the nodes that can get a group, as far as it matters to this request."""
-        taken = Occupancy([node for node in in_service(self.nodes) if node.id not in self.silent], self.slots)
-        taken.add(self.served.values())
-        taken.add_foreign(self.foreign, resources)
+    def occupancy_for(self, booking: Booking) -> Occupancy:
+        """What this request cannot have now, on the nodes that can get a group."""
+        taken = self._occupancy(self.served.values())
+        taken.add_foreign(self.foreign, booking.resources)
+        others = (other for other in self._promised() if other is not booking)
+        taken.add(other.promise for other in others if other.promise and other.terms.priority >= booking.terms.priority)
         return taken
+
+    def _occupancy(self, bookings: Iterable[Booking]) -> Occupancy:
+        taken = Occupancy([node for node in in_service(self.nodes) if node.id not in self.silent], self.slots)
+        taken.add(bookings)
+        return taken
+
+    def _new_pass(self) -> _Pass:
+        held = self._occupancy(self.served.values() if self._promised() else ())
+        return _Pass(Quotas(self.users, self.nodes, self.served.values()), held)
+
+    def _promised(self) -> list[Booking]:
+        return [booking for booking in self.queue.values() if booking.promise]
 
     def _sort_queue(self) -> None:
         waiting = (booking for booking in self.bookings.values() if booking.ranks is None)
         self.queue = {booking.id: booking for booking in sorted(waiting, key=lambda booking: -booking.terms.priority)}
-        self._tried_on = None
+        self._is_stale = True
 
     def _expire(self, now: float) -> list[Expire]:
         expired = [group for group, booking in self.bookings.items() if booking.lease_end <= now]
         for group in expired:
-            self.bookings[group].ttl, self.bookings[group].is_leaving = None, True
+            self.bookings[group].ttl = None
+            self.note_leaving(group)
             if group in self.queue:
                 self.release(group)
         return list(map(Expire, expired))
 
     def _try(self, booking: Booking, now: float) -> Sequence[Instruction]:
         """Start a request, refuse it, or leave it in the queue. All that are ahead of it have been tried."""
-        resources, tried = booking.resources, self._pass
-        booking.over_quota = tried.quotas.excess(booking)
-        is_hopeless = resources in tried.stuck or tried.parked.get(resources)  # It is no better off than its equal.
-        ranks = None if booking.over_quota or is_hopeless else self._place(resources, tried.ahead)
+        tried, resources = self._pass, booking.resources
+        booking.over_quota, refusal = tried.quotas.excess(booking), tried.quotas.refusal(booking)
+        if booking.promise and (booking.over_quota or refusal):
+            booking.promise, self._is_stale = None, True
+        ranks = None if booking.over_quota or refusal else self._room_for(booking, tried)
         if ranks:
-            booking.seat(ranks, self.nodes)
-            self.served[booking.id] = self.queue.pop(booking.id)
-            tried.quotas.note_started(booking)
-            self.deadline = min(self.deadline, booking.deadline)
-            return [Start(booking.id, ranks)]
+            return [self._start(booking, ranks, now)]
         refusal = self._refusal(booking, tried)
         booking.is_parked = self._is_parked(resources, tried)
-        victims, ranks = self._plan(booking, tried) if booking.holds_back and not is_hopeless else ([], None)
-        booking.is_promised = ranks is not None
-        refusal = refusal or self._overdue(booking, now)
+        may_preempt = not refusal and booking.holds_back and resources not in tried.stuck
+        victims = self._preempt_for(booking, tried) if may_preempt else []
+        refusal = refusal or self._overdue(booking, now)  # Not if it has just got a promise.
         if refusal:
             del self.bookings[booking.id], self.queue[booking.id]
             return [Refuse(booking.id, refusal)]
         for victim in victims:
             victim.is_leaving = victim.is_preempted = True
-        self._note_waiting(booking, tried, ranks)
+        if may_preempt and booking.promise:
+            self._drop_broken_promises()
+        self._note_waiting(booking, tried)
         self.deadline = min(self.deadline, booking.deadline)
         return [Preempt(victim.id, booking) for victim in victims]
 
-    def _note_waiting(self, booking: Booking, tried: _Pass, promised: tuple[Rank, ...] | None = None) -> None:
+    def _room_for(self, booking: Booking, tried: _Pass) -> tuple[Rank, ...] | None:
+        if booking.promise and tried.held.has_room_for(booking.promise):
+            return booking.promise.ranks
+        # It would fare no better than an equal request ahead of it.
+        is_hopeless = booking.resources in (tried.no_room if booking.promise else tried.stuck)
+        if is_hopeless or tried.parked.get(booking.resources):
+            return None
+        ranks = self._place(booking, tried)
+        if not ranks and booking.promise:
+            tried.no_room.add(booking.resources)
+        return ranks
+
+    def _start(self, booking: Booking, ranks: tuple[Rank, ...], now: float) -> Start:
+        if booking.promise and booking.promise.ranks != ranks:
+            self._is_stale = True
+        booking.seat(ranks, self.nodes)
+        booking.seated, booking.promise = now, None
+        self.served[booking.id] = self.queue.pop(booking.id)
+        self._pass.quotas.note_started(booking)
+        self._pass.held.add([booking])
+        if any(other.terms.priority < booking.terms.priority for other in self._promised()):
+            self._drop_broken_promises()
+        self.deadline = min(self.deadline, booking.deadline)
+        return Start(booking.id, ranks)
+
+    def _note_waiting(self, booking: Booking, tried: _Pass) -> None:
         if not booking.is_parked:
             tried.quotas.note_waiting(booking)
-        if promised:
-            tried.promised.append(replace(booking))
-            tried.promised[-1].seat(promised, self.nodes)
-        elif booking.holds_back:
+        if booking.holds_back:
             tried.stuck.setdefault(booking.resources, set()).add(booking.id)
 
-    def _place(self, resources: ResourceRequest, ahead: Collection[ResourceRequest]) -> tuple[Rank, ...] | None:
-        taken = self.occupancy_for(resources)
-        ranks = place(resources, taken.nodes, taken.usage)
-        if not (ranks and ahead):  # In a full cluster, the requests ahead need not be gone through.
+    def _place(self, booking: Booking, tried: _Pass) -> tuple[Rank, ...] | None:
+        taken = self.occupancy_for(booking)
+        ranks = place(booking.resources, taken.nodes, taken.usage)
+        if not (ranks and tried.stuck):  # In a full cluster, the requests ahead need not be gone through.
             return ranks
-        taken.hold_back(ahead)
-        return place(resources, taken.nodes, taken.usage)
+        taken.hold_back(tried.stuck)
+        return place(booking.resources, taken.nodes, taken.usage)
 
-    def _plan(self, booking: Booking, tried: _Pass) -> tuple[list[Booking], tuple[Rank, ...] | None]:
-        """Whom the request has to preempt, and the ranks that it gets once those and the leaving groups have gone."""
+    def _preempt_for(self, booking: Booking, tried: _Pass) -> list[Booking]:
+        """The groups that have to go, beside those that are leaving. If it then fits, the request gets a promise."""
         served, priority = self.served.values(), booking.terms.priority
         lower = [other for other in served if other.terms.preemptible and other.terms.priority < priority]
-        if not (lower or booking.is_promised):
-            return [], None
-        taken = self.occupancy_for(booking.resources)
-        taken.add((other for other in served if other.is_leaving), -1)
-        taken.add(tried.promised)
+        if not lower:
+            return []
+        taken = self.occupancy_for(booking)
+        taken.remove(other for other in served if other.is_leaving)
         taken.hold_back(tried.stuck)
         victims = choose_victims(booking.resources, taken, [other for other in lower if not other.is_leaving])
         if victims is None:
-            return [], None
-        taken.add(victims, -1)
-        return victims, place(booking.resources, taken.nodes, taken.usage)
+            return []
+        taken.remove(victims)
+        ranks = place(booking.resources, taken.nodes, taken.usage)
+        assert ranks
+        booking.promise = booking.copy_on(ranks, taken.nodes)
+        return victims
+
+    def _drop_broken_promises(self) -> None:
+        """A higher priority has taken their GPUs, or those are no longer in service."""
+        promised = self._promised()
+        if not promised:
+            return
+        future = self._occupancy(other for other in self.served.values() if not other.is_leaving)
+        for booking in promised:
+            if booking.promise and future.has_room_for(booking.promise):
+                future.add([booking.promise])
+            else:
+                booking.promise, self._is_stale = None, True
+
+    def _expected_nodes(self) -> list[Node]:
+        """With those as alive that have been stopped during a drain, since they are meant to come back."""
+        return [replace(n, alive=True) if n.drained and not (n.alive or n.forgotten) else n for n in self.nodes]
 
     def _impossible(self, resources: ResourceRequest, tried: _Pass) -> str | None:
         if resources not in tried.impossible:
-            tried.impossible[resources] = explanations.impossible(resources, self.nodes)
+            tried.impossible[resources] = explanations.impossible(resources, self._expected_nodes())
         return tried.impossible[resources]
 
     def _is_parked(self, resources: ResourceRequest, tried: _Pass) -> bool:
@@ -334,7 +395,7 @@ class Ledger:
 
     def _obstacles(self, resources: ResourceRequest, but: Booking | None = None) -> list[str]:
         served = (booking for booking in self.served.values() if booking is not but)
-        return explanations.obstacles(resources, self.nodes, served, self.foreign, self.silent)
+        return explanations.obstacles(resources, self._expected_nodes(), served, self.foreign, self.silent)
 
     def _hindrance(
         self, booking: Booking, ahead: Sequence[Booking], obstacles: Callable[[ResourceRequest], list[str]]

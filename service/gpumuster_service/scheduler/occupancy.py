@@ -1,8 +1,9 @@
 """Works out what is taken: by our groups, by other Ray jobs, and for requests that are ahead in the queue."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from gpumuster_core.models import Node, Topology
 from gpumuster_service.scheduler.booking import Booking
@@ -33,13 +34,29 @@ class Occupancy:
         """It follows later changes."""
         return Usage(self.units, self.cpus, self.slots)
 
-    def add(self, bookings: Iterable[Booking], times: int = 1) -> None:
-        """With `times=-1`, take them out."""
-        for booking in bookings:
-            for gpu, units in booking.units.items():
-                self.units[gpu] += times * units
-            for rank in booking.ranks or ():
-                self.cpus[rank.node] += times * cpus_booked(booking.resources)
+    def add(self, bookings: Iterable[Booking]) -> None:
+        self._count(bookings, 1)
+
+    def remove(self, bookings: Iterable[Booking]) -> None:
+        self._count(bookings, -1)
+
+    def has_room_for(self, booking: Booking) -> bool:
+        """On the very GPUs and nodes that its ranks name."""
+        ranks_on = Counter(rank.node for rank in booking.ranks or ())
+        cpus = cpus_booked(booking.resources)
+        return (
+            ranks_on.keys() <= self._nodes_by_id.keys()
+            and all(
+                self.cpus[id] + cpus * count <= self._nodes_by_id[id].cpus for id, count in ranks_on.items() if cpus
+            )
+            and all(self.units[gpu] + units <= WHOLE for gpu, units in booking.units.items())
+            and booking.units.keys()
+            <= {gpu.id for id in ranks_on for gpu in self._nodes_by_id[id].gpus if not gpu.fault}
+        )
+
+    @cached_property
+    def _nodes_by_id(self) -> dict[int, Node]:
+        return {node.id: node for node in self.nodes}
 
     def add_foreign(self, foreign: Mapping[int, Foreign], resources: ResourceRequest) -> None:
         """Guess which GPUs other jobs have, in the way that is best for this request."""
@@ -62,6 +79,13 @@ class Occupancy:
                 self._bar(usable)
                 if cpus_booked(earlier) and (usable or not earlier.width):
                     self.cpus[node.id] += node.cpus
+
+    def _count(self, bookings: Iterable[Booking], sign: int) -> None:
+        for booking in bookings:
+            for gpu, units in booking.units.items():
+                self.units[gpu] += sign * units
+            for rank in booking.ranks or ():
+                self.cpus[rank.node] += sign * cpus_booked(booking.resources)
 
     def _bar(self, gpus: Iterable[int]) -> None:
         for gpu in gpus:

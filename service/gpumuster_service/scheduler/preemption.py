@@ -28,7 +28,8 @@ def choose_victims(
     ranks_each = sum(booking.resources.ranks for booking in useful) / len(useful)
     budget: float = _SEARCH_RANKS
     for size in range(1, len(best) + 1):
-        budget -= min(comb(len(useful), size), _SEARCH_RANKS + 1) * size * ranks_each
+        choices = min(comb(len(useful), size), _SEARCH_RANKS + 1)
+        budget -= choices * size * ranks_each  # The ranks that trying every choice of this size takes out.
         if budget < 0:
             break
         found = next(filter(trial.fits_without, sorted(combinations(useful, size), key=_harm)), None)
@@ -38,21 +39,21 @@ def choose_victims(
 
 
 def _harm(victims: Sequence[Booking]) -> tuple[float, ...]:
-    """Of equals, the youngest go, since they have the least work to lose."""
+    """Of equals, those that started last go, since they have the least work to lose."""
     priorities = [victim.terms.priority for victim in victims]
-    return max(priorities), sum(priorities), sum(v.gpus for v in victims), -sum(v.asked for v in victims)
+    return max(priorities), sum(priorities), sum(v.gpus for v in victims), -sum(v.seated for v in victims)
 
 
 def _indispensable(trial: "_Trial", victims: list[Booking]) -> list[Booking]:
     """Begin with all gone, and let each stay that can: first the important, and of those the small and the old."""
-    trial.change(victims, -1)
+    trial.remove(victims)
     needed = []
-    for victim in sorted(victims, key=lambda booking: (-booking.terms.priority, booking.gpus, booking.asked)):
-        trial.change([victim], 1)
+    for victim in sorted(victims, key=lambda booking: (-booking.terms.priority, booking.gpus, booking.seated)):
+        trial.restore([victim])
         if not trial.fits:
-            trial.change([victim], -1)
+            trial.remove([victim])
             needed.append(victim)
-    trial.change(needed, 1)
+    trial.restore(needed)
     return needed
 
 
@@ -75,15 +76,22 @@ class _Trial:
         has_cpus = cpus_booked(self._resources) and cpus_booked(booking.resources)
         return bool(has_cpus or not self._usable.isdisjoint(booking.units))
 
-    def change(self, bookings: Sequence[Booking], times: int) -> None:
-        self._occupancy.add(bookings, times)
+    def remove(self, bookings: Sequence[Booking]) -> None:
+        self._occupancy.remove(bookings)
+        self._recount(bookings)
+
+    def restore(self, bookings: Sequence[Booking]) -> None:
+        self._occupancy.add(bookings)
+        self._recount(bookings)
+
+    def _recount(self, bookings: Sequence[Booking]) -> None:
         for id in {rank.node for booking in bookings for rank in booking.ranks or () if rank.node in self._nodes}:
             room = room_on(self._resources, self._nodes[id], self._occupancy.usage)
             self._total += room - self._room[id]
             self._room[id] = room
 
     def fits_without(self, bookings: Sequence[Booking]) -> bool:
-        self.change(bookings, -1)
+        self.remove(bookings)
         fits = self.fits
-        self.change(bookings, 1)
+        self.restore(bookings)
         return fits

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 
 from gpumuster_core import text
 from gpumuster_core.errors import AuthError, ForbiddenError
@@ -12,16 +13,21 @@ from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
 
 
 def require_allowed(terms: Terms, users: Mapping[str, User]) -> None:
-    if terms.owner == ADMIN:
-        return
-    if terms.owner not in users:
+    if terms.owner != ADMIN and terms.owner not in users:
         raise AuthError(f"The user {terms.owner!r} has been removed.")
-    highest = users[terms.owner].max_priority
-    if highest is not None and terms.priority > highest:
-        raise ForbiddenError(
-            f"Asked for priority {terms.priority}, but the highest that {terms.owner!r} may have is {highest}. "
-            "Ask for a lower one, or ask the administrator."
-        )
+    refusal = _too_urgent(terms, users)
+    if refusal:
+        raise ForbiddenError(refusal)
+
+
+def _too_urgent(terms: Terms, users: Mapping[str, User]) -> str | None:
+    highest = users[terms.owner].max_priority if terms.owner in users else None
+    if highest is None or terms.priority <= highest:
+        return None
+    return (
+        f"Asked for priority {terms.priority}, but the highest that {terms.owner!r} may have is {highest}. "
+        "Ask for a lower one, or ask the administrator."
+    )
 
 
 def held_by_owner(served: Iterable[Booking]) -> Counter[str]:
@@ -41,7 +47,8 @@ class Quotas:
 
     def __init__(self, users: Mapping[str, User], nodes: Sequence[Node], served: Iterable[Booking]) -> None:
         self._limits = {user.name: user.max_gpus for user in users.values() if user.max_gpus is not None}
-        self._nodes = nodes
+        self._users = users
+        self._most_units = cache(partial(_most_units, nodes))
         self._held = held_by_owner(served if self._limits else ())
         self._claimed: Counter[str] = Counter()
 
@@ -49,10 +56,10 @@ class Quotas:
         return booking.terms.owner in self._limits
 
     def refusal(self, booking: Booking) -> str | None:
-        """If the request alone is over the quota."""
+        """If the request alone is over the quota, or above its owner's priority. Either may have been lowered."""
         owner, needed = booking.terms.owner, self._needs(booking)
         if not needed or needed <= round(self._limits[owner] * WHOLE):
-            return None
+            return _too_urgent(booking.terms, self._users)
         counted = f", which counts as {_gpus(needed)}" if booking.resources.share < WHOLE else ""
         return (
             f"Asked for {booking.resources}{counted}, but the quota of {owner!r} is "
@@ -76,10 +83,10 @@ class Quotas:
         self._claimed[booking.terms.owner] += self._needs(booking)
 
     def _needs(self, booking: Booking) -> int:
-        return _most_units(booking.resources, self._nodes) if self.applies_to(booking) else 0
+        return self._most_units(booking.resources) if self.applies_to(booking) else 0
 
 
-def _most_units(resources: ResourceRequest, nodes: Sequence[Node]) -> int:
+def _most_units(nodes: Sequence[Node], resources: ResourceRequest) -> int:
     """Ranks that share by memory take the most of the smallest GPUs that they could get."""
     gpus = (gpu for node in nodes if node.alive for gpu in node.gpus if resources.accepts(gpu))
     share = max(map(resources.share_of, gpus), default=resources.share) if resources.memory else resources.share

@@ -1,10 +1,8 @@
 """What a request for a group asks for, checked and put into one form."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Literal
 
 from gpumuster_core import text
@@ -40,8 +38,8 @@ class ResourceRequest:
     memory: int = 0
 
     def share_of(self, gpu: Gpu) -> int:
-        """The units that one rank takes of this GPU."""
-        return max(self.share, math.ceil(Fraction(self.memory * WHOLE, gpu.memory))) if self.memory else self.share
+        """The units that one rank takes of this GPU, rounded up."""
+        return max(self.share, -(-self.memory * WHOLE // gpu.memory)) if self.memory else self.share
 
     def accepts(self, gpu: Gpu) -> bool:
         return (

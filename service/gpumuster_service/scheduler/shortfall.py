@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from gpumuster_service.scheduler.booking import Booking
 from gpumuster_service.scheduler.ledger import Ledger
+from gpumuster_service.scheduler.occupancy import Occupancy
 from gpumuster_service.scheduler.placement import cpus_booked, place, room_on
 from gpumuster_service.scheduler.quotas import Quotas
 from gpumuster_service.scheduler.request import WHOLE, ResourceRequest
@@ -36,18 +36,16 @@ def shortfalls(ledger: Ledger) -> dict[str, Shortfall]:
     """By group. What is free counts for one request only, and nobody grows the cluster beyond their quota."""
     quotas = Quotas(ledger.users, ledger.nodes, ledger.served.values())
     found: dict[str, Shortfall] = {}
-    counted: list[Booking] = []
+    taken: Occupancy | None = None
     for booking in islice(ledger.queue.values(), _REQUESTS):
         resources, is_over_quota = booking.resources, quotas.excess(booking)
         quotas.note_waiting(booking)
-        if is_over_quota or booking.is_promised or resources.ids:
+        if is_over_quota or booking.promise or resources.ids:
             continue
-        taken = ledger.occupancy_for(resources)
-        taken.add(counted)
+        taken = taken or ledger.occupancy_for(booking)
         room = min(resources.ranks, sum(room_on(resources, node, taken.usage) for node in taken.nodes))
         ranks = (place(replace(resources, ranks=room), taken.nodes, taken.usage) if room else None) or ()
-        counted.append(replace(booking))
-        counted[-1].seat(ranks, taken.nodes)
+        taken.add([booking.copy_on(ranks, taken.nodes)])
         if room < resources.ranks:
             missing, whole = (_bundles(resources, count, ledger) for count in (resources.ranks - room, resources.ranks))
             found[booking.id] = Shortfall(missing, whole, frozenset(rank.node for rank in ranks))
