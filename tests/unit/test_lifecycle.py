@@ -124,3 +124,18 @@ def test_a_preempted_command_has_the_whole_grace_although_one_rank_has_left_at_t
     why = "Group 'g', of priority 0, was preempted for group 'h' of 'admin', which has priority 1."
     assert endings(todo) == [("preempted", why)]
     assert [str(found.error).endswith(why) for found in todo if isinstance(found, instructions.EndRun)] == [True]
+
+
+def test_a_job_whose_rank_died_while_no_service_was_there_frees_its_gpu(lifecycle):
+    places, job = lifecycle.ledger.propose(ONE_GPU).ranks, (events.RunSpec(RUNNING),)
+    lifecycle.handle(events.GroupAdopted("g", "g", ONE_GPU, None, places, job, Terms(job="a")), 5)
+    assert [ending for ending, _ in endings(lifecycle.handle(events.RankDied("g", 0, "died"), 6))] == ["failed"]
+
+
+def test_a_job_that_is_starting_when_the_service_stops_is_left_for_the_next(lifecycle):
+    request = events.GroupRequested("g", "g", ONE_GPU, 600, None, (events.RunSpec(RUNNING),), Terms(job="a"))
+    *_, begin = lifecycle.handle(request, 0)
+    *_, begin = lifecycle.handle(events.StepDone("g", begin.number), 1)
+    lifecycle.handle(events.ServiceStopping(), 2)
+    late = [events.RankDied("g", 0, "was ended"), events.StepDone("g", begin.number)]
+    assert [lifecycle.handle(event, 3) for event in late] == [[], []]

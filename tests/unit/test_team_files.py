@@ -57,7 +57,7 @@ def test_only_the_hash_of_a_token_is_stored_and_a_replaced_one_ends(tmp_path):
 
 def test_names_that_are_taken_unknown_or_no_names_are_refused(home):
     users = Users(home)
-    for name, kind in [("ada", NameTakenError), ("admin", NameTakenError), ("../x", InvalidError), ("", InvalidError)]:
+    for name, kind in [("ada", NameTakenError), ("Admin", NameTakenError), ("../x", InvalidError), ("", InvalidError)]:
         with pytest.raises(kind):
             users.add(name, None, 0)
     for name, kind in [("eve", NotFoundError), ("admin", InvalidError)]:

@@ -53,8 +53,8 @@ class StoreAddress:
 class Attempt:
     """One try at a run. Ranks remember their last, which is how a new service learns of it and of its time-out.
 
-    `id` is the run's, and for a retry has the number of retries left after a slash. `submitted` is in seconds since
-    1970. Users' functions and commands are `listed`, and collectives are not.
+    `id` is the run's, and for a retry has the number of retries left after a slash. `submitted` and `began` are in
+    seconds since 1970. Users' functions and commands are `listed`, and collectives are not.
 
     With `ranks`, only those do the job. The others are still told of it, so that all remember the same attempt.
     """
@@ -67,6 +67,7 @@ class Attempt:
     is_command: bool = False
     as_json: bool = False
     ranks: tuple[int, ...] | None = None
+    began: float | None = None
 
     @property
     def run(self) -> str:
@@ -180,7 +181,9 @@ class InterruptAttempt(Request[None]):
 
 @dataclass(frozen=True)
 class NotePreemption(Request[None]):
-    """The group has been preempted. Only the first of these that a rank gets sends its command SIGTERM."""
+    """The group has been preempted. Each command that was submitted until then gets SIGTERM, once."""
+
+    since: float
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gpumuster_core.errors import ForbiddenError
 from gpumuster_core.models import ADMIN
 from gpumuster_service.groups.cluster import Cluster
+from gpumuster_service.groups.group import Group
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,13 @@ class Caller:
 
     def speaks_for(self, owner: str) -> bool:
         return self.is_admin or self.name == owner
+
+    def require_owner(self, group: Group) -> None:
+        if not self.speaks_for(group.owner):
+            raise ForbiddenError(
+                f"Group {group.name!r} belongs to {group.owner!r}, and this is the token of {self.name!r}. "
+                "Only its owner and the administrator may use it."
+            )
 
     def require_admin(self) -> None:
         if not self.is_admin:

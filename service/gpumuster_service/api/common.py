@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from gpumuster_core import codec, limits, text
-from gpumuster_core.errors import ForbiddenError, InvalidError, LimitError
+from gpumuster_core.errors import InvalidError, LimitError
 from gpumuster_core.wire.frames import MEDIA_TYPE, Frame
 from gpumuster_service.api.callers import Caller
 from gpumuster_service.groups.cluster import Cluster
@@ -49,11 +49,7 @@ async def _group(request: Request, group: GroupName) -> Group:
     """Using a group renews its lease. Looking at it does not, or a watcher would keep it alive."""
     cluster, caller = await _cluster(request), await _caller(request)
     found = cluster.find(group)
-    if not caller.speaks_for(found.owner):
-        raise ForbiddenError(
-            f"Group {found.name!r} belongs to {found.owner!r}, and this is the token of {caller.name!r}. "
-            "Only its owner and the administrator may use it."
-        )
+    caller.require_owner(found)
     if request.method != "GET":
         cluster.renew(found)
     return found

@@ -131,19 +131,24 @@ async def group_access(group: TheGroup) -> Access:
 @router.get("/groups/{group}/logs", response_model=list[LogLine], responses={200: {"content": {"text/plain": {}}}})
 async def group_logs(
     request: Request,
-    group: TheGroup,
+    cluster: TheCluster,
+    caller: TheCaller,
+    group: GroupName,
     after: Annotated[int, Query(ge=0, description="Only lines with a higher number.")] = 0,
     follow: Annotated[bool, Query(description="Stream plain text until the group is released.")] = False,
     wait: Wait = 0,
     live: Live = None,
 ) -> Response:
-    """What the ranks have printed."""
+    """What the ranks have printed. With `wait`, a job that has just ended still gives its last lines."""
+    ended = cluster.endings.lingering.get(group)
+    found = ended if ended and wait and ended.logs.after(after) else cluster.find(group)
+    caller.require_owner(found)
     if follow:
-        return follow_logs(request, group, after)
-    if group.ranks and group.life.has_started and not wait:
-        await group.ranks.flush(unfinished_lines=False)
-    await group.changes.until(lambda: group.logs.count > after or group.logs.live_after(live) or group.gone, wait)
-    return json_response(group.logs.after(after) + group.logs.live_after(live))
+        return follow_logs(request, found, after)
+    if found.ranks and found.life.has_started and not wait:
+        await found.ranks.flush(unfinished_lines=False)
+    await found.changes.until(lambda: found.logs.count > after or found.logs.live_after(live) or found.gone, wait)
+    return json_response(found.logs.after(after) + found.logs.live_after(live))
 
 
 def follow_logs(request: Request, group: Group, after: int, run: str | None = None) -> Response:

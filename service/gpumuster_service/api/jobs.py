@@ -19,6 +19,9 @@ async def start_job(request: Request, cluster: TheCluster, caller: TheCaller, ke
     """Queue a command with a group of its own, which is released when the command ends. See /v1/history then."""
     frame = await common.read_frame(request)
     body = FramedJobRequest.model_validate(frame.json()) if frame else common.parse(JobRequest, await request.body())
+    ended = cluster.endings.jobs_by_key.get(key or "")
+    if ended:
+        return json_response(ended, 202, {"Location": f"/v1/groups/{ended.id}"})
     group = cluster.keyed.get(key or "")
     if group is None:
         run = FramedRunRequest.model_validate(body.model_dump(exclude={*Claim.model_fields, "wait"}))

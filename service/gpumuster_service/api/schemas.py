@@ -1,5 +1,6 @@
 """The bodies of requests. A field that is misspelt or of the wrong type is refused, never ignored or converted."""
 
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -31,15 +32,19 @@ def _or_say(message: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def _no_nul(value: str) -> str:
+def _fit_for_the_system(value: str) -> str:
     if "\0" in value:
         raise ValueError("A NUL character cannot be passed to a process or be part of a path")
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError:
+        raise ValueError("It has a character that cannot be passed to a process or be part of a path") from None
     return value
 
 
 Count = Annotated[int, Field(gt=-(10**9), lt=10**9)]
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
-Text = Annotated[str, AfterValidator(_no_nul)]
+Text = Annotated[str, AfterValidator(_fit_for_the_system)]
 Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text]
 
 

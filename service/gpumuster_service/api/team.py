@@ -66,7 +66,7 @@ async def update_user(cluster: TheCluster, user: str, body: UserChange) -> User:
 
 @admin_router.post("/users/{user}/token")
 async def replace_token(cluster: TheCluster, user: str) -> Token:
-    """End a user's token at once, and make a new one. Their groups stay."""
+    """End a user's token at once, and make a new one. Their groups stay, unless a lease then runs out."""
     token = cluster.users.replace_token(user)
     await administration.publish_users(cluster, f"The token of user {user} has been replaced.")
     return Token(token=token)

@@ -104,8 +104,11 @@ class Cluster:
         if name_or_id in self.endings.by_id:
             raise Error.from_problem(self.endings.by_id[name_or_id].to_problem())
         others = text.some(repr(group.name) for group in self.groups.values())
-        last = self.endings.by_name.get(name_or_id, "")
-        raise NotFoundError(f"There is no group {name_or_id!r:.200}. The groups are: {others}. {last}".rstrip())
+        detail = f"There is no group {name_or_id!r:.200}. The groups are: {others}."
+        if name_or_id in self.endings.by_name:
+            last = self.endings.by_name[name_or_id]
+            detail += f' "gpumuster history {name_or_id}" has the last of that name. {last}'
+        raise NotFoundError(detail)
 
     def topology(self) -> Topology:
         return self.nodes.with_readings(self.ledger.topology())
@@ -171,7 +174,7 @@ class Cluster:
         self.surveyed = time.monotonic()
         self.note_resources()
         if self.settings.ray_address and self.unheard is None:  # A Ray cluster of our own has no autoscaler.
-            awaited = self.growth.review(self.revision) if self.settings.autoscale else set()
+            awaited = self.growth.review() if self.settings.autoscale else set()
             self.idleness.review({rank.node for rank in self._booked_ranks()} | awaited)
         long_ago = self.controller.now() - SAVE_USE_SECONDS
         for group in [group for group in self.groups.values() if group.life.running]:
@@ -244,8 +247,10 @@ class Cluster:
         if group.is_worth_saving:
             self.save(group)
         life, timeline = group.life, group.life.tenure.timeline
-        use = life.running and life.running.name, timeline.last_used // _SHOWN_USE_SECONDS, timeline.preempted
-        shown = None if group.gone else (life.state, str(life.error), group.ranks is None, use)
+        running, used = life.running and life.running.name, timeline.last_used // _SHOWN_USE_SECONDS
+        shown = (
+            None if group.gone else (life.state, str(life.error), not group.ranks, running, used, timeline.preempted)
+        )
         if self._shown.pop(group.id, None) != shown:
             self._note_revision()
         if shown:
@@ -268,6 +273,8 @@ class Cluster:
         self.keyed.pop(group.key or "", None)
         self.active.discard(group.id)
         group.runs.close()
+        if group.life.tenure.terms.job:
+            self.endings.remember_job(group, self.controller.now())
         self.endings.remember(group.id, group.name, group.gone)
         self.revocations.announce()
         self._note_revision()

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Protocol, TypeVar, assert_never
 
 from gpumuster_core.config.settings import Settings
@@ -17,6 +18,7 @@ from gpumuster_service.groups.lifecycle import events, instructions
 from gpumuster_service.groups.lifecycle.all_groups import Lifecycle
 from gpumuster_service.groups.lifecycle.context import Timeouts
 from gpumuster_service.groups.ranks import Ranks
+from gpumuster_service.groups.state_file import StateFile
 from gpumuster_service.ray_side.driver import Driver
 from gpumuster_service.tasks import in_background
 from gpumuster_service.telemetry import journal, metrics
@@ -31,6 +33,7 @@ class Owner(Protocol):
 
     groups: dict[str, Group]
     endings: Endings
+    state_file: StateFile
 
     async def new_ranks(self, group: Group, places: Sequence[Rank]) -> Ranks: ...
     def note_resources(self) -> None: ...
@@ -95,12 +98,13 @@ class Controller:
         match instruction:
             case instructions.Execute(attempt=attempt, resumed=resumed) if ranks:
                 group.logs.begin_run(attempt.run, resumed=resumed)
-                group.runs.begin(
-                    attempt, 0 if resumed else group.logs.count, attempt.submitted if resumed else self.now()
-                )
+                attempt = attempt if resumed else replace(attempt, began=self.now())
+                group.runs.begin(attempt, 0 if resumed else group.logs.count)
                 if resumed and attempt.submitted:  # The ranks' last. One that was submitted later has not begun.
                     group.runs.forgotten_until = attempt.submitted
-                self._executions[group.id] = Execution(ranks, group.runs, self._driver, attempt, resumed=resumed)
+                # While the state file has a job as a request, the next service would run it again.
+                first = self._owner.state_file.settle if attempt.run == group.life.tenure.terms.job else None
+                self._executions[group.id] = Execution(ranks, group.runs, self._driver, attempt, first, resumed=resumed)
                 self._owner.note_change(group, of_runs=True)
             case instructions.EndRun(run=run, error=error):
                 record = group.runs.unfinished.get(run)
@@ -121,7 +125,8 @@ class Controller:
                 while group.restarts:
                     group.restarts.pop().set_result(error)
             case instructions.AnnouncePreemption() if ranks:
-                in_background(ranks.announce_preemption(lambda: group.life.state == "releasing"))
+                since = group.life.tenure.timeline.grace_end - self._settings.preempt_grace
+                in_background(ranks.announce_preemption(since, lambda: group.life.state == "releasing"))
             case instructions.RecordEnd(why=why, ending=ending):
                 self._owner.endings.record_group(group, why, ending, self.now())
             case instructions.KillActors() if ranks:

@@ -1,9 +1,13 @@
 """What is remembered of groups and runs that have ended: their history, and the answer for whoever asks for them."""
 
+import asyncio
+
 from gpumuster_core import limits
-from gpumuster_core.errors import CancelledError, Error, NotFoundError
+from gpumuster_core.errors import CapacityError, Error, ForbiddenError, NotFoundError
+from gpumuster_core.models import GroupInfo
 from gpumuster_core.team import Ending, HistoryEntry
 from gpumuster_service.groups.group import Group
+from gpumuster_service.groups.lifecycle.tenure import ending_of_run
 from gpumuster_service.groups.runs import RunRecord
 from gpumuster_service.groups.state import SavedGroup
 from gpumuster_service.team.history import History
@@ -14,11 +18,17 @@ _BRIEF_SECONDS = 1  # Requests that are refused sooner stay out of the history, 
 
 
 class Endings:
-    """`by_id` has the error for each group that has gone, and `by_name` the reason of the last with that name."""
+    """`by_id` has the error for each group that has gone, and `by_name` the reason of the last with that name.
+
+    A job may be over before its client hears of it. So `jobs_by_key` answers a request that is sent again, and
+    `lingering` has the jobs that have just ended, by id, for those who follow their logs.
+    """
 
     def __init__(self, history: History) -> None:
         self.by_id: dict[str, Error] = {}
         self.by_name: dict[str, str] = {}
+        self.jobs_by_key: dict[str, GroupInfo] = {}
+        self.lingering: dict[str, Group] = {}
         self._history = history
 
     async def recall(self) -> None:
@@ -29,9 +39,15 @@ class Endings:
     def remember(self, id: str, name: str, why: Error) -> None:
         self.by_name.pop(name, None)
         self.by_id[id], self.by_name[name] = why, str(why)
-        for remembered in (self.by_id, self.by_name):
+        for remembered in (self.by_id, self.by_name, self.jobs_by_key):
             if len(remembered) > _REMEMBERED:
                 del remembered[next(iter(remembered))]
+
+    def remember_job(self, group: Group, now: float) -> None:
+        if group.key and group.life.has_started:
+            self.jobs_by_key[group.key] = group.info(None, now)
+        self.lingering[group.id] = group
+        asyncio.get_running_loop().call_later(limits.REPLY_SECONDS, self.lingering.pop, group.id, None)
 
     def record_group(self, group: Group, why: Error, ending: Ending, now: float) -> None:
         saved, timeline = group.saved(), group.life.tenure.timeline
@@ -39,14 +55,14 @@ class Endings:
             self._history.add(_group_entry(saved, now, ending, why, group.logs.tail()))
 
     def record_lost(self, saved: SavedGroup, why: Error, now: float) -> None:
-        """Nobody knows for how long it held its GPUs after it was last used."""
+        """One that the last service had saved. Nobody knows for how long it held its GPUs after it was last used."""
+        ending: Ending = "refused" if isinstance(why, CapacityError | ForbiddenError) else "lost"
         self.remember(saved.id, saved.name, why)
         held_until = saved.timeline.last_used if saved.timeline else now
-        self._history.add(_group_entry(saved, now, "lost", why, "", held_until))
+        self._history.add(_group_entry(saved, now, ending, why, "", held_until))
 
     def record_run(self, group: Group, run: RunRecord, error: Error | None, now: float) -> None:
         tenure = group.life.tenure
-        outcome: Ending = "cancelled" if isinstance(error, CancelledError) else "failed" if error else "succeeded"
         self._history.add(
             HistoryEntry(
                 kind="run",
@@ -60,7 +76,7 @@ class Endings:
                 started=run.started,
                 ended=now,
                 gpu_hours=_gpu_hours(group.gpu_count, run.started, now),
-                outcome="preempted" if error and tenure.timeline.preempted else outcome,
+                outcome="preempted" if error and tenure.timeline.preempted else ending_of_run(error),
                 reason=_fitted(str(error or "")),
                 logs=_fitted(group.logs.tail(run.lines_before, run.info.id)),
             )

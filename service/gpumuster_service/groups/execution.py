@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from gpumuster_core import limits
@@ -18,9 +19,19 @@ log = logging.getLogger("gpumuster")
 
 
 class Execution:
-    """Whatever goes wrong here becomes the outcome of the ranks that it concerns."""
+    """Whatever goes wrong here becomes the outcome of the ranks that it concerns. It awaits `first` before it sends."""
 
-    def __init__(self, ranks: Ranks, runs: Runs, driver: Driver, attempt: Attempt, *, resumed: bool) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        runs: Runs,
+        driver: Driver,
+        attempt: Attempt,
+        first: Callable[[], Awaitable[None]] | None,
+        *,
+        resumed: bool,
+    ) -> None:
+        self._first = first
         self.attempt = attempt
         self._ranks = ranks
         self._runs = runs
@@ -52,6 +63,8 @@ class Execution:
 
     async def _prepare(self) -> list[tuple[object, ...]]:
         """The arguments for all ranks, or for each."""
+        if self._first:
+            await self._first()
         work = await self._runs.take_work(self.attempt.run)
         job = work.job
         if isinstance(job, Code) and job.command:  # It makes a process group of its own, so it needs its own store.

@@ -50,7 +50,8 @@ async def take_over(cluster: Cluster, saved: state.State, lost: Sequence[state.S
     for group in started:
         if group.id in kept:
             _adopt(cluster, group, kept[group.id], spooled)
-    waiting = [(group, *_restore_runs(cluster, group, spooled)) for group in saved.groups if group.ranks is None]
+    waiting = [group for group in saved.groups if group.ranks is None]
+    restored = {group.id: _restore_runs(cluster, group, spooled) for group in waiting}
     for name in spooled:
         cluster.spool.remove(name)
     unheard, cluster.unheard = cluster.unheard or [], None
@@ -61,8 +62,8 @@ async def take_over(cluster: Cluster, saved: state.State, lost: Sequence[state.S
             if cluster.nodes.living.get(machine.id) is not machine:
                 cluster.controller.dispatch(events.NodeLost(machine.id))
     # By priority, since each takes what is free at once.
-    for group, runs, specs in sorted(waiting, key=lambda found: -found[0].terms.priority):
-        _request_again(cluster, group, runs, specs)
+    for group in sorted(waiting, key=lambda group: -group.terms.priority):
+        _request_again(cluster, group, *restored[group.id])
 
 
 async def hand_over(cluster: Cluster, *, keep_groups: bool) -> None:
@@ -72,14 +73,11 @@ async def hand_over(cluster: Cluster, *, keep_groups: bool) -> None:
         is_queued_job = group.life.tenure.terms.job is not None and group.life.phase is Phase.QUEUED
         return keep_groups and (is_queued_job or group.life.state in ("ready", "failed"))
 
-    cluster.controller.dispatch(events.ServiceStopping())
+    cluster.controller.dispatch(events.ServiceStopping(keep_groups))
     cluster.slots.keep_warm = 0
-    if keep_groups:
-        jobs = [group for group in cluster.groups.values() if group.life.tenure.terms.job]
-        await cluster.changes.until(lambda: all(is_kept(job) or job.gone for job in jobs), cluster.settings.grace / 2)
     ending = [group for group in cluster.groups.values() if not is_kept(group)]
     await asyncio.gather(*(cluster.release(group, NotFoundError("The server has been stopped.")) for group in ending))
-    kept = [group.ranks for group in cluster.groups.values() if group.ranks]
+    kept = [group.ranks for group in cluster.groups.values() if group.ranks and group.life.has_started]
     for group in cluster.groups.values():
         group.runs.spool_lingering()
     await asyncio.gather(cluster.state_file.settle(), cluster.history.settle())

@@ -137,11 +137,11 @@ class Ranks:
             await asyncio.sleep(jobs.QUIET_SECONDS - quiet)
         await self._ask_ranks(ranks, jobs.InterruptAttempt(attempt))
 
-    async def announce_preemption(self, is_over: Callable[[], object]) -> None:
+    async def announce_preemption(self, since: float, is_over: Callable[[], object]) -> None:
         """A rank that is stopped, being replaced, or holds the interpreter in one long call is told when it can be."""
         untold = set(range(len(self.places)))
         while untold and not is_over():
-            untold -= (await self._ask_ranks(untold, jobs.NotePreemption())).keys()
+            untold -= (await self._ask_ranks(untold, jobs.NotePreemption(since))).keys()
             await asyncio.sleep(_PAUSE_SECONDS)
 
     def forget_values(self, attempt: str) -> None:

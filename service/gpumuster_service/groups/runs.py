@@ -115,12 +115,12 @@ class Runs:
         """Wait until the next service would know that this run is queued, or that it no longer is."""
         await self._spool.settle(self._run_file(id), seconds)
 
-    def begin(self, attempt: Attempt, lines_before: int, started: float) -> None:
+    def begin(self, attempt: Attempt, lines_before: int) -> None:
         if attempt.run in self and attempt.run not in self.unfinished:
             return  # The last service saw its end.
         run = self.unfinished.get(attempt.run) or self._add(attempt, lines_before)
         run.attempt, run.info, run.values = attempt, replace(run.info, state="running"), {}
-        run.started = run.started or started  # A retry is part of the same run.
+        run.started = run.started or attempt.began  # A retry is part of the same run.
 
     async def take_work(self, id: str) -> Work:
         run = self.unfinished[id]

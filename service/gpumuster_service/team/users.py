@@ -41,7 +41,7 @@ class Users:
 
     def add(self, name: str, max_gpus: float | None, max_priority: int) -> str:
         """Returns the token."""
-        if text.check_name(name, "user") in (ADMIN, *self._accounts):
+        if text.check_name(name, "user").lower() == ADMIN or name in self._accounts:
             raise NameTakenError(f"There is already a user named {name!r}. Choose another name.")
         if len(self._accounts) >= limits.USERS:
             raise LimitError(f"There are {limits.USERS:,} users, which is the limit. Remove some.")

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ class Command:
     def __init__(self, inherited: Mapping[str, str], memory_fraction: float | None = None) -> None:
         self._memory_fraction = memory_fraction
         self._inherited = inherited
+        self._is_to_end = False
+        self._signalled = threading.Lock()  # Whoever acquires it sends the signal.
         self.exit_code: int | None = None
         self.child: subprocess.Popen[bytes] | None = None
 
@@ -42,6 +45,8 @@ class Command:
             self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
             return
         try:
+            if self._is_to_end:
+                self.terminate()
             self.exit_code = child.wait()
             if self.exit_code in _KILLED and oom_kills() > earlier_kills:
                 print("The command was killed, probably by the kernel: its node was out of memory.", file=sys.stderr)
@@ -54,8 +59,9 @@ class Command:
                         self.exit_code = child.wait(_SECONDS_TO_CLEAN_UP)
 
     def terminate(self) -> None:
-        """From another thread: send SIGTERM to the command and what it has started, and leave the rest to them."""
+        """From any thread: send SIGTERM to the command and what it has started, once, now or as soon as it runs."""
+        self._is_to_end = True
         child = self.child
-        if child:
+        if child and self._signalled.acquire(blocking=False):
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGTERM)

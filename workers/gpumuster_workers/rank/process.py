@@ -2,6 +2,7 @@
 
 import faulthandler
 import inspect
+import math
 import os
 import sys
 import time
@@ -87,7 +88,7 @@ class RankProcess:
         self._last_outcome = pack_outcome(Outcome())
         self._inherited = dict(os.environ)
         self._memory_fraction = assignment.memory_fraction
-        self._is_preempted = False
+        self._preempted_since = -math.inf
         self._command = Command(self._inherited, self._memory_fraction)
         self._begun = self._begun_by_nccl = 0
 
@@ -148,6 +149,7 @@ class RankProcess:
         self._begun, self._begun_by_nccl = world.collectives_begun(), world.nccl_collectives_begun()
         here.begin_series(self._me, attempt.id)
         command = self._command = Command(self._inherited, self._memory_fraction)
+        self._warn_command()
         if isinstance(job, Code):
             work = partial(self._run, job, payload, command, as_json=attempt.as_json)
         else:
@@ -199,11 +201,10 @@ class RankProcess:
 
     @answers
     def note_preemption(self, session: Session, request: NotePreemption) -> None:
-        was_told, self._is_preempted = self._is_preempted, True
         with suppress(OSError):  # A full disk must not keep the signal back.
             self._preemption_file.touch()
-        if not was_told:
-            self._command.terminate()
+        self._preempted_since = request.since
+        self._warn_command()
 
     @answers
     def lasting_fault(self, session: Session, request: FindLastingFault) -> str | None:
@@ -226,6 +227,11 @@ class RankProcess:
         dump = self._stops.added_to(dump)
         awaiting = self._event_loop.awaiting()
         return replace(dump, stack=f"{dump.stack}  and the function is awaiting:\n{awaiting}") if awaiting else dump
+
+    def _warn_command(self) -> None:
+        """One that was submitted after the preemption is there to save the work, and is left alone."""
+        if self._last_attempt.submitted <= self._preempted_since:
+            self._command.terminate()
 
     def _watching_for_absentees(self, attempt: Attempt) -> AbstractContextManager[None]:
         size = self._me.world_size

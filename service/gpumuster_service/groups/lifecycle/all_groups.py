@@ -36,7 +36,11 @@ class Lifecycle:
                 self._add(event)
                 context.emit(Save(event.group))
             case events.GroupAdopted():
-                self.ledger.adopt(event.group, event.name, event.resources, event.ttl, event.places, now, event.terms)
+                about, seated = (
+                    (event.group, event.name, event.resources),
+                    event.timeline.started if event.timeline else None,
+                )
+                self.ledger.adopt(*about, event.ttl, event.places, now, event.terms, seated)
                 self._add(event).adopt(event.places)
                 self._release_if_ownerless(event.group)
             case events.UsersChanged():
@@ -54,8 +58,10 @@ class Lifecycle:
                     self._touch(id).lose_node(node)
             case events.ClusterChanged():
                 self._take_in(event)
-            case events.ServiceStopping():
+            case events.ServiceStopping(keeps_groups=keeps_groups):
                 context.is_stopping = True
+                for id in self.ledger.served if keeps_groups else ():
+                    self._touch(id).leave_job_to_next_service()
         self._settle()
         while not context.is_stopping and self._schedule():
             self._settle()

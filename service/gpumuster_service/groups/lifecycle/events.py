@@ -212,7 +212,9 @@ class NodeLost:
 
 @dataclass(frozen=True)
 class ServiceStopping:
-    """Queued runs and requests are left for the next service."""
+    """Queued runs and requests are left for the next service, if that `keeps_groups`."""
+
+    keeps_groups: bool = True
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,8 @@ class GroupLife:
             case events.RestartRequested(ranks=ranks):
                 self._ask_for_restart(ranks)
             case events.ReleaseRequested(why=why):
-                self.release(why, "released" if self.has_started and not self.tenure.terms.job else "cancelled")
+                is_cut_short = self.tenure.terms.job or not self.has_started
+                self.release(why, "cancelled" if is_cut_short else "released")
             case events.GroupUsed():
                 self.tenure.note_use()
             case events.StepEvent(step=number) if number == self._wait.number:
@@ -153,6 +154,11 @@ class GroupLife:
                 self.health.lost_nodes.add(node)
                 self.health.note_death(place.rank, f"was lost with its node, node {node}")
 
+    def leave_job_to_next_service(self) -> None:
+        """One that is starting is still saved as a request. The service ends its ranks with all else that it drops."""
+        if self.tenure.terms.job and self.state in ("waiting", "starting"):
+            self._begin(Phase.QUEUED, None, math.inf)
+
     def preempt(self, by: Booking) -> None:
         """One that has not started has nothing to save, and goes at once."""
         self._context.emit(instructions.Note(self.id, self.tenure.preempt(by), "preempted"))
@@ -182,13 +188,14 @@ class GroupLife:
             return
         preempted = self.tenure.timeline.preempted
         if preempted:  # Whatever ends it now is a consequence.
-            why, ending = NotFoundError(preempted) if self.has_started else CancelledError(preempted), "preempted"
+            why = NotFoundError(preempted) if self.has_started else CancelledError(preempted)
+            ending = "preempted"
         cancelled = CancelledError(f"The request for group {self.name!r} was cancelled.")
         released = NotFoundError(f"Group {self.name!r} has been released.")
         self._why_released = why or (released if self.has_started else cancelled)
         self.attempt = None
-        cut_short = f"The run was cancelled because group {self.name!r} was released. {why or ''}"
-        self.queue.end_all(CancelledError(cut_short.rstrip()))
+        cause = f". {why}" if why else f" because group {self.name!r} was released."
+        self.queue.end_all(CancelledError(f"The run was cancelled{cause}"))
         self._answer_restart(released)
         self._context.ledger.note_leaving(self.id)
         self._context.emit(instructions.RecordEnd(self.id, self._why_released, ending))
@@ -207,7 +214,7 @@ class GroupLife:
         self.tenure.note_work(has_work=self.phase is not Phase.IDLE or bool(self.queue.runs))
 
     def _progress(self) -> tuple[object, ...]:
-        return self.phase, self._wait.number
+        return self.phase, self._wait.number, self.queue.is_job_over
 
     def _advance(self) -> None:
         if self.queue.is_job_over and self.phase is not Phase.ADOPTING:

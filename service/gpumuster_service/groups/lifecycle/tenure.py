@@ -13,6 +13,12 @@ from gpumuster_workers.node.events import READING_SECONDS
 _LAG_SECONDS = 1.5 * READING_SECONDS  # A node reports use only with its next reading.
 
 
+def ending_of_run(error: Error | None) -> Ending:
+    if error is None:
+        return "succeeded"
+    return "cancelled" if isinstance(error, CancelledError) else "failed"
+
+
 class Tenure:
     def __init__(self, context: Context, name: str, terms: Terms, timeline: Timeline | None) -> None:
         self.terms = terms
@@ -73,6 +79,6 @@ class Tenure:
         return None
 
     def after_job(self, error: Error | None) -> tuple[Error, Ending]:
-        ending: Ending = "cancelled" if isinstance(error, CancelledError) else "failed" if error else "succeeded"
-        how = "was cancelled." if ending == "cancelled" else f"failed. {error}" if error else "succeeded."
+        ending = ending_of_run(error)
+        how = {"succeeded": "succeeded.", "cancelled": "was cancelled.", "failed": f"failed. {error}"}[ending]
         return NotFoundError(f"Group {self._name!r} was released because its command {how}"), ending
