@@ -1,7 +1,6 @@
 """Connecting to a cluster or starting one, and asking it for GPUs."""
 
 import atexit
-import operator
 import os
 import secrets
 import sys
@@ -10,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
+from gpumuster._arguments import group_request
 from gpumuster._group import Command, Group
 from gpumuster._lease import Leases
 from gpumuster._options import Options
@@ -21,7 +21,7 @@ from gpumuster_core.config import credentials
 from gpumuster_core.config.launch_spec import LaunchSpec
 from gpumuster_core.config.state_dir import find_server
 from gpumuster_core.diagnostics.checkup import Checkup, ClientFacts, Finding, findings, unreachable
-from gpumuster_core.errors import AuthError, Error, InvalidError, UnavailableError
+from gpumuster_core.errors import AuthError, Error, UnavailableError
 from gpumuster_core.models import ClusterInfo, GroupInfo, Proposal, Topology
 from gpumuster_core.system.versions import versions
 from gpumuster_core.wire.frames import Frame
@@ -190,7 +190,7 @@ class Cluster(Team):
             'ready'
         """
         headers = {"Prefer": "wait=0", "Idempotency-Key": secrets.token_hex(16)}
-        info = self._client.post(GroupInfo, "/v1/groups", _body(gpus, {"ttl": _TTL_SECONDS, **terms}), headers)
+        info = self._client.post(GroupInfo, "/v1/groups", group_request(gpus, {"ttl": _TTL_SECONDS, **terms}), headers)
         if info.ttl is not None:
             self._leases.keep(info.id, info.ttl)
         return Group(self._client, self._leases, info)
@@ -234,7 +234,7 @@ class Cluster(Team):
             'succeeded'
         """
         run = command_request(command, Options(timeout, retries, env, working_dir))
-        frame = Frame.of_json(run.json() | _body(gpus, dict(terms)), run.buffers)
+        frame = Frame.of_json(run.json() | group_request(gpus, dict(terms)), run.buffers)
         info = self._client.post(GroupInfo, "/v1/jobs", frame, {"Idempotency-Key": secrets.token_hex(16)})
         return Group(self._client, self._leases, info)
 
@@ -254,7 +254,7 @@ class Cluster(Team):
             >>> cluster.dry_run(gpus=12).fits
             False
         """
-        return self._client.post(Proposal, "/v1/dry-run", _body(gpus, dict(terms)), harmless=True)
+        return self._client.post(Proposal, "/v1/dry-run", group_request(gpus, dict(terms)), harmless=True)
 
     def groups(self) -> list[Group]:
         """Everybody's groups, and the requests in the queue. Listing them does not renew their leases.
@@ -419,27 +419,3 @@ def local(
         settings["keep_warm"] = keep_warm
     server = Server(LaunchSpec(settings, private=True), progress)
     return Cluster(Client(server.started.url, server.started.token), server)
-
-
-def _body(gpus: Any, terms: dict[str, Any]) -> dict[str, Any]:
-    """A group request in JSON's types. It converts NumPy's numbers, and replaces each `Gpu` by its id."""
-
-    def plain(value: Any) -> Any:
-        value = value.tolist() if hasattr(value, "tolist") else getattr(value, "id", value)
-        if isinstance(value, Iterable) and not isinstance(value, str):
-            return [plain(item) for item in value]
-        if value is None or isinstance(value, str | int | float):
-            return value
-        try:
-            return operator.index(value)
-        except TypeError:
-            raise InvalidError(f"{value!r:.80} is not a number, a name or a list of GPU ids.") from None
-
-    body = {name: plain(value) for name, value in {"gpus": gpus, **terms}.items() if value is not None}
-    for name in ("min_memory", "memory_per_rank"):
-        size = body.get(name)
-        if isinstance(size, float) and size.is_integer():
-            body[name] = int(size)
-    if body.get("wait") == float("inf"):
-        body["wait"] = 10**9  # JSON has no infinity, and this is the most that the service accepts.
-    return body

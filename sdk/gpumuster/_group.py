@@ -39,6 +39,7 @@ T = TypeVar("T")
 Command = Sequence[str | os.PathLike[str] | float]
 
 _DEATH_NOTICE_SECONDS = 5
+_REASON_SECONDS = 2
 
 
 @dataclass
@@ -379,6 +380,7 @@ class Group(Collectives, Tables, Objects, SetsOfWeights):
             access = self._client.get(Access, f"{self._path}/access")
             self._shared.link = Link.to(replace(access, relay=f"{self._client.url}{self._path}/relay"))
             self._shared.link.replace_dead_ranks = partial(_replace_dead_ranks, self._client, self._path)
+            self._shared.link.ask_why_released = partial(_why_released, self._client, self._path)
         return self._shared.link
 
     def _make_table(self, plan: Callable[[], Plan]) -> Table:
@@ -436,3 +438,14 @@ def _replace_dead_ranks(client: Client, path: str) -> None:
             return
         time.sleep(0.05)
     client.post(GroupInfo, f"{path}/restart", {"ranks": []})
+
+
+def _why_released(client: Client, path: str) -> str:
+    """The nodes know only that the group has gone. Empty if the service knows no more than that, or does not answer."""
+    try:
+        client.request("GET", path, patient=False, seconds=_REASON_SECONDS)
+    except NotFoundError as reason:
+        return "" if str(reason).endswith("has been released.") else str(reason)
+    except Error:
+        pass
+    return ""

@@ -1,9 +1,11 @@
 """The methods of `Cluster` for sharing it: users, the maintenance of nodes, and the history."""
 
+import math
 from types import EllipsisType
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
+from gpumuster._arguments import plain
 from gpumuster_core import codec, text
 from gpumuster_core.errors import InvalidError
 from gpumuster_core.models import Node
@@ -45,7 +47,7 @@ class Team:
             4.0
             >>> cluster.remove_user("ada")
         """
-        body = {"name": name, "max_gpus": max_gpus, "max_priority": max_priority}
+        body = {"name": name, **_limits(max_gpus=max_gpus, max_priority=max_priority)}
         return self._client.post(dict[str, str], "/v1/users", body)["token"]
 
     def users(self) -> list[User]:
@@ -74,12 +76,13 @@ class Team:
         Example:
             >>> cluster.update_user("ada", max_gpus=8)  # doctest: +SKIP
         """
-        given = {"max_gpus": max_gpus, "max_priority": max_priority}
-        body = {limit: value for limit, value in given.items() if value is not ...}
+        body = _limits(max_gpus=max_gpus, max_priority=max_priority)
         return codec.decode(User, self._client.request("PATCH", _user_path(name), body).json())
 
     def replace_token(self, name: str) -> str:
-        """End a user's token at once, and return a new one. Their groups stay.
+        """End a user's token at once, and return a new one.
+
+        Their jobs and detached groups stay. A group whose lease is renewed with the old token ends after its `ttl`.
 
         Args:
             name: The user.
@@ -182,9 +185,20 @@ class Team:
         Example:
             >>> gpu_hours = sum(entry.gpu_hours for entry in cluster.history(kind="group", owner="admin"))
         """
-        filters = {"kind": kind, "owner": owner, "group": group, "before": before}
+        filters = {
+            "kind": kind,
+            "owner": owner and text.check_name(owner, "user"),
+            "group": group and text.check_name(group, "group"),
+            "before": before,
+        }
         given = {name: value for name, value in filters.items() if value is not None}
         return self._client.get(list[HistoryEntry], "/v1/history", limit=limit, **given)
+
+
+def _limits(**given: Any) -> dict[str, Any]:
+    """Those that are given, in JSON's types."""
+    limits = {name: plain(value) for name, value in given.items() if value is not ...}
+    return limits | ({"max_gpus": None} if limits.get("max_gpus") == math.inf else {})
 
 
 def _user_path(name: str) -> str:

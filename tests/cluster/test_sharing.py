@@ -45,7 +45,7 @@ def test_preempted_groups_are_warned_and_save_and_their_owner_is_told_why(cluste
     ada = new_user("ada")
     job = ada.launch(["python", script(tmp_path, SAVES_ON_SIGTERM)], gpus=[0], ranks=2, preemptible=True)
     notebook = ada.group(gpus=[1], name="notebook", preemptible=True)
-    run = notebook.submit(train)
+    run, queued = notebook.submit(train), notebook.launch(["sleep", 600], wait=False)
     eventually(lambda: job.logs().count("training") == 2)
     with pytest.raises(gm.CapacityError):
         cluster.group(gpus=[1, 2], priority=1)  # The shared group cannot be taken, so nothing is.
@@ -54,7 +54,7 @@ def test_preempted_groups_are_warned_and_save_and_their_owner_is_told_why(cluste
     asked = time.monotonic()
     urgent = cluster.request(gpus=[0, 1], name="urgent", priority=1)
     assert "'notebook', which has been preempted, holds GPU 1" in urgent.info().waiting_for
-    assert (run.result(), notebook.run(lambda: gm.here().preempted)) == (["saved"], [True])
+    assert (run.result(), queued.result(), notebook.launch(["sleep", 0.2])) == (["saved"], [-15], [0])
     why = "Group 'notebook', of priority 0, was preempted for group 'urgent' of 'admin', which has priority 1."
     assert notebook.info().preempted == why
     eventually(lambda: urgent.info().state != "waiting")
@@ -106,12 +106,13 @@ def test_a_forgotten_group_is_released_although_it_is_renewed_and_watched(cluste
 
     eventually(lambda: not look(), 30)
     assert ended(cluster, forgotten.id).outcome == "idle"
-    with pytest.raises(gm.NotFoundError, match="not been used for 2 s, which is its idle_timeout"):
-        forgotten.info()
+    for late in (forgotten.info, forgotten.tensors, lambda: table[1]):
+        with pytest.raises(gm.NotFoundError, match="not been used for 2 s, which is its idle_timeout"):
+            late()
 
 
 def test_a_detached_command_waits_runs_in_its_share_of_a_gpu_and_leaves_its_history(
-    cluster, cli, tmp_path, monkeypatch
+    cluster, cli, http, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     source = """
@@ -139,7 +140,9 @@ def test_a_detached_command_waits_runs_in_its_share_of_a_gpu_and_leaves_its_hist
     assert "[rank 0] expandable_segments:True,per_process_memory_fraction:0.250000000 $HOME\n" in entry.logs
     eventually(lambda: cluster.topology().gpus[0].free == 1)
     assert (tmp_path / "checkpoint").exists()  # It would be lost with a copy of the folder.
-    assert entry.logs in cli("history", "night")
+    assert cli("history", "night").count(entry.logs) == 1
+    last = http.get(f"/v1/groups/{job.id}/logs", params={"wait": 1}).json()  # As one who follows the logs asks.
+    assert (len(last), http.get(f"/v1/groups/{job.id}/logs?wait=1&after={last[-1]['number']}").status_code) == (2, 404)
     assert [(found["kind"], found["outcome"]) for found in cli("history", job.id, "--json")] == [
         ("group", "failed"),
         ("run", "failed"),
@@ -157,9 +160,23 @@ def test_a_cancelled_job_never_runs_and_a_bad_one_is_refused_at_once(cluster, gr
     for terms, kind in [({"gpus": 9}, gm.CapacityError), ({"gpus": [2], "wait": 0}, gm.CapacityError)]:
         with pytest.raises(kind):
             cluster.launch(["true"], **terms)
+    with pytest.raises(gm.InvalidError, match="cannot be passed to a process"):
+        cluster.launch(["\ud800"], gpus=1)
     with pytest.raises(gm.InvalidError, match="ttl"):
         cluster.launch(["true"], gpus=1, ttl=5)
     assert [found.name for found in cluster.groups()] == ["shared"]
+
+
+@pytest.mark.slow
+def test_following_a_job_tells_how_it_ended_and_a_late_repeat_of_its_request_starts_nothing(cluster, cli, http):
+    def post():
+        body = {"ranks": 1, "command": ["sh", "-c", "sleep 1; echo last; exit 7"]}
+        return http.post("/v1/jobs", json=body, headers={"Idempotency-Key": "once"}).json()["id"]
+
+    job = post()
+    printed = cli("group", "logs", "--follow", job)
+    assert printed.startswith("[rank 0] last\n") and "its command failed" in printed
+    assert post() == job
 
 
 def test_runs_enter_the_history_with_the_end_of_their_own_output(cluster, group):

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import pytest
 
 import gpumuster as gm
@@ -58,7 +59,7 @@ def test_every_route_as_the_administrator_the_owner_another_user_and_nobody(clus
 
 
 def test_a_users_group_shows_its_owner_and_use_and_its_ranks_act_as_that_user(cluster, group, new_user, cli):
-    ada, bob, before = new_user("ada", max_gpus=1.5), new_user("bob"), time.time()
+    ada, bob, before = new_user("ada", max_gpus=np.float32(1.5)), new_user("bob", max_gpus=np.inf), time.time()
     hers = ada.group(gpus=1, name="hers")
     info = bob.find("hers").info()
     assert (info.owner, info.running, group.info().owner) == ("ada", None, "admin")

@@ -56,6 +56,8 @@ class Link:
         """The rank of the group that this process is, if it is one."""
         self.replace_dead_ranks: Callable[[], None] | None = None
         """Only a client of the service can do that."""
+        self.ask_why_released: Callable[[], str] | None = None
+        """Only a client of the service can do that too."""
         self.shipped: defaultdict[object, set[str]] = defaultdict(set)
         """The modules that each shared object's rank is known to have."""
         self.relayed = self._relay_only = bool(access.relay) and os.environ.get("GPUMUSTER_RELAY") == "1"
@@ -146,6 +148,14 @@ class Link:
         self, peer: Peer, deadline: float | None = None, watched: Sequence[Peer] | None = None
     ) -> PeerConnection:
         """A new, authenticated connection."""
+        try:
+            return self._connect(peer, deadline, watched)
+        except NotFoundError as released:
+            if self.ask_why_released is None:
+                raise
+            raise NotFoundError(f"{released} {self.ask_why_released()}".rstrip()) from None
+
+    def _connect(self, peer: Peer, deadline: float | None, watched: Sequence[Peer] | None) -> PeerConnection:
         if not self.access.secret:
             raise NotFoundError(
                 f"This handle was pickled by gpumuster 0.1, and its group {self.access.name!r} is gone. "

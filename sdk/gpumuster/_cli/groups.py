@@ -1,5 +1,6 @@
 """The commands for groups."""
 
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -115,12 +116,15 @@ def logs(
 ) -> None:
     """Show what the ranks have printed. As JSON, each line is one object."""
     with gm.connect(url) as cluster, closing(JsonPrinter() if as_json else _LogPrinter()) as printer:
-        path, position = f"/v1/groups/{cluster.find(group).id}/logs", LogPosition()
+        found = cluster.find(group)
+        path, position = f"/v1/groups/{found.id}/logs", LogPosition()
         while True:
             query = {"wait": limits.CLIENT_POLL_SECONDS, "after": position.after, "live": position.live}
             try:
                 lines = cluster._client.get(list[LogLine], path, **(query if follow else {}))
-            except gm.NotFoundError:
+            except gm.NotFoundError as ended:
+                if not str(ended).endswith("has been released."):
+                    print(printable(str(ended)), file=sys.stderr)
                 return
             printer.show(position.advance(lines))
             if not follow:

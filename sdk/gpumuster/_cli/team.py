@@ -1,6 +1,5 @@
 """The commands for sharing a cluster: users, the maintenance of nodes, and the history."""
 
-import math
 import sys
 import time
 from typing import Annotated, Any
@@ -49,7 +48,7 @@ def update(
 
 @app.command()
 def replace_token(name: UserName, as_json: Json = False, url: Url = None) -> None:
-    """End a user's token, and print a new one. Their groups stay."""
+    """End a user's token, and print a new one. Their jobs and detached groups stay."""
     with gm.connect(url) as cluster:
         _show_token(name, cluster.replace_token(name), as_json)
 
@@ -111,14 +110,18 @@ def history(
     filters: dict[str, Any] = {"kind": kind, "owner": owner, "group": group}
     with gm.connect(url) as cluster:
         entries = cluster.history(limit, **filters)
+        is_there = any(group in (found.name, found.id) for found in cluster.groups())
     heading = "Ended", "Group", "Run", "Owner", "GPUs", "Time", "GPU-hours", "Outcome", "Reason"
-    table = [heading, *map(_history_row, entries)] if entries else "Nothing of that kind has ended yet."
-    show(entries, as_json, table, *map(_in_full, entries if group or logs else ()))
+    table = [heading, *map(_history_row, entries)] if entries else "The history has no such entry."
+    notes = [_in_full(entry) for entry in entries if not _is_repeat(entry, entries)] if group or logs else []
+    if is_there:
+        notes.append(f"Group {group} has not ended yet.")
+    show(entries, as_json, table, *notes)
 
 
 def _limits(max_gpus: float | None, max_priority: int | None) -> dict[str, Any]:
     given = {"max_gpus": max_gpus, "max_priority": max_priority}
-    return {name: None if value == math.inf else value for name, value in given.items() if value is not None}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _show_token(name: str, token: str, as_json: bool) -> None:
@@ -142,6 +145,12 @@ def _history_row(entry: HistoryEntry) -> tuple[object, ...]:
     run = entry.name.partition("\n")[0][:40] if entry.kind == "run" else ""
     numbers = f"{entry.gpus:g}", took, f"{entry.gpu_hours:.3f}"
     return _when(entry), entry.group, run, entry.owner, *numbers, entry.outcome, reason
+
+
+def _is_repeat(entry: HistoryEntry, entries: list[HistoryEntry]) -> bool:
+    """Whether it is a run whose reason and logs are in its group's entry too, as a job's are."""
+    groups = (other for other in entries if other.kind == "group" and other.id == entry.group_id)
+    return entry.kind == "run" and any(group.logs == entry.logs and entry.reason in group.reason for group in groups)
 
 
 def _in_full(entry: HistoryEntry) -> str:
