@@ -16,24 +16,20 @@ from playwright.sync_api import expect
 
 import gpumuster as gm
 from gpumuster_core.serialization.json_values import array_to_json
-from support.browser import chromium, new_page, open_group, press, region
+from support.browser import (
+    MARKUP,
+    browser_fixture,  # noqa: F401
+    open_group,
+    page_fixture,  # noqa: F401
+    paste,
+    press,
+    region,
+    snippets,
+)
 from support.programs import output_of, pointing_at, script
 from support.values import bits, counting
 
-MARKUP = "<script>document.title = 'taken'</script><img src=x onerror=alert(1)>"
 INPUTS = "One input for each rank"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with new_page(browser) as page:
-        yield page
 
 
 def test_sign_in_pick_gpus_reduce_gather_and_release(empty_cluster, page):
@@ -198,19 +194,6 @@ def test_the_page_loads_columns_of_several_files_and_replaces_a_tensor(cluster, 
     output_of(sys.executable, "-c", form.locator("details pre").all_text_contents()[1], env=pointing_at(cluster))
     assert group.tensor("table")._table.entry != loaded._table.entry
     assert bits(group.tensor("table")[:]) == bits(whole[:, [2, 1]].half())
-
-
-def snippets(form):
-    """The text of a form's curl and Python equivalents."""
-    expect(form.locator("details pre")).to_have_count(2)
-    return form.locator("details pre").all_text_contents()
-
-
-def paste(cluster, program, text, **more):
-    """Types a snippet into bash or Python, which are told nothing but the token."""
-    assert cluster.token not in text
-    env = {name: value for name, value in os.environ.items() if not name.startswith("GPUMUSTER_")}
-    return output_of(program, input=text, env=env | {"GPUMUSTER_TOKEN": cluster.token} | more)
 
 
 def test_a_collective_gives_one_answer_in_the_form_in_curl_and_in_python(cluster, group, page):
