@@ -12,6 +12,8 @@ export function h(selector, ...rest) {
   };
 }
 
+const SVG_TAGS = new Set(["svg", "path", "title"]);
+
 const keyOf = (description) => description?.attributes?.key;
 
 /**
@@ -38,7 +40,24 @@ export function render(parent, children) {
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
-const create = (wanted) => (wanted.tag ? document.createElement(wanted.tag) : document.createTextNode(""));
+function create({ tag }) {
+  if (!tag) return document.createTextNode("");
+  return SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+}
+
+/**
+ * An element whose content depends on the time has, as its attribute `live`, a function that gives its children.
+ * This draws those elements again, and no others.
+ */
+export function renderLive() {
+  for (const element of document.querySelectorAll("[data-live]")) renderUnlessSelected(element);
+}
+
+function renderUnlessSelected(element) {
+  const selection = getSelection();
+  const isSelected = element.hasChildNodes() && selection.type === "Range" && selection.containsNode(element, true);
+  if (!isSelected) render(element, element.described.attributes.live());
+}
 
 /** Removes the children whose keys are not among `keys`, and returns the other keyed ones by key. */
 function keepKeyed(parent, keys) {
@@ -55,12 +74,14 @@ function keepKeyed(parent, keys) {
 function update(element, wanted) {
   const before = element.described?.attributes ?? {};
   element.described = wanted;
-  render(element, wanted.children);
+  if (wanted.attributes.live) renderUnlessSelected(element);
+  else render(element, wanted.children);
   for (const name of new Set([...Object.keys(before), ...Object.keys(wanted.attributes)])) {
     const value = wanted.attributes[name];
     if (name === "value" || name === "checked") {
       if (element[name] !== value) element[name] = value ?? "";
     } else if (value === before[name] || name === "key") continue;
+    else if (name === "live") element.toggleAttribute("data-live", Boolean(value));
     else if (name.startsWith("on")) element[name] = value;
     else if (name === "style") element.style.cssText = value ?? "";
     else if (value == null || value === false) element.removeAttribute(name);

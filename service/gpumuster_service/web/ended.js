@@ -9,6 +9,7 @@ const MOST_KEPT = 100;
 const ASKING = "Asking the service why…";
 
 const findEnded = (id) => state.ended.find((ended) => ended.id === id || ended.name === id);
+const historyLink = (id) => h("a", { href: `#/history/${id}` }, "See its history.");
 const wasReleasedHere = (id) => state.releasedHere.has(id) || state.outcomes[`release ${id}`]?.busy;
 
 /** Notes which of `state.groups` are missing from `groups`, the list that is about to replace it. */
@@ -42,10 +43,11 @@ export async function loadReasons(missing) {
 export function missingGroupView(id) {
   const ended = findEnded(id);
   const reason = wasReleasedHere(id) ? "It has been released." : ended?.reason;
+  const hasSucceeded = /^Group '[^']*' was released because its command succeeded/.test(reason);
   return [
     h("h1", ended?.name ? `${ended.name} has ended` : "No such group"),
-    reason ? errorBox(reason) : h("p.hint", ASKING),
-    empty(h("a", { href: "#/" }, "See the cluster.")),
+    reason && !hasSucceeded ? errorBox(reason) : h("p.hint", reason ?? ASKING),
+    empty(reason && [historyLink(ended?.id ?? id), " "], h("a", { href: "#/" }, "See the cluster.")),
   ];
 }
 
@@ -56,6 +58,7 @@ export function endedList() {
     state.ended = [];
     changed();
   };
-  const item = ({ id, name, reason }) => h("li", { key: id }, h("strong", name), h("p.hint", reason ?? ASKING));
+  const item = ({ id, name, reason }) =>
+    h("li", { key: id }, h("strong", name), h("p.hint", reason ? [reason, " ", historyLink(id)] : ASKING));
   return section("Ended", h("ul.ended.scroll", seen.map(item)), h("button", { onclick: clear }, "Dismiss"));
 }

@@ -1,6 +1,7 @@
 // Follows the service's server-sent events, and applies them to the state.
 
 import { noteEnded } from "./ended.js";
+import { noteGap, noteReading } from "./readings.js";
 import { parse, send, state } from "./state.js";
 
 const SILENCE_MILLISECONDS = 15000; // The service sends something at least every 5 seconds.
@@ -18,17 +19,22 @@ export async function follow(signal, notify) {
     if (name === "nodes") {
       for (const node of data) {
         nodes.set(node.id, node);
-        for (const gpu of node.gpus) gpus.set(gpu.id, gpu);
+        for (const gpu of node.gpus) {
+          gpus.set(gpu.id, gpu);
+          noteReading(gpu);
+        }
       }
     } else if (name === "readings") {
-      for (const [id, utilization, memory_used] of data)
+      for (const [id, utilization, memory_used] of data) {
         Object.assign(gpus.get(id) ?? {}, { utilization, memory_used });
+        noteReading({ id, utilization, memory_used });
+      }
     } else if (name === "groups") {
       noteEnded(data);
       state.groups = data;
     }
     if (!connected && name !== "groups") continue; // Nodes without their groups would be drawn as free.
-    state.topology = { nodes: [...nodes.values()].sort((a, b) => a.id - b.id) };
+    state.topology = { nodes: [...nodes.values()].filter((node) => !node.forgotten).sort((a, b) => a.id - b.id) };
     notify(connected ? name : "connected", data);
     connected = true;
   }
@@ -59,5 +65,6 @@ async function* events(signal) {
   } finally {
     clearTimeout(watchdog);
     close();
+    noteGap();
   }
 }

@@ -1,13 +1,15 @@
 // One group: its ranks, tensors, objects, runs and logs.
 
+import { isAdmin, speaksFor } from "./caller.js";
 import { collectiveForm } from "./collective.js";
 import { h } from "./dom.js";
 import { missingGroupView } from "./ended.js";
 import { gatherForm } from "./gather.js";
+import { age, hasStarted, stateBadges, terms, use } from "./group-facts.js";
 import { loadForm } from "./load.js";
 import { extendLog, logSection } from "./log.js";
-import { hasStarted, manageForms } from "./manage.js";
-import { badge, colour, count, empty, errorBox, section, table } from "./parts.js";
+import { manageForms } from "./manage.js";
+import { badge, colour, count, empty, errorBox, joined, section, table } from "./parts.js";
 import { runsSection } from "./runs.js";
 import { request, state } from "./state.js";
 
@@ -17,7 +19,7 @@ export const findGroup = (id) => state.groups.find((group) => group.id === id ||
 
 /** Fetches the details of a group, if there is one that has any. Returns false if a part of them could not be had. */
 export async function loadGroup(group) {
-  if (!hasStarted(group) || state.outcomes[`release ${group.id}`]?.busy) return true;
+  if (!hasStarted(group) || !speaksFor(group.owner) || state.outcomes[`release ${group.id}`]?.busy) return true;
   const known = state.detail?.id === group.id && !state.detail.outdated ? state.detail.log.finished : [];
   const parts = ["tensors", "objects", "runs", `logs?after=${known.at(-1)?.number ?? 0}&live=0`];
   // What cannot be had, as when a node is lost, must not hide the rest.
@@ -31,20 +33,40 @@ export async function loadGroup(group) {
 export function groupView(id) {
   const group = findGroup(id);
   if (!group) return missingGroupView(id);
-  const detail = state.detail?.id === group.id ? state.detail : null;
+  const tenure = [`Owned by ${group.owner}`, age(group), hasStarted(group) && use(group), ...terms(group)];
+  return [
+    h("h1", group.name, " ", stateBadges(group), group.simulated && badge("simulated")),
+    h("p.hint", joined(resources(group)), h("br"), joined(tenure)),
+    group.preempted ? h("p.warning", group.preempted, " It is released when its grace period ends.") : "",
+    group.error ? errorBox(group.error.detail) : "",
+    ...(speaksFor(group.owner) ? ownersView(group) : onlookersView(group)),
+  ];
+}
+
+function resources(group) {
   const facts = hasStarted(group)
     ? [count(group.world_size, "rank"), count(group.gpus.length, "GPU"), group.backend]
     : [`Asks for ${group.asked_for}`];
-  facts.push(group.ttl ? `lease of ${group.ttl.toLocaleString("en")} s` : "kept until released");
-  const waiting = group.place ? `Number ${group.place} in the queue. ${group.waiting_for}` : "Loading…";
+  const unleased = group.job ? "kept until its command ends" : "kept until released";
+  return [...facts, group.ttl ? `lease of ${group.ttl.toLocaleString("en")} s` : unleased];
+}
+
+const pending = (group) => empty(group.place ? `Number ${group.place} in the queue. ${group.waiting_for}` : "Loading…");
+
+function onlookersView(group) {
   return [
-    h("h1", group.name, " ", badge(group.state), group.simulated && badge("simulated")),
-    h("p.hint", facts.filter(Boolean).join(" · ")),
-    group.error ? errorBox(group.error.detail) : "",
+    h("p", `Only ${group.owner} and the administrator can use this group, or see its tensors, runs and logs.`),
+    group.ranks.length ? ranks(group) : pending(group),
+  ];
+}
+
+function ownersView(group) {
+  const detail = state.detail?.id === group.id ? state.detail : null;
+  return [
     detail?.trouble ? errorBox(`Some lists below are incomplete. ${detail.trouble}`) : "",
     h(
       "div.columns",
-      h("div.stack", detail ? contents(group, detail) : empty(waiting)),
+      h("div.stack", detail ? contents(group, detail) : pending(group)),
       h(
         "div.stack",
         detail ? section("Collective", collectiveForm(group)) : "",
@@ -62,7 +84,7 @@ function contents(group, detail) {
 }
 
 function ranks(group) {
-  const dashboard = state.about.dashboard_url;
+  const dashboard = isAdmin() && state.about.dashboard_url; // It takes only the administrator's token.
   const rows = group.ranks.map((rank) => [
     rank.rank,
     rank.host,

@@ -1,11 +1,10 @@
 // The forms that show a group's stacks, restart it and release it.
 
 import { action } from "./action.js";
+import { hasStarted } from "./group-facts.js";
 import { trace } from "./parts.js";
 import { groupProgram } from "./snippets.js";
 import { groupPath, state } from "./state.js";
-
-export const hasStarted = (group) => ["ready", "failed"].includes(group?.state);
 
 export function manageForms(group, detail) {
   const failed = group.state === "failed";
@@ -32,12 +31,15 @@ function restartForm(group) {
 }
 
 function releaseForm(group) {
+  const ofAnother = group.owner === state.about.user ? "" : `, which belongs to ${group.owner}`;
   return action(`release ${group.id}`, hasStarted(group) ? "Release" : "Cancel the request", {
     method: "DELETE",
     path: groupPath(group.id),
     python: groupProgram(group, ["group.close()"]),
     danger: true,
-    confirm: hasStarted(group) && `Release ${group.name}? Its ranks end, and its tensors and objects are lost.`,
+    confirm: hasStarted(group)
+      ? `Release ${group.name}${ofAnother}? Its ranks end, and its tensors and objects are lost.`
+      : ofAnother && `Cancel the request for ${group.name}${ofAnother}?`,
     done() {
       state.releasedHere.add(group.id);
       location.hash = "#/";

@@ -22,7 +22,11 @@ export function colour(name) {
   return `--hue: ${hues.get(name)}`;
 }
 
-export const table = (headings, rows) =>
+/** Leaves out the facts that are false, and puts a dot between the others. */
+export const joined = (facts) => facts.filter(Boolean).map((fact, index) => [index > 0 && " · ", fact]);
+
+/** With `keys`, one for each row, a row keeps its focus and selection when others come and go. */
+export const table = (headings, rows, keys = []) =>
   h(
     "div.scroll",
     h(
@@ -36,9 +40,10 @@ export const table = (headings, rows) =>
       ),
       h(
         "tbody",
-        rows.map((row) =>
+        rows.map((row, index) =>
           h(
             "tr",
+            { key: keys[index] },
             row.map((cell) => h("td", [cell])),
           ),
         ),
@@ -52,8 +57,8 @@ export const table = (headings, rows) =>
  */
 export function field(key, label, { initial = "", choices, ...attributes } = {}) {
   const edited = state.fields[key];
-  const value =
-    edited === undefined || (choices && !choices.includes(edited)) ? String(choices?.[0] ?? initial) : edited;
+  const unedited = String(choices?.[0] ?? initial);
+  const value = edited === undefined || (choices && !choices.includes(edited)) ? unedited : edited;
   const oninput = (event) => {
     state.fields[key] = event.target.value;
     changed();
@@ -72,7 +77,14 @@ export function field(key, label, { initial = "", choices, ...attributes } = {})
         spellcheck: "false",
         ...attributes,
       });
-  return { value: value.trim(), view: h("div.field", { key }, h("label", { for: key }, label), control) };
+  const view = h("div.field", { key }, h("label", { for: key }, label), control);
+  return { value: value.trim(), isEdited: value !== unedited, view };
+}
+
+/** A field whose `number` is undefined while it is empty. The service checks the range, and says what is wrong. */
+export function numberField(key, label, placeholder, initial) {
+  const typed = field(key, label, { initial: initial ?? "", placeholder, type: "number", step: "any" });
+  return { ...typed, number: typed.value ? Number(typed.value) : undefined };
 }
 
 // A terminal's sequences: for colours and the cursor, for titles and links, and the short ones.

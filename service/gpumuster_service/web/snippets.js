@@ -1,5 +1,6 @@
 // The curl and Python forms of a request. Each runs as it stands, and takes the token from the environment.
 
+import { isAdmin } from "./caller.js";
 import { h } from "./dom.js";
 import { code } from "./parts.js";
 
@@ -33,8 +34,11 @@ export function numbersLiteral(value) {
   return typeof value === "string" && Object.hasOwn(SPECIAL_FLOATS, value) ? SPECIAL_FLOATS[value] : literal(value);
 }
 
-/** `{ op: "sum" }` as `['op="sum"']`. */
-export const keywords = (terms) => Object.entries(terms).map(([name, value]) => `${name}=${literal(value)}`);
+/** `{ op: "sum" }` as `['op="sum"']`. As in JSON, what is undefined is left out. */
+export const keywords = (terms) =>
+  Object.entries(terms)
+    .filter(([, value]) => value !== undefined)
+    .map(([name, value]) => `${name}=${literal(value)}`);
 
 /** A whole program, whose `lines` can use `cluster`. */
 export function program(lines, imports = []) {
@@ -57,8 +61,7 @@ export const tokenHint = () =>
     "Export the token as ",
     h("code", "GPUMUSTER_TOKEN"),
     " first. ",
-    h("code", "gpumuster serve"),
-    " says which file holds it.",
+    isAdmin() && [h("code", "gpumuster serve"), " says which file holds it."],
   );
 
 export const snippets = (call, python) => [tokenHint(), code(curl(call)), code(python)];

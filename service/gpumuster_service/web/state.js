@@ -1,22 +1,33 @@
 // What the page knows, and its requests to the service.
 
+import { inPageWords } from "./wording.js";
+
 const DEFERRED_TRIES = 20;
 
-export const state = {
-  token: sessionStorage.getItem("token"),
-  offline: false,
-  proxyError: null,
-  refusal: null,
+/** All that the next one to sign in must not inherit. */
+const signedOut = () => ({
   about: null,
+  me: null,
   topology: null,
   groups: [],
   ended: [],
   releasedHere: new Set(),
   detail: null,
-  document: null,
+  history: null,
+  users: null,
+  newTokens: new Map(),
   selected: new Set(),
   fields: {},
   outcomes: {},
+});
+
+export const state = {
+  token: sessionStorage.getItem("token"),
+  offline: false,
+  offlineReason: null,
+  refusal: null,
+  document: null,
+  ...signedOut(),
 };
 
 export const groupPath = (id) => `/v1/groups/${encodeURIComponent(id)}`;
@@ -25,7 +36,7 @@ export const changed = () => dispatchEvent(new Event("changed"));
 export const stale = () => dispatchEvent(new Event("stale"));
 
 export function signIn(token, refusal = null) {
-  Object.assign(state, { token, refusal, topology: null, about: null, detail: null });
+  Object.assign(state, signedOut(), { token, refusal });
   token ? sessionStorage.setItem("token", token) : sessionStorage.removeItem("token");
   dispatchEvent(new Event("token"));
 }
@@ -60,7 +71,7 @@ export async function send(method, path, body, signal) {
       proxyStatus: response.status,
     });
   }
-  if (problem.status === 401 && token === state.token) signIn(null, "That token is wrong.");
+  if (problem.status === 401 && token === state.token) signIn(null, inPageWords(problem.detail));
   throw Object.assign(new Error(problem.detail), { status: problem.status });
 }
 
