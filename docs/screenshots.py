@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,10 +16,18 @@ def train() -> None:
     print(f"step 100, loss {1 / (2 + gm.here().rank):.3f}")
 
 
-with gm.local(nodes=2, gpus_per_node=4, keep_warm=0) as cluster, sync_playwright() as playwright:
-    group = cluster.group(gpus=[1, 2, 6], name="training")
-    cluster.group(gpus=[4], name="notebook")
-    cluster.request(gpus=[4, 5], name="evaluation", wait=600)
+def fine_tune() -> None:
+    time.sleep(600)
+
+
+with gm.local(nodes=3, gpus_per_node=4, keep_warm=0) as cluster, sync_playwright() as playwright:
+    ada = gm.connect(cluster.url, cluster.add_user("ada", max_gpus=6, max_priority=1))
+    ben = gm.connect(cluster.url, cluster.add_user("ben", max_gpus=4))
+    cluster.drain(2, "a new fan, back on Monday")
+    group = ada.group(gpus=[1, 2, 6], name="training", detach=True)
+    ben.group(gpus=[4], name="notebook", idle_timeout=7200, detach=True)
+    ada.launch(["python", "evaluate.py"], gpus=[4, 5], name="evaluation", priority=1)
+    ben.launch(["python", "sweep.py"], gpus=[6, 7], name="sweep", preemptible=True)
     group.put("embeddings", torch.rand(30_522, 8))
     group.share("scores", dict)
     group.run(train)
@@ -27,18 +36,27 @@ with gm.local(nodes=2, gpus_per_node=4, keep_warm=0) as cluster, sync_playwright
 
     page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
     page.set_viewport_size({"width": 1200, "height": 720})
+    group.submit(fine_tune)
     page.goto(cluster.page_url)
+    page.get_by_text("running fine_tune").first.wait_for()
+    page.get_by_text("admin holds").wait_for()
     for gpu in (0, 3):
         page.get_by_role("button", name=f"GPU {gpu},").click()
     page.screenshot(path=Path(__file__).with_name("page.png"), full_page=True)
 
-    views = {"cluster": ("", "New group"), "group": ("groups/training", "Ranks"), "api": ("api", "REST API")}
+    views = {
+        "cluster": ("", "New group"),
+        "history": ("history", "History"),
+        "users": ("users", "Named users"),
+        "api": ("api", "REST API"),
+        "group": ("groups/training", "Ranks"),
+    }
     for name, (route, heading) in views.items() if sys.argv[1:] else ():
         page.goto(f"{cluster.url}/#/{route}")
         page.get_by_role("heading", name=heading).wait_for()
-        for label in ("Run collective", "Gather rows") if name == "group" else ():
-            page.get_by_role("button", name=label).click()
-            page.wait_for_timeout(500)
+        if name == "group":
+            page.get_by_role("button", name="Gather rows").click()
+            page.locator(".result").wait_for()
         page.locator("summary").nth(2 * (name == "api")).click()
         for width, theme in ((1200, "light"), (390, "dark")):
             page.set_viewport_size({"width": width, "height": 720})
