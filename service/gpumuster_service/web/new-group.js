@@ -5,7 +5,11 @@ import { claim, folded, showRequested } from "./claim.js";
 import { field, numberField } from "./parts.js";
 import { keywords, program } from "./snippets.js";
 
-const LEASES = { "an idle hour": { ttl: 3600 }, "an idle day": { ttl: 86400 }, never: { detach: true } };
+const LEASES = {
+  "an hour with no request": { ttl: 3600 },
+  "a day with no request": { ttl: 86400 },
+  never: { detach: true },
+};
 
 /** `most` is the number of GPUs in the cluster. */
 export function newGroupForm(most) {
