@@ -256,6 +256,13 @@ class Service(RuleBasedStateMachine):
         for terms, claim in requests:
             self.request(terms, claim, None, at_once=True)
 
+    @precondition(lambda self: len(self.groups) < 3)
+    @rule()
+    def request_within_and_beyond_a_quota(self):
+        """Single requests seldom meet in this way by chance."""
+        for gpus in (1, 2, 1):
+            self.request({"gpus": gpus}, Terms("ada"), None, at_once=True)
+
     @rule(quota=st.sampled_from([1, 2, 4]), keeps_bob=st.sampled_from([True, True, False]))
     def change_users(self, quota, keeps_bob):
         self.users = {"ada": User("ada", quota, 2)} | ({"bob": User("bob", None, 1)} if keeps_bob else {})
