@@ -472,10 +472,12 @@ class ClusterInfo:
         ray_address: The address of Ray's head. None on a Ray cluster that gpumuster did not start.
         versions: The versions of the server's software, by name.
         dashboard_url: The address of Ray's dashboard, if there is one.
+        autoscale: Whether a request may wait for nodes from an autoscaler.
         user: Whose token has asked.
     """
 
     ray_address: str | None
     versions: dict[str, str]
     dashboard_url: str | None = None
+    autoscale: bool = False
     user: str = ADMIN

@@ -49,7 +49,7 @@ async def serve(parent: Parent, spec: ServiceLaunchSpec) -> None:
     await handover.take_over(cluster, saved, lost)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     dashboard = f"http://{driver.dashboard}" if driver.dashboard and settings.dashboard else None
-    about = ClusterInfo(spec.ray_address if embedded else None, versions(), dashboard)
+    about = ClusterInfo(spec.ray_address if embedded else None, versions(), dashboard, settings.autoscale)
     app = create_app(cluster, about, spec.token)
     config = uvicorn.Config(
         app,

@@ -202,6 +202,7 @@ def test_a_collective_gives_one_answer_in_the_form_in_curl_and_in_python(cluster
     cases = [
         ("product", "[[1e10],[1e10],[1.0],[1.0]]", "[1e+20]  # (1) float32", torch.tensor([1e20])),
         ("sum", "[[0.5],[1.0],[2],[0.5]]", "[4.0]  # (1) float32", torch.tensor([4.0])),
+        ("sum", "[[12345678.0],[0],[0],[0]]", "[12345678.0]  # (1) float32", torch.tensor([12345678.0])),
         ("sum", '[["NaN",1],[1,"-Infinity"],[2,3],[4,5]]', "[NaN, -Infinity]", torch.tensor([torch.nan, -torch.inf])),
         ("sum", f"[[{2**60}],[1],[2],[4]]", f"[{2**60 + 7}]  # (1) int64", torch.tensor([2**60 + 7])),
         ("max", "[[false],[true],[false],[false]]", "[true]  # (1) bool", torch.tensor([True])),

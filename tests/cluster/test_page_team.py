@@ -230,6 +230,7 @@ def test_the_snippets_of_a_job_queue_it_and_those_of_the_history_find_it(cluster
     region(page, "Ended").get_by_role("listitem").filter(has_text="by-curl").get_by_role("link").click()
     entries = region(page, "Entries").get_by_role("listitem")
     expect(entries.filter(has_text="group by-curl")).to_contain_text(re.compile("^cancelled.*never started"))
+    expect(entries.filter(has_text="group by-curl")).not_to_contain_text("0 GPU")
     expect(entries.filter(has_text="by-python")).to_have_count(0)
     fill(page, {"Group": "", "Owner": "cleo"})
     page.get_by_label("Kind").select_option("groups")
@@ -354,12 +355,18 @@ def test_the_administrator_adds_changes_and_removes_a_user(cluster, group, page)
     fill(region(page, "Change ada"), {"Quota of GPUs": "", "Highest priority": "5"})
     press(page, "Save limits")
     expect(region(page, "Named users")).to_contain_text(re.compile("ada0 GPUsup to 5"))
+    press(page, "Change ada")
+    fill(region(page, "Change ada"), {"Quota of GPUs": "3"})
+    cluster.update_user("ada", max_priority=6)  # The page has not heard of this, and must not undo it.
+    press(page, "Save limits")
+    expect(region(page, "Named users")).to_contain_text(re.compile("ada0 of 3 GPUsup to 6"))
+    press(page, "Change ada")
     press(page, "Replace token")
     expect(shown).not_to_have_text(first)
     with pytest.raises(gm.AuthError):
         gm.connect(cluster.url, first)
     with gm.connect(cluster.url, shown.text_content()) as ada:
-        assert (ada.whoami().max_gpus, ada.whoami().max_priority) == (None, 5)
+        assert (ada.whoami().max_gpus, ada.whoami().max_priority) == (3, 6)
         ada.request(gpus=[2], name="hers", wait=600, detach=True)
     page.get_by_role("link", name="Cluster").click()
     expect(row(page, "Queue", "hers")).to_be_visible()
@@ -431,3 +438,32 @@ def test_a_large_cluster_draws_graphs_only_for_the_nodes_that_are_filtered(clust
     page.locator("#filter").fill("rack-255")
     expect(page.locator("main svg")).to_have_count(8)
     expect(tile(page, 2047)).to_have_accessible_description(re.compile("load 10% to 70%"))
+
+
+def test_a_tile_names_a_group_that_is_being_released_and_an_empty_cluster_that_grows_offers_gpus(
+    cluster, group, http, nodes, page
+):
+    page.route("**/v1/cluster", lambda route: route.fulfill(json=http.get("/v1/cluster").json() | {"autoscale": True}))
+    open_with_made_up_events(page, cluster)
+    send_events(page, nodes=nodes, groups=[])
+    expect(tile(page, 2)).to_contain_text("shared · being released")
+    send_events(page, nodes=[node | {"gpus": []} for node in nodes])
+    expect(page.get_by_role("heading", name="0 GPUs on 2 nodes")).to_be_visible()
+    expect(region(page, "New group").get_by_label("How many GPUs")).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text("--simulate")
+
+
+def test_a_release_that_leaves_memory_behind_says_so_after_its_group_has_gone(cluster, group, page):
+    def release_but_warn(route):
+        if route.request.method != "DELETE":
+            route.fallback()
+            return
+        waiting.close()
+        expect(page.get_by_role("button", name="Cancel the request")).to_have_count(0)
+        route.fulfill(status=503, json=gm.UnavailableError("Its memory there is freed later.").to_problem())
+
+    waiting = cluster.request(gpus=[2], name="waiting", wait=600)
+    open_group(page, cluster, waiting)
+    page.route(f"**/v1/groups/{waiting.id}", release_but_warn)
+    press(page, "Cancel the request")
+    expect(page.locator("main")).to_contain_text("Its memory there is freed later.")

@@ -5,15 +5,15 @@ import { field, numberField } from "./parts.js";
 import { changed, state } from "./state.js";
 
 /**
- * `most` is the number of GPUs in the cluster. It gives the `body` of the request, the usual `fields`, the `rare` ones,
- * and a note on the tiles that are `picked`.
+ * `hasGpus` if the cluster has any, or can grow. It gives the `body` of the request, the usual `fields`, the `rare`
+ * ones, and a note on the tiles that are `picked`.
  */
-export function claim(most) {
+export function claim(hasGpus) {
   const chosen = [...state.selected].sort((a, b) => a - b);
   const memory = numberField("memory", "GiB for each rank", "whole GPUs");
   // The memory decides how many GPUs the ranks need, so the service takes no other count with it.
-  const byMemory = most > 0 && memory.number !== undefined;
-  const countsRanks = byMemory || !most;
+  const byMemory = hasGpus && memory.number !== undefined;
+  const countsRanks = byMemory || !hasGpus;
   const amount = field("amount", countsRanks ? "How many ranks" : "How many GPUs", {
     initial: 1,
     type: "number",
@@ -37,13 +37,13 @@ export function claim(most) {
   return {
     body,
     fields: [(countsRanks || !chosen.length) && amount, name, !countsRanks && each],
-    rare: [priority, preemptible, most && memory],
-    picked: pickedNote(chosen, most),
+    rare: [priority, preemptible, hasGpus && memory],
+    picked: pickedNote(chosen, hasGpus),
   };
 }
 
-function pickedNote(chosen, most) {
-  if (!chosen.length) return h("p.hint", most ? "Pick tiles, or give a count." : "Its ranks will have CPUs only.");
+function pickedNote(chosen, hasGpus) {
+  if (!chosen.length) return h("p.hint", hasGpus ? "Pick tiles, or give a count." : "Its ranks will have CPUs only.");
   const onclick = () => {
     state.selected.clear();
     changed();

@@ -27,7 +27,7 @@ export function clusterView() {
     h(
       "div.columns",
       h("div.stack", many ? filteredNodes(nodes) : [allNodes(nodes), lists]),
-      h("div.stack", requestSection(gpus.length), many && lists, endedList()),
+      h("div.stack", requestSection(gpus.length > 0 || state.about.autoscale), many && lists, endedList()),
     ),
   ];
 }
@@ -43,7 +43,7 @@ function summary(gpus, usable) {
 }
 
 function allNodes(nodes) {
-  const hasGpus = nodes.some((node) => node.gpus.length || node.fault);
+  const hasGpus = nodes.some((node) => node.gpus.length || node.fault) || state.about.autoscale;
   const advice = [
     "There are no GPUs here. To try gpumuster without any: ",
     h("code", "gpumuster serve --simulate 2x4"),

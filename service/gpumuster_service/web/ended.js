@@ -43,10 +43,12 @@ export async function loadReasons(missing) {
 export function missingGroupView(id) {
   const ended = findEnded(id);
   const reason = wasReleasedHere(id) ? "It has been released." : ended?.reason;
+  const leftover = state.outcomes[`release ${id}`]?.error; // Such as memory on a node that does not answer.
   const hasSucceeded = /^Group '[^']*' was released because its command succeeded/.test(reason);
   return [
     h("h1", ended?.name ? `${ended.name} has ended` : "No such group"),
     reason && !hasSucceeded ? errorBox(reason) : h("p.hint", reason ?? ASKING),
+    leftover ? errorBox(leftover) : "",
     empty(reason && [historyLink(ended?.id ?? id), " "], h("a", { href: "#/" }, "See the cluster.")),
   ];
 }

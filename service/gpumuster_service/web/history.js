@@ -102,12 +102,14 @@ function entryList(history) {
   ];
 }
 
+function usage({ gpus, started, ended, gpu_hours }) {
+  return [count(gpus, "GPU"), `for ${duration(ended - started)}`, count(Number(gpu_hours.toFixed(2)), "GPU-hour")];
+}
+
 function entryView(entry) {
   const facts = [
     entry.owner,
-    count(entry.gpus, "GPU"),
-    entry.started === null ? "never started" : `for ${duration(entry.ended - entry.started)}`,
-    count(Number(entry.gpu_hours.toFixed(2)), "GPU-hour"),
+    ...(entry.started === null ? ["never started"] : usage(entry)),
     `ended ${dateAndTime(entry.ended)}`,
   ];
   const groupLink = (name) => h("a", { href: `#/history/${entry.group_id}` }, name);

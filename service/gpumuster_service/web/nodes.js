@@ -66,6 +66,11 @@ function troubles(node) {
 function statusOf(node, gpu, [first, ...others]) {
   if (!node.alive) return "lost";
   if (first) return `${first.group.name} · rank ${first.rank}${others.length ? ` and ${others.length} more` : ""}`;
+  if (gpu.groups.length) {
+    // The list of groups has no ranks for one that has only just got its GPUs, and leaves out one that is ending.
+    const isListed = state.groups.some(({ name }) => name === gpu.groups[0]);
+    return `${gpu.groups[0]} · ${isListed ? "starting" : "being released"}`;
+  }
   if (gpu.fault) return "faulty";
   if (node.drained) return "drained";
   return gpu.free ? "free" : "another Ray job";

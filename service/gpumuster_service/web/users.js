@@ -7,6 +7,8 @@ import { code, count, empty, field, numberField, section, table } from "./parts.
 import { keywords, literal, program } from "./snippets.js";
 import { changed, request, state } from "./state.js";
 
+const LIMITS = ["max_gpus", "max_priority"]; // In the order of their fields.
+
 let openUser = null; // The name of the one user whose forms are shown.
 
 const userPath = (name) => `/v1/users/${encodeURIComponent(name)}`;
@@ -93,15 +95,20 @@ function addForm() {
   });
 }
 
+/** It sends only what was edited, since somebody else may have changed the other limit meanwhile. */
 function limitsForm(user) {
-  const { fields, limits } = limitFields(user);
+  const { fields, limits: shown } = limitFields(user);
+  const limits = Object.fromEntries(Object.entries(shown).filter(([name]) => fields[LIMITS.indexOf(name)].isEdited));
   return action(`limits ${user.name}`, "Save limits", {
     fields,
     method: "PATCH",
     path: userPath(user.name),
     body: limits,
     python: program([`cluster.update_user(${[literal(user.name), ...keywords(limits)].join(", ")})`]),
-    show: () => h("p.note", "Saved. Groups that hold GPUs keep them."),
+    done() {
+      forgetLimits(user.name);
+      openUser = null;
+    },
   });
 }
 
@@ -111,7 +118,7 @@ function tokenForm({ name }) {
     path: `${userPath(name)}/token`,
     python: program([`print(cluster.replace_token(${literal(name)}))`]),
     danger: true,
-    confirm: `Replace the token of ${name}? The old one ends at once. Their groups stay.`,
+    confirm: `Replace the token of ${name}? The old one ends at once. Their jobs and detached groups stay.`,
     done: ({ token }) => state.newTokens.set(name, token),
   });
 }
