@@ -230,6 +230,19 @@ def test_a_drained_node_gets_nothing_and_a_request_that_needs_it_holds_nobody_up
     assert named(Start, ledger.advance(0)) == ["whole"]
 
 
+def test_a_job_waits_for_a_lost_node_until_that_is_forgotten():
+    ledger = Ledger(cluster(2, 2))
+    ask(ledger, "holder", gpus=1)
+    for name, terms in {"plain": Terms(), "job": Terms(job="r")}.items():
+        ask(ledger, name, gpus=4, wait=99, terms=terms)
+    ledger.nodes = lose(ledger.nodes, 1)
+    assert named(Refuse, ledger.advance(0)) == ["plain"]
+    assert "node 1 (node-b) is lost" in ledger.standing("job")[1]
+    assert named(Start, ask(ledger, "small", gpus=1)) == ["small"]
+    ledger.nodes = maintenance.with_forgotten(ledger.nodes, {1})
+    assert named(Refuse, ledger.advance(0)) == ["job"]
+
+
 def test_a_faulty_gpu_is_shown_with_the_reason_and_given_to_nobody():
     ledger = Ledger(maintenance.with_gpu_faults(cluster(2), 0, {"GPU-0000": "NVML reports it as lost."}))
     assert "GPU 0 is faulty, and is given to nobody. NVML reports it as lost." in str(ledger.topology())

@@ -362,13 +362,17 @@ class Ledger:
             else:
                 booking.promise, self._is_stale = None, True
 
-    def _expected_nodes(self) -> list[Node]:
-        """With those as alive that have been stopped during a drain, since they are meant to come back."""
-        return [replace(n, alive=True) if n.drained and not (n.alive or n.forgotten) else n for n in self.nodes]
+    def _expected_nodes(self, *, for_a_job: bool) -> list[Node]:
+        """With those lost ones as alive that are worth waiting for.
+
+        One that was stopped during a drain is meant to come back. A job has no client to ask again after a reboot.
+        """
+        awaited = {node.id for node in self.nodes if (for_a_job or node.drained) and not (node.alive or node.forgotten)}
+        return [replace(node, alive=True) if node.id in awaited else node for node in self.nodes]
 
     def _impossible(self, resources: ResourceRequest, tried: _Pass) -> str | None:
         if resources not in tried.impossible:
-            tried.impossible[resources] = explanations.impossible(resources, self._expected_nodes())
+            tried.impossible[resources] = explanations.impossible(resources, self._expected_nodes(for_a_job=False))
         return tried.impossible[resources]
 
     def _is_parked(self, resources: ResourceRequest, tried: _Pass) -> bool:
@@ -381,6 +385,8 @@ class Ledger:
     def _refusal(self, booking: Booking, tried: _Pass) -> str | None:
         """Why waiting would not help. New nodes bring no GPUs with known ids."""
         reason = self._impossible(booking.resources, tried)
+        if reason and booking.terms.job and place(booking.resources, self._expected_nodes(for_a_job=True), Usage()):
+            reason = None
         if reason and self.may_grow and not booking.resources.ids:
             reason = None if booking.wait else f"{reason} Or pass wait=SECONDS, and the autoscaler is asked for nodes."
         return tried.quotas.refusal(booking) or reason
@@ -395,7 +401,7 @@ class Ledger:
 
     def _obstacles(self, resources: ResourceRequest, but: Booking | None = None) -> list[str]:
         served = (booking for booking in self.served.values() if booking is not but)
-        return explanations.obstacles(resources, self._expected_nodes(), served, self.foreign, self.silent)
+        return explanations.obstacles(resources, self._expected_nodes(for_a_job=False), served, self.foreign, self.silent)
 
     def _hindrance(
         self, booking: Booking, ahead: Sequence[Booking], obstacles: Callable[[ResourceRequest], list[str]]
@@ -403,6 +409,9 @@ class Ledger:
         if booking.over_quota:
             return booking.over_quota
         facts = obstacles(booking.resources)
+        if booking.terms.job and booking.is_parked:
+            lost = (node for node in self.nodes if not (node.alive or node.forgotten or node.drained))
+            facts = [*(f"node {node.id} ({node.host}) is lost" for node in lost), *facts]
         if self.may_grow and booking.is_parked and not booking.resources.ids:
             facts = ["the cluster needs more nodes from the autoscaler", *facts]
         return explanations.in_the_way(facts, ahead)
