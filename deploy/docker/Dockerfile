@@ -13,6 +13,8 @@ RUN GPUMUSTER_REQUIRE_COMPILED=1 pip install --no-cache-dir --constraint /source
 
 USER 1000
 WORKDIR /home/gpumuster
+# A new volume takes its owner from the folder that it is mounted on.
+RUN mkdir -p .local/state
 # With this file and no statistics, a head that KubeRay starts asks no cloud metadata address where it is.
 RUN echo '{}' > ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -29,8 +29,12 @@ services:
     environment:
       GPUMUSTER_TOKEN_FILE: /run/secrets/token
     ports: ["127.0.0.1:7411:7411", "127.0.0.1:8265:8265"]
+    volumes: ["state:/home/gpumuster/.local/state"]  # Users, drains and the history outlast the container.
   worker-a: {<<: *worker, hostname: worker-a}
   worker-b: {<<: *worker, hostname: worker-b}
+
+volumes:
+  state:
 
 secrets:
   token: {environment: GPUMUSTER_TOKEN}
