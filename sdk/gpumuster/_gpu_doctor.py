@@ -57,7 +57,8 @@ def check_gpus(cluster: Cluster) -> GpuReport:
     gpus = _free_gpus(cluster, report.topology)
     if not gpus:
         remedy = 'Release a group or wait for one to end. "gpumuster topology" shows the GPUs and who holds them.'
-        report.findings.append(Finding("group", "problem", "No GPU is free, so none was checked.", remedy))
+        within = "" if cluster.whoami().max_gpus is None else " within your quota"
+        report.findings.append(Finding("group", "problem", f"No GPU is free{within}, so none was checked.", remedy))
         return report
     try:
         group = cluster.group(gpus)

@@ -137,7 +137,8 @@ def _refusal(token: bytes) -> AuthError:
     if re.fullmatch(rb"g-\w+\.\w{64}", token):
         return AuthError("The token is that of a group which has ended, or is on another cluster. Pass your own.")
     fault = "The token is wrong." if token else "There is no token."
-    return AuthError(f'{fault} Send "Authorization: Bearer TOKEN". "gpumuster serve" says which file holds it.')
+    source = 'Users get theirs from the administrator, and "gpumuster serve" says which file holds its own.'
+    return AuthError(f'{fault} Send "Authorization: Bearer TOKEN". {source}')
 
 
 def _is_own_page(origin: str, host: str, fetch_site: str | None) -> bool:
