@@ -72,7 +72,7 @@ function legend(nodes) {
   return hasGraphs ? empty("Graphs show the last two minutes: load as a solid line, and memory as a dashed one.") : "";
 }
 
-function requestSection(most) {
+function requestSection(hasGpus) {
   const onclick = () => {
     asksForJob = !asksForJob;
     changed();
@@ -82,6 +82,6 @@ function requestSection(most) {
     "section.card",
     { "aria-label": title },
     h("div.title", h("h2", title), h("button.small", { onclick }, other)),
-    asksForJob ? newJobForm(most) : newGroupForm(most),
+    asksForJob ? newJobForm(hasGpus) : newGroupForm(hasGpus),
   );
 }

@@ -11,9 +11,8 @@ const LEASES = {
   never: { detach: true },
 };
 
-/** `most` is the number of GPUs in the cluster. */
-export function newGroupForm(most) {
-  const asked = claim(most);
+export function newGroupForm(hasGpus) {
+  const asked = claim(hasGpus);
   const wait = field("wait", "Seconds to queue", { initial: 0, type: "number", min: 0, required: true });
   const lease = field("lease", "Release after", { choices: Object.keys(LEASES) });
   const idle = numberField("idle", "Idle timeout in seconds", "none");

@@ -15,9 +15,8 @@ function splitWords(line) {
   return (line.match(WORD) ?? []).map((word) => word.replace(QUOTED, "$1$2"));
 }
 
-/** `most` is the number of GPUs in the cluster. */
-export function newJobForm(most) {
-  const asked = claim(most);
+export function newJobForm(hasGpus) {
+  const asked = claim(hasGpus);
   const line = field("job-command", "Command", { rows: 2, class: "wide", placeholder: "python train.py --epochs 3" });
   const wait = numberField("job-wait", "Seconds to queue", "no limit");
   const timeout = numberField("job-timeout", "Seconds to run", "no limit");
