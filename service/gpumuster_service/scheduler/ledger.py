@@ -401,7 +401,9 @@ class Ledger:
 
     def _obstacles(self, resources: ResourceRequest, but: Booking | None = None) -> list[str]:
         served = (booking for booking in self.served.values() if booking is not but)
-        return explanations.obstacles(resources, self._expected_nodes(for_a_job=False), served, self.foreign, self.silent)
+        return explanations.obstacles(
+            resources, self._expected_nodes(for_a_job=False), served, self.foreign, self.silent
+        )
 
     def _hindrance(
         self, booking: Booking, ahead: Sequence[Booking], obstacles: Callable[[ResourceRequest], list[str]]
