@@ -196,6 +196,7 @@ def test_the_page_loads_columns_of_several_files_and_replaces_a_tensor(cluster, 
     assert bits(group.tensor("table")[:]) == bits(whole[:, [2, 1]].half())
 
 
+@pytest.mark.slow
 def test_a_collective_gives_one_answer_in_the_form_in_curl_and_in_python(cluster, group, page):
     group.put("y_true", torch.tensor([1, 20, 300, 4000]))
     pair = '{"data": [[1, 2]], "dtype": "complex64"}'
@@ -225,6 +226,7 @@ def test_a_collective_gives_one_answer_in_the_form_in_curl_and_in_python(cluster
     assert page.errors == []
 
 
+@pytest.mark.slow
 def test_groups_made_by_the_snippets_outlive_them_until_a_snippet_releases_them(cluster, group, page):
     page.goto(cluster.page_url)
     form = region(page, "New group")
@@ -244,6 +246,7 @@ def test_groups_made_by_the_snippets_outlive_them_until_a_snippet_releases_them(
     assert [found.name for found in cluster.groups()] == [group.name]
 
 
+@pytest.mark.slow
 def test_quotes_in_a_snippet_stay_text_and_the_token_is_no_argument(cluster, group, page, tmp_path):
     path, column = tmp_path / """it's "true" $(echo a) `echo b` \\n é""", """null's "NaN" $HOME \\"""
     pd.DataFrame({column: [3, 1, 2], "other": [4, 5, 6]}).to_parquet(path)
@@ -300,6 +303,7 @@ def test_a_waiting_request_says_what_it_asks_for_and_why_it_has_ended(cluster, g
     expect(page.locator(".error")).to_contain_text("Asked for 6 GPUs and waited 1.5 s.")
 
 
+@pytest.mark.slow
 def test_an_open_group_says_that_its_lease_has_ended(cluster, http, page):
     page.goto(cluster.page_url)
     expect(region(page, "Groups")).to_be_visible()
@@ -328,6 +332,7 @@ def test_errors_name_the_fields_of_their_form(cluster, group, page, tmp_path):
     expect(form.locator(".error")).to_contain_text(f'{path} holds 2 tensors, so say which with "Key".')
 
 
+@pytest.mark.slow
 def test_an_outcome_goes_when_its_form_or_its_subject_changes(cluster, group, page, tmp_path):
     group.put("table", counting(4))
     open_group(page, cluster, group)
@@ -370,6 +375,7 @@ def test_an_outcome_goes_when_its_form_or_its_subject_changes(cluster, group, pa
     expect(region(page, "Manage").locator(".result")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_early_lines_can_be_reached_and_the_log_holds_still_while_it_is_read(cluster, group, page):
     def say(rank, *lines):
         group.options(quiet=True).run(lambda: gm.here().rank == rank and print(*lines, sep="\n"))

@@ -21,6 +21,8 @@ from support.browser import (
     snippets,
 )
 
+pytestmark = pytest.mark.slow
+
 GIB = 1 << 30
 
 
