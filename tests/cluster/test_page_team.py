@@ -462,7 +462,8 @@ def test_a_release_that_leaves_memory_behind_says_so_after_its_group_has_gone(cl
             return
         waiting.close()
         expect(page.get_by_role("button", name="Cancel the request")).to_have_count(0)
-        route.fulfill(status=503, json=gm.UnavailableError("Its memory there is freed later.").to_problem())
+        problem = gm.UnavailableError("Its memory there is freed later.").to_problem()
+        route.fulfill(status=503, json=problem, content_type="application/problem+json")
 
     waiting = cluster.request(gpus=[2], name="waiting", wait=600)
     open_group(page, cluster, waiting)
