@@ -15,7 +15,7 @@ from gpumuster_core.rows.client.table import Table
 from gpumuster_core.serialization.arrays import Spec
 from gpumuster_core.system.processes import Child
 from gpumuster_core.wire.server import Endpoint
-from gpumuster_workers.attach.node import NodeLaunchSpec
+from gpumuster_workers.attach.node import STOP_SIGNAL, NodeLaunchSpec
 
 ROWS, COLUMNS = 1_000_000, 128
 
@@ -38,8 +38,8 @@ def table_on(servers: int, variables: Mapping[str, str] | None = None) -> Iterat
         specs = [NodeLaunchSpec("127.0.0.1", "g", secret, node, holders, (os.getpid(),)) for node in holders]
         children = [Child("gpumuster_workers.attach.node", spec, env=environment) for spec in specs]
         for child in children:
-            stack.callback(child.process.wait)
-            stack.callback(child.process.terminate)
+            stack.callback(child.process.wait, 60)
+            stack.callback(child.process.send_signal, STOP_SIGNAL)
         ends = [codec.decode(Endpoint, child.await_ready("A node server", 300)) for child in children]
         link = Link.to(Access("g", "g", secret, tuple(NodeAccess(n, "here", ends[n]) for n in holders), holders))
         spec = Spec((ROWS, COLUMNS), "float32")
