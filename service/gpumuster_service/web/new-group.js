@@ -14,7 +14,7 @@ const LEASES = {
 export function newGroupForm(hasGpus) {
   const asked = claim(hasGpus);
   const wait = field("wait", "Seconds to queue", { initial: 0, type: "number", min: 0, required: true });
-  const lease = field("lease", "Release after", { choices: Object.keys(LEASES) });
+  const lease = field("lease", "Release after", { choices: Object.keys(LEASES), class: "wide" });
   const idle = numberField("idle", "Idle timeout in seconds", "none");
   const body = {
     ...asked.body,

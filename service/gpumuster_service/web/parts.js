@@ -66,7 +66,7 @@ export function field(key, label, { initial = "", choices, ...attributes } = {})
   const control = choices
     ? h(
         "select",
-        { id: key, value, oninput },
+        { id: key, value, oninput, ...attributes },
         choices.map((choice) => h("option", choice)),
       )
     : h(attributes.rows ? "textarea" : "input", {
