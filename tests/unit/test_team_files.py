@@ -1,6 +1,7 @@
 """The files of users, drains and the history: their formats, their bounds, and a disk or a file that fails."""
 
 import asyncio
+import hashlib
 import json
 import shutil
 import sqlite3
@@ -78,6 +79,43 @@ def test_a_file_of_users_that_cannot_be_read_is_refused_and_left_alone(home, con
     with pytest.raises(FileError, match=r"users\.json.*(Restore|Upgrade) it"):
         Users(home)
     assert (home / "users.json").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"name": "ada"}, "two users are named 'ada'"),
+        ({"token_sha256": hashlib.sha256(SAMPLE_TOKEN).hexdigest()}, "'ada' and 'bob' have the same token"),
+        ({"name": "Admin"}, "'Admin' is the administrator's name"),
+        ({"name": "a/b"}, "'a/b' cannot name a user"),
+        ({"token_sha256": SAMPLE_TOKEN.decode()}, r"users\.1\.token_sha256: "),
+        ({"max_gpus": float("nan")}, r"users\.1\.max_gpus: "),
+        ({"max_gpus": -1}, r"users\.1\.max_gpus: .* greater than or equal to 0"),
+        ({"max_priority": "high"}, r"users\.1\.max_priority: .* integer"),
+    ],
+)
+def test_a_user_that_could_not_have_been_added_is_refused_with_the_cause(home, change, cause):
+    file = home / "users.json"
+    saved = json.loads(file.read_text())
+    saved["users"].append({"name": "bob", "token_sha256": "0" * 64, "max_gpus": None, "max_priority": 0} | change)
+    file.write_text(json.dumps(saved))
+    with pytest.raises(FileError, match=cause) as refusal:
+        Users(home)
+    assert SAMPLE_TOKEN.decode() not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"drains": []}', "version: Field required"),
+        ('{"version": 1}', "drains: Field required"),
+        ('{"version": 1, "drains": [{"reason": null}]}', r"drains\.0\.host: Field required"),
+    ],
+)
+def test_what_a_file_of_drains_lacks_is_named(home, content, cause):
+    (home / "drains.json").write_text(content)
+    with pytest.raises(FileError, match=cause):
+        Drains(home)
 
 
 @pytest.mark.parametrize("damage", [lambda whole: b"not a database" * 99, lambda whole: whole[:5000]])

@@ -5,7 +5,9 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from gpumuster_core import limits, text
 from gpumuster_core.errors import InvalidError, LimitError, NameTakenError, NotFoundError
@@ -19,14 +21,14 @@ USER_TOKEN_PREFIX = "gmu-"
 @dataclass(frozen=True)
 class _Account:
     name: str
-    token_sha256: str
-    max_gpus: float | None
-    max_priority: int
+    token_sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    max_gpus: Annotated[float | None, Field(ge=0, allow_inf_nan=False)]
+    max_priority: Annotated[int, Field(ge=0)]
 
 
 class Users:
     def __init__(self, folder: Path) -> None:
-        self._file = StoredList(folder, "users", _Account)
+        self._file = StoredList(folder, "users", _Account, _check_accounts)
         self._index()
 
     def __contains__(self, name: str) -> bool:
@@ -79,6 +81,22 @@ class Users:
     def _index(self) -> None:
         self._accounts = {account.name: account for account in self._file.items}
         self._names = {account.token_sha256: account.name for account in self._file.items}
+
+
+def _check_accounts(accounts: list[_Account]) -> None:
+    """For a file that somebody has edited. With a name or a token in it twice, a removed user's token would go on."""
+    names: set[str] = set()
+    holders: dict[str, str] = {}
+    for account in accounts:
+        name = text.check_name(account.name, "user")
+        if name.lower() == ADMIN:
+            raise ValueError(f"{name!r} is the administrator's name")
+        if name in names:
+            raise ValueError(f"two users are named {name!r}")
+        if account.token_sha256 in holders:
+            raise ValueError(f"{holders[account.token_sha256]!r} and {name!r} have the same token")
+        names.add(name)
+        holders[account.token_sha256] = name
 
 
 def _new_token() -> str:
