@@ -138,6 +138,44 @@ def test_a_newer_history_is_refused_and_left_alone(home):
     assert len(list(home.glob("history*"))) == 1
 
 
+def test_two_writers_that_both_find_no_table_both_write(tmp_path, monkeypatch):
+    connect, first = sqlite3.connect, [run_of("g-1", 1)]
+
+    def let_the_other_go_first(statement):
+        if statement.strip().startswith("BEGIN") and first:
+            history_table.insert(tmp_path, [first.pop()])
+
+    def connect_and_watch(*arguments):
+        database = connect(*arguments)
+        database.set_trace_callback(let_the_other_go_first)
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", connect_and_watch)
+    history_table.insert(tmp_path, [ENTRY])
+    assert history_table.select(tmp_path, Query(9)) == [ENTRY, run_of("g-1", 1)]
+
+
+def test_reading_writes_nothing_to_the_empty_file_that_a_full_disk_leaves(tmp_path):
+    file = tmp_path / history_table.FILE
+    file.touch()
+    assert (history_table.check(tmp_path), history_table.select(tmp_path, Query(9))) == (None, [])
+    assert file.read_bytes() == b""
+
+
+def test_a_history_that_was_restored_from_a_dump_opens_and_gets_its_version_back(home, tmp_path):
+    with (
+        closing(sqlite3.connect(home / history_table.FILE)) as original,
+        closing(sqlite3.connect(tmp_path / history_table.FILE)) as restored,
+    ):
+        original.execute("UPDATE history SET logs = 'done'")  # A dump would cut the sample's text at its NUL.
+        restored.executescript("".join(original.iterdump()))
+        entry = replace(ENTRY, logs="done")
+        assert (history_table.check(tmp_path), history_table.select(tmp_path, Query(9))) == (None, [entry])
+        history_table.insert(tmp_path, [run_of("g-1", 1)])
+        assert history_table.select(tmp_path, Query(9)) == [entry, run_of("g-1", 1)]
+        assert restored.execute("PRAGMA user_version").fetchone() == (1,)
+
+
 def test_the_history_is_bounded_and_runs_push_out_no_groups(home, monkeypatch):
     monkeypatch.setattr(limits, "HISTORY_ENTRIES", 5)
     monkeypatch.setattr(limits, "HISTORY_RUNS_OF_A_GROUP", 3)

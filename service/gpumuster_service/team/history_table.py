@@ -14,16 +14,17 @@ from gpumuster_core.team import HistoryEntry
 FILE = "history.sqlite3"
 VERSION = 1
 
+# Another connection may make the table between our look at the version and this script.
 _SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE history (
+    BEGIN IMMEDIATE;
+    CREATE TABLE IF NOT EXISTS history (
         kind TEXT NOT NULL, id TEXT NOT NULL, name TEXT NOT NULL, "group" TEXT NOT NULL, group_id TEXT NOT NULL,
         owner TEXT NOT NULL, gpus REAL NOT NULL, created REAL NOT NULL, started REAL, ended REAL NOT NULL,
         gpu_hours REAL NOT NULL, outcome TEXT NOT NULL, reason TEXT NOT NULL, logs TEXT NOT NULL,
         PRIMARY KEY (group_id, kind, id)
     );
-    CREATE INDEX by_kind ON history (kind, ended);
-    CREATE INDEX by_end ON history (ended);
+    CREATE INDEX IF NOT EXISTS by_kind ON history (kind, ended);
+    CREATE INDEX IF NOT EXISTS by_end ON history (ended);
     PRAGMA user_version = {VERSION};
     COMMIT;
 """
@@ -58,7 +59,8 @@ def check(folder: Path) -> str | None:
     try:
         with _connection(folder) as database:
             (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
-            database.execute("SELECT kind, logs FROM history LIMIT 1")
+            if not _is_blank(database):
+                database.execute("SELECT kind, logs FROM history LIMIT 1")
     except (sqlite3.DatabaseError, OSError) as error:
         if isinstance(error, FileError):
             raise
@@ -74,7 +76,11 @@ def check(folder: Path) -> str | None:
 
 def insert(folder: Path, entries: Sequence[HistoryEntry]) -> None:
     """A new service hears of the ranks' last run again, so of a run the first entry counts."""
+    if not (folder / FILE).exists():
+        (folder / FILE).touch(0o600)
     with _connection(folder) as database, database:
+        if not _version(database):
+            database.executescript(_SCHEMA)
         for kind, if_there in (("run", "IGNORE"), ("group", "REPLACE")):
             rows = [tuple(vars(entry).values()) for entry in entries if entry.kind == kind]
             database.executemany(f"INSERT OR {if_there} INTO history VALUES ({_VALUES})", rows)
@@ -89,6 +95,8 @@ def select(folder: Path, query: Query) -> list[HistoryEntry]:
     if not (folder / FILE).exists():
         return []
     with _connection(folder) as database:
+        if _is_blank(database):
+            return []
         rows = database.execute(
             """
             SELECT * FROM history
@@ -106,16 +114,20 @@ def _trim(database: sqlite3.Connection, condition: str, value: str, kept: int) -
     database.execute(f"DELETE FROM history WHERE rowid IN ({oldest})", [value])
 
 
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _is_blank(database: sqlite3.Connection) -> bool:
+    """Only `insert` makes the table, so that reading works while the disk is full."""
+    return database.execute("SELECT 1 FROM sqlite_master").fetchone() is None
+
+
 @contextmanager
 def _connection(folder: Path) -> Iterator[sqlite3.Connection]:
     """With the rollback journal, since a write-ahead log does not work in a home folder on a network file system."""
     path = folder / FILE
-    if not path.exists():
-        path.touch(0o600)
     with closing(sqlite3.connect(path, _LOCK_SECONDS)) as database:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
+        if (version := _version(database)) > VERSION:
             raise FileError(f"{path} has format {version}, and this gpumuster reads up to {VERSION}. Upgrade it.")
-        if not version:
-            database.executescript(_SCHEMA)
         yield database
