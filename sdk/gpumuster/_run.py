@@ -112,7 +112,7 @@ class Run:
         self._info: RunInfo | None = None
         self._values: Sequence[Any] = ()
         self._results: list[Any] | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Ctrl-C just after `acquire` leaves it held, and `result` may be called again.
 
     def _start(self, request: Frame, wait: float) -> None:
         frame = Frame.of_json({**request.json(), "id": self.id}, request.buffers)

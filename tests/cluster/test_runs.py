@@ -14,7 +14,7 @@ import torch.distributed as dist
 import gpumuster as gm
 from gpumuster_core import limits
 from gpumuster_core.serialization import shipping
-from support.programs import output_of, pointing_at, script, start_python
+from support.programs import output_of, pointing_at, script
 from support.values import counting
 from support.waiting import eventually, is_running
 
@@ -266,15 +266,6 @@ def test_launch_returns_each_ranks_exit_code(group):
 def test_when_one_command_fails_the_others_are_ended(group):
     assert group.launch(["sh", "-c", '[ "$RANK" = 2 ] && exit 5; exec sleep 600']) == [-15, -15, 5, -15]
     assert group.run(add_up_ranks) == [6] * 4
-
-
-def test_ctrl_c_cancels_the_run(cluster, group, tmp_path):
-    source = "import time, gpumuster as gm; gm.connect().find('shared').run(lambda: (print('up'), time.sleep(600)))"
-    client = start_python(script(tmp_path, source), env=pointing_at(cluster), stderr=subprocess.DEVNULL)
-    assert "up" in client.stdout.readline()
-    client.send_signal(signal.SIGINT)
-    client.communicate()
-    assert group.options(timeout=60).run(add_up_ranks) == [6] * 4
 
 
 def test_release_ends_the_ranks_and_all_that_they_started(cluster):

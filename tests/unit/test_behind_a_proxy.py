@@ -176,9 +176,13 @@ def test_a_request_whose_deferred_reply_is_lost_is_sent_again_only_if_it_reads(s
             request.url = request.url.copy_with(path="/v1/replies/of-the-last-service")
             service.gate.set()
 
-    client._pool().event_hooks["request"].append(forget_once)
+    def request():
+        with client._pools.use() as pool:
+            pool.event_hooks["request"].append(forget_once)
+        client.request(method, "/slow/well")
+
     with ThreadPoolExecutor() as threads:
-        error = threads.submit(client.request, method, "/slow/well").exception(60)
+        error = threads.submit(request).exception(60)
     expected = (type(None), 2) if method == "GET" else (gm.UnavailableError, 1)
     assert (type(error), service.counts["slow"]) == expected
 

@@ -1,23 +1,20 @@
 """Requests to the service, with its problem details raised as errors."""
 
 import json
-import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 from gpumuster_core import codec, limits
-from gpumuster_core.config import tls
 from gpumuster_core.config.settings import DEFAULT_PORT
 from gpumuster_core.errors import AuthError, InvalidError, UnavailableError
-from gpumuster_core.system.network import is_this_machine
-from gpumuster_core.wire.frames import MEDIA_TYPE, Frame, socket_options
+from gpumuster_core.wire.frames import MEDIA_TYPE, Frame
+from gpumuster_core.wire.http_pools import HttpPools
 from gpumuster_core.wire.proxies import Refusal
 
 T = TypeVar("T")
@@ -106,11 +103,13 @@ class Client:
         self.token = token.strip()
         if not (self.token.isascii() and self.token.isprintable() and self.token):
             raise AuthError("The token is empty or has characters that no token has. Copy it again.")
-        self._use_proxy = use_proxy
-        self._pools: dict[int, httpx.Client] = {}
+        self._pools = HttpPools(self.url, self.token, use_proxy=use_proxy)
         self._answered = False
         self._clock = _ClockReading(0, time.monotonic())
-        self.closed = False
+
+    @property
+    def closed(self) -> bool:
+        return self._pools.closed
 
     def get(self, kind: type[T], path: str, /, **query: Any) -> T:
         return codec.decode(kind, self.request("GET", path, query=query).json())
@@ -140,7 +139,8 @@ class Client:
             self.request("GET", "/v1/cluster")  # This waits for a service that is being started again, or raises.
             with (
                 suppress(httpx.TransportError),
-                self._pool().stream("GET", f"{self.url}/v1/events", timeout=timeout) as stream,
+                self._pools.use() as pool,
+                pool.stream("GET", f"{self.url}/v1/events", timeout=timeout) as stream,
             ):
                 if not stream.is_success:
                     refusal = _refusal(stream)
@@ -210,14 +210,15 @@ class Client:
         while True:
             may_wait = request.patient and self._answered
             try:
-                response = self._pool().request(
-                    request.method,
-                    self.url + request.path,
-                    content=request.content,
-                    params=request.query,
-                    headers=headers,
-                    timeout=timeout,
-                )
+                with self._pools.use() as pool:
+                    response = pool.request(
+                        request.method,
+                        self.url + request.path,
+                        content=request.content,
+                        params=request.query,
+                        headers=headers,
+                        timeout=timeout,
+                    )
             except httpx.TransportError as error:
                 if "CERTIFICATE_VERIFY_FAILED" in str(error):
                     raise AuthError(
@@ -245,24 +246,7 @@ class Client:
                 return response
 
     def close(self) -> None:
-        self.closed = True
-        if os.getpid() in self._pools:
-            self._pools.pop(os.getpid()).close()
-
-    def _pool(self) -> httpx.Client:
-        if self.closed:
-            raise UnavailableError(f"The connection to {self.url} has been closed.")
-        if os.getpid() not in self._pools:
-            terms: dict[str, Any] = {
-                "limits": httpx.Limits(max_connections=None, keepalive_expiry=limits.KEEP_ALIVE_SECONDS / 2),
-                "verify": tls.client_context(self.url) or False,  # For http, loading certificates would only take time.
-            }
-            host = urlsplit(self.url).hostname or ""
-            has_proxy = self._use_proxy and getproxies().keys() - {"no"}
-            if not has_proxy or is_this_machine(host) or proxy_bypass(host):
-                terms["transport"] = httpx.HTTPTransport(socket_options=socket_options(limits.SILENCE_SECONDS), **terms)
-            self._pools[os.getpid()] = httpx.Client(headers={"Authorization": f"Bearer {self.token}"}, **terms)
-        return self._pools[os.getpid()]
+        self._pools.close()
 
 
 def _refusal(response: httpx.Response) -> Refusal:
