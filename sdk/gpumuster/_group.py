@@ -398,13 +398,9 @@ class Group(Collectives, Tables, Objects, SetsOfWeights):
 
     def _finish(self, request: Frame) -> list[Any]:
         run = self._new_run()
-        try:
+        with run._cancelled_on_ctrl_c():
             run._start(request, wait=1)
             return run.result()
-        except KeyboardInterrupt:
-            with suppress(Error):
-                run.cancel()
-            raise
 
     def __enter__(self) -> Self:
         return self

@@ -6,8 +6,8 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from gpumuster._output import LogPosition, Printer
 from gpumuster_core import codec, limits
 from gpumuster_core.debugging.client import on_line
 from gpumuster_core.debugging.protocol import is_notice
-from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, RankError
+from gpumuster_core.errors import DeadlineError, Error, InvalidError, LimitError, NotFoundError, RankError
 from gpumuster_core.link.pool import Link
 from gpumuster_core.models import LogLine, RunInfo, RunState
 from gpumuster_core.serialization import pickling, shipping
@@ -119,6 +119,18 @@ class Run:
         query = {"wait": wait, "after": 0} if wait else {}
         # The service knows a repeat by its id.
         self._take_in(self._client.exchange("POST", self._runs, frame, harmless=True, **query))
+
+    @contextmanager
+    def _cancelled_on_ctrl_c(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            try:
+                with suppress(NotFoundError):  # It has not been sent yet, or has gone with its group.
+                    self.cancel()
+            except Error as error:
+                interrupt.add_note(f"Run {self.id} could not be cancelled, and may go on. {error}")
+            raise
 
     @property
     def status(self) -> RunState:

@@ -1,7 +1,6 @@
 """Sends a `%%ranks` cell to a group, and shows what comes of it."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from IPython.core.magic import no_var_expand
@@ -75,13 +74,9 @@ def _execute(group: Group, compiled: Compiled, shell: Any) -> str:
     run = group._new_run()
     if not group._is_quiet:
         run._printer = merging.MergingPrinter(len(ranks))
-    try:
+    with run._cancelled_on_ctrl_c():
         run._start(request, wait=0)
         return merging.merged_values(dict(zip(ranks, run.result(), strict=True)))
-    except KeyboardInterrupt:
-        with suppress(Error):
-            run.cancel()
-        raise
 
 
 def _names_to_send(group: Group, compiled: Compiled, shell: Any) -> set[str]:
